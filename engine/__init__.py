@@ -1,0 +1,1 @@
+"""The speculative-decoding engine and the controllers that steer it."""

@@ -1,0 +1,1 @@
+"""Controllers and what they see. Nothing here imports torch."""

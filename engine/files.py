@@ -1,0 +1,26 @@
+"""Writing files so that a crash never leaves half of one."""
+
+import os
+import uuid
+from pathlib import Path
+
+from specrl.engine.errors import InputError
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    """Replace `path` with `content`, or leave it as it was."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {path}: {error.strerror}. Choose a writable place with free space."
+        ) from error

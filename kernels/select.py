@@ -1,0 +1,28 @@
+"""Picks the back end for a device."""
+
+import importlib.util
+import os
+
+import torch
+
+from specrl.kernels.reference import Backend
+
+BACKEND_NAMES = ("reference", "cpu", "triton")
+
+
+def select_backend(device: torch.device, dtype: torch.dtype) -> Backend:
+    """The fastest back end here, or the one that SPECRL_BACKEND names."""
+    name = os.environ.get("SPECRL_BACKEND")
+    if not name and device.type == "cuda" and importlib.util.find_spec("triton"):
+        name = "triton"
+    if not name and device.type == "cpu":
+        name = "cpu"
+    if name == "triton":
+        from specrl.kernels.gpu.backend import TritonBackend
+
+        return TritonBackend(device, dtype)
+    if name == "cpu":
+        from specrl.kernels.cpu.backend import CpuBackend
+
+        return CpuBackend(device, dtype)
+    return Backend(device, dtype)

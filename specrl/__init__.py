@@ -1,0 +1,1 @@
+"""Learned draft depths for speculative decoding."""

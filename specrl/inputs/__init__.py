@@ -1,0 +1,1 @@
+"""Readers for prompt and arrival files."""
