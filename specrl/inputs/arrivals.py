@@ -18,6 +18,7 @@ COLUMN_ADVICE = (
     "A trace needs time, prompt_tokens and output_tokens, or Azure's or Mooncake's names for them."
 )
 
+_SAMPLED_ROWS = 100  # enough to tell dates from numbers when a few cells are neither
 _MAX_TOKENS = 2**31 - 1
 _SECONDS_PER_UNIT = {
     **dict.fromkeys(("s", "sec", "seconds"), Decimal(1)),
@@ -67,10 +68,12 @@ def arrivals_from_records(path: Path, records: Sequence[Record]) -> list[Arrival
             output_counts.append(pick(fields, output_name))
             ttft = read_number_setting(fields, "slo_ttft", record.delimiter)
             targets.append((ttft, read_number_setting(fields, "slo_tpot", record.delimiter)))
+    # Counts rarely show which decimal mark the file uses, and its times usually do.
+    file_mark = decimal_mark(times, whole=False)
     columns = zip(
         _read_seconds(path, records, times, time_name, prompt_name),
-        _read_counts(path, records, prompt_counts, prompt_name),
-        _read_counts(path, records, output_counts, output_name),
+        _read_counts(path, records, prompt_counts, prompt_name, file_mark),
+        _read_counts(path, records, output_counts, output_name, file_mark),
         targets,
         strict=True,
     )
@@ -103,9 +106,15 @@ def _column_names(path: Path, first: Record) -> list[str]:
 
 
 def _read_numbers(
-    path: Path, records: Sequence[Record], values: Sequence[object], name: str, *, whole: bool
+    path: Path,
+    records: Sequence[Record],
+    values: Sequence[object],
+    name: str,
+    *,
+    whole: bool,
+    file_mark: str | None = None,
 ) -> list[Decimal]:
-    mark = decimal_mark(values, whole=whole)
+    mark = decimal_mark(values, whole=whole) or file_mark
     numbers = []
     for record, value in zip(records, values, strict=True):
         with _blaming(path, record):
@@ -113,8 +122,11 @@ def _read_numbers(
     return numbers
 
 
-def _read_counts(path: Path, records: Sequence[Record], values: Sequence[object], name: str) -> list[int]:
-    counts = [int(number) for number in _read_numbers(path, records, values, name, whole=True)]
+def _read_counts(
+    path: Path, records: Sequence[Record], values: Sequence[object], name: str, file_mark: str | None
+) -> list[int]:
+    numbers = _read_numbers(path, records, values, name, whole=True, file_mark=file_mark)
+    counts = [int(number) for number in numbers]
     for record, count in zip(records, counts, strict=True):
         if not 1 <= count <= _MAX_TOKENS:
             message = f"{name} must be from 1 to {_MAX_TOKENS:,}, but is {count}. Correct or remove the row."
@@ -125,7 +137,7 @@ def _read_counts(path: Path, records: Sequence[Record], values: Sequence[object]
 def _read_seconds(
     path: Path, records: Sequence[Record], values: Sequence[object], name: str, prompt_name: str
 ) -> list[float]:
-    if not is_number(values[0]):
+    if 2 * sum(map(is_number, values[:_SAMPLED_ROWS])) < len(values[:_SAMPLED_ROWS]):
         return seconds_from_dates(path, [record.line for record in records], values)
     numbers = _read_numbers(path, records, values, name, whole=False)
     earliest = min(numbers)

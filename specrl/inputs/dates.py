@@ -29,7 +29,8 @@ def seconds_from_dates(path: Path, lines: Sequence[int], values: Sequence[object
         if reading == (None, None):
             lost_hour = _MINUTES_ONLY.fullmatch(str(value).strip())
             cause = "has lost its date and hour in a spreadsheet" if lost_hour else "is not a date and time"
-            raise InputError(located(path, line, f"{show(value)} {cause}. {_REMEDY}"))
+            problem = "the time is empty" if value is None else f"{show(value)} {cause}"
+            raise InputError(located(path, line, f"{problem}. {_REMEDY}"))
 
     def refuse(index: int, cause: str) -> InputError:
         return InputError(located(path, lines[index], f"{show(values[index])} {cause}. {_REMEDY}"))

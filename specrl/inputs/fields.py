@@ -2,6 +2,7 @@
 
 import re
 import reprlib
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass
 from functools import lru_cache
@@ -11,6 +12,10 @@ Recogniser = Callable[[Set[str]], bool]
 
 # Stands for a name given twice with different values, which matters only if the field is used.
 _CONFLICT = object()
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = 60
+_SHORT.maxlevel = 2
 
 
 class RecordError(ValueError):
@@ -35,7 +40,7 @@ class Record:
 @lru_cache(maxsize=1024)
 def fold(name: str) -> str:
     """`Context Tokens`, `context_tokens` and `ContextTokens` are one name."""
-    return re.sub(r"[\W_]+", "", name).casefold()
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
 def collect(pairs: Iterable[tuple[str, object]]) -> dict[str, object]:
@@ -78,7 +83,7 @@ def as_text(value: object, what: str) -> str:
 
 def show(value: object) -> str:
     """A short form for messages, with control characters escaped."""
-    return "empty" if value is None else reprlib.repr(value)
+    return "empty" if value is None else _SHORT.repr(value)
 
 
 def show_names(record: Record) -> str:

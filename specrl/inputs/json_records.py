@@ -15,10 +15,14 @@ from specrl.inputs.source import check_record_length, located, split_lines
 _DECODER = json.JSONDecoder(object_pairs_hook=collect, strict=False)
 _SPACE = re.compile(r"\s*")
 _SEPARATOR = re.compile(r"\s*[,:]?\s*")
+_COMMENT_LINES = re.compile(r"(?:\s*+(?://|#).*+)*+")
 _ARRAY_START = re.compile(r"\s*\[")
 
 
 def json_records(path: Path, text: str, recognises: Recogniser) -> Iterator[Record]:
+    text = _without_opening_comments(text)
+    if _skip(_SPACE, text, 0) == len(text):
+        return iter(())
     document = _Document(path, text)
     try:
         first, end = document.first_value()
@@ -45,9 +49,15 @@ def parse_json(text: str) -> object:
     return value
 
 
+def _without_opening_comments(text: str) -> str:
+    """Keeps line numbers."""
+    end = _skip(_COMMENT_LINES, text, 0)
+    return "\n" * text.count("\n", 0, end) + text[end:] if end else text
+
+
 def _line_records(path: Path, text: str) -> Iterator[Record]:
     for number, line in enumerate(split_lines(path, text), 1):
-        if line.strip():
+        if line.strip() and not line.lstrip().startswith(("//", "#")):
             try:
                 yield Record(number, parse_json(line.rstrip().removesuffix(",")))
             except RecordError as error:

@@ -1,6 +1,7 @@
 """Numbers as JSON holds them and as spreadsheets spell them: 0,7 and 1,234 and 1 234,5."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from decimal import Decimal
 
@@ -8,7 +9,7 @@ from specrl.inputs.fields import RecordError, show
 
 _MAX_CHARS = 40
 _MAX_MAGNITUDE = 10**20  # above any seed or time in nanoseconds
-_SPACING = re.compile(r"(?<=\d)[ \u00a0\u202f\u2009'’](?=\d{3}(?!\d))")
+_SPACING = re.compile(r"(?<=\d)[ '’](?=\d{3}(?!\d))")
 _EXPONENT = r"(?:[eE][+-]?\d{1,3})?"
 _BY_DECIMAL_MARK = {
     ".": re.compile(rf"[+-]?(?:(?:\d+|[1-9]\d{{0,2}}(?:,\d{{2,3}})*,\d{{3}})(?:\.\d*)?|\.\d+){_EXPONENT}"),
@@ -39,7 +40,8 @@ def parse_number(
     if mark is not None:
         return readings[mark]
     # Where commas are decimal, spreadsheets separate cells with semicolons.
-    if delimiter != ";" and (whole or "," not in str(value)):
+    # Elsewhere, 1,000 is how a count is written and 1.000 how a fraction is.
+    if delimiter != ";" and whole == ("," in str(value)):
         return readings["."]
     either, other = (f"{number.normalize():f}" for number in sorted(readings.values()))
     raise RecordError(
@@ -56,7 +58,7 @@ def _readings(value: object, whole: bool) -> dict[str, Decimal]:
     text = str(value).strip().removeprefix("'").replace("\u2212", "-")
     if len(text) > _MAX_CHARS:
         return {}
-    text = _SPACING.sub("", text)
+    text = _SPACING.sub("", unicodedata.normalize("NFKC", text))
     readings = {}
     for mark in ".," if isinstance(value, str) else ".":
         if _BY_DECIMAL_MARK[mark].fullmatch(text):

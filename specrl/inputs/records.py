@@ -16,11 +16,12 @@ _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _TABLE_SUFFIXES = (".csv", ".tsv")
 # Narrow enough that prompts such as "[INST] ..." and "{topic} in brief" stay plain text.
 _JSON_START = re.compile(r'[\s\[]*+\{\s*+"|\s*+\[\s*+["\]]')
+_OPENING_FENCE = re.compile(r"\s*+```\w*+(?=\n)")
 
 
 def read_records(path: Path, recognises: Recogniser, header_advice: str) -> list[Record]:
     """At least one record. `header_advice` is the remedy for a table whose header is not recognised."""
-    text = read_text(path)
+    text = _without_fence(read_text(path))
     parsed = _parse(path, text, recognises, header_advice) if text and not text.isspace() else iter(())
     records = list(islice(parsed, limits.MAX_RECORDS + 1))
     if not records:
@@ -28,6 +29,14 @@ def read_records(path: Path, recognises: Recogniser, header_advice: str) -> list
     if len(records) > limits.MAX_RECORDS:
         raise InputError(f"{path} has more than {limits.MAX_RECORDS:,} records. Use a part of it.")
     return records
+
+
+def _without_fence(text: str) -> str:
+    """Data copied from a web page or a chat may come inside one Markdown code block. Keeps line numbers."""
+    opening = _OPENING_FENCE.match(text)
+    if opening is None or text.count("\n```", opening.end()) != 1 or not text.rstrip().endswith("\n```"):
+        return text
+    return "\n" * opening.group().count("\n") + text[opening.end() : text.rindex("```")]
 
 
 def _parse(path: Path, text: str, recognises: Recogniser, header_advice: str) -> Iterator[Record]:

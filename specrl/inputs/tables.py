@@ -91,4 +91,5 @@ def _as_record(line: int, cells: list[str], header: Header) -> Record:
     if any(cell.strip() for cell in cells[header.width :]):
         cause = f"more cells than the header's {header.width}. Quote cells that hold {header.delimiter!r}."
         return Record(line, error=cause)
-    return Record(line, collect(zip(header.names, cells, strict=False)), delimiter=header.delimiter)
+    values = (cell.rstrip(" ") for cell in cells)
+    return Record(line, collect(zip(header.names, values, strict=False)), delimiter=header.delimiter)
