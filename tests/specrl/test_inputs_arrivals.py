@@ -1,0 +1,88 @@
+import json
+
+import pytest
+
+from specrl.engine.errors import InputError
+from specrl.inputs.arrivals import Arrival, read_arrivals
+
+AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+OWN = "time,prompt_tokens,output_tokens\n"
+EXPECTED = [Arrival(0.0, 1200, 30), Arrival(1.5, 45, 2000)]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def write_and_read(content, name="trace.csv"):
+        path = tmp_path / name
+        path.write_text(content, encoding="utf-8")
+        return read_arrivals(path)
+
+    return write_and_read
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("2023-11-16 12:59:59.0000000", "2023-11-16 13:00:00.5000000"),
+        ("2023-11-16T12:59:59Z", "2023-11-16T14:00:00.5+01:00"),
+        ("2023/11/16 12:59:59 UTC", "2023/11/16 13:00:00.5 UTC"),
+        ("2023-11-16 12:59:59.0000000 PM", "2023-11-16 01:00:00.5000000 PM"),
+        ("11/16/23 11:59:59 PM", "11/17/23 12:00:00.5 AM"),
+        ("30/11/2023 23:59:59", "01/12/2023 00:00:00.5"),
+        ("01/02/2023 10:00:00", "01/02/2023 10:00:01.5"),
+        ("01.02.2023 23:59:59", "02.02.2023 00:00:00,5"),
+        ("Thu, 16 Nov 2023 12:59:59", "November 16th, 2023 at 1:00:00.5 pm"),
+        ("1700000000.25", "1700000001.75"),
+        ("1700000000250", "1700000001750"),
+    ],
+)
+def test_time_spellings(read, first, second):
+    assert read(f'{AZURE}"{first}",1200,30\n"{second}",45,2000\n') == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        OWN + "11.5,45,2000\n10,1200.0,30\n",
+        OWN + '0,"1,200",30\n1.5,45,"2,000"\n',
+        "Monday's trace;;\n\nTime (s);Prompt tokens;Output tokens\r\n0;1.200;30\r\n;;\r\n1,5;45;2.000\r\n",
+        "Timestamp (ms)\tinput_tokens\toutput_tokens\n0\t1\u00a0200\t30\n1500\t45\t2000\n",
+        "timestamp,input_length,output_length\n0,1200,30\n1500,45,2000\n",
+    ],
+)
+def test_spreadsheet_variants(read, content):
+    assert read(content) == EXPECTED
+
+
+def test_spreadsheet_day_numbers(read):
+    assert read(AZURE + "45246.5,1,1\n45246.75,1,1\n")[-1].time == 6 * 3600
+
+
+def test_mooncake_is_in_milliseconds_and_ties_keep_their_order(read):
+    rows = [{"timestamp": 500, "input_length": length, "output_length": 1} for length in (9, 3)]
+    rows.append({"timestamp": 250, "input_length": 5, "output_length": 1, "slo_ttft": 2, "slo_tpot_ms": 50})
+    expected = [Arrival(0.0, 5, 1, 2.0, 0.05), Arrival(0.25, 9, 1), Arrival(0.25, 3, 1)]
+    assert read("\n".join(map(json.dumps, rows)), "trace.jsonl") == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (AZURE + "01/02/2023 10:00,1,1\n02/02/2023 10:00,1,1\n", "line 3: .*day or the month first"),
+        (AZURE + "13/02/2023 10:00,1,1\n02/13/2023 10:00,1,1\n", "line 3: .*swaps"),
+        (AZURE + "2023-02-01 10:00Z,1,1\n2023-02-01 10:00,1,1\n", "line 3: .*time zone"),
+        (AZURE + "15:46.7,1,1\n", "line 2: .*lost its date"),
+        (AZURE + "2023-02-01 10:00,1,1\nTotal,1,1\n", "line 3: 'Total'"),
+        ("timestamp,prompt_tokens,output_tokens\n0,1,1\n", "seconds or milliseconds"),
+        ("time;prompt_tokens;output_tokens\n0;1;1\n1.250;1;1\n", "line 3: .*could be 1.25 or 1250"),
+        (OWN + "0,2.000,1\n", "line 2: .*could be 2 or 2000"),
+        (OWN + "nan,1,1\n1,1,1\n", "line 2: time must be a number"),
+        (OWN + "0,1.5,1\n", "line 2: prompt_tokens must be a whole number"),
+        (OWN + "0,1,-1\n", "line 2: output_tokens must be from 1"),
+        (OWN + "0,1\n1,1,1\n", "line 2: .*output"),
+        ("time,prompt_tokens\n0,1\n", "no output length"),
+    ],
+)
+def test_doubtful_traces_name_the_line_and_the_cause(read, content, message):
+    with pytest.raises(InputError, match=f"trace.csv.*{message}"):
+        read(content)
