@@ -91,5 +91,6 @@ def _as_record(line: int, cells: list[str], header: Header) -> Record:
     if any(cell.strip() for cell in cells[header.width :]):
         cause = f"more cells than the header's {header.width}. Quote cells that hold {header.delimiter!r}."
         return Record(line, error=cause)
-    values = (cell.rstrip(" ") for cell in cells)
+    # Spaces around a value are padding, but in a cell of several lines they may be indentation.
+    values = (cell if "\n" in cell else cell.strip(" ") for cell in cells)
     return Record(line, collect(zip(header.names, values, strict=False)), delimiter=header.delimiter)

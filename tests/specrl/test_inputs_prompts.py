@@ -48,6 +48,7 @@ def batch(url, **body):
         ("p.json", json.dumps({"version": 1, "data": [{"text": text} for text in TEXTS]})),
         ("p.json", "\n".join(json.dumps({"instruction": text}, indent=1) for text in TEXTS)),
         ("p.csv", TABLE),
+        ("p.csv", TABLE.replace("Hello, café", " Hello, café ")),
         ("p.csv", TABLE.encode("cp1252")),
         ("p.csv", "Prompt\n\n" + TABLE.replace("\n", "\r")),
         ("p.csv", "sep=;\nID;PROMPT;\n;;\n1;Hello, café;\nID;PROMPT;\n2; Why is the sky blue? ;\n"),
