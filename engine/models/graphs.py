@@ -1,5 +1,6 @@
 """Replays forward passes as CUDA graphs, one for each bucket of total tokens."""
 
+import gc
 from bisect import bisect_left
 from collections.abc import Sequence
 
@@ -79,17 +80,18 @@ class GraphRunner(Runner):
 
     @torch.inference_mode()
     def warm_up(self) -> None:
-        """Capture every bucket and compile the samplers, so that no timed step pays for either."""
+        """Capture every bucket and compile the sampling kernels, so that no timed step pays for either."""
         if self.device.type != "cuda":
             return
+        gc.collect()  # now, since freeing an abandoned graph in the middle of a capture would spoil it
         idle = pack_segments([Segment(0, 1, [self.num_pages], 1)])
         for bucket in reversed(self._buckets):  # the smaller graphs then fit in the largest's memory
             bucket.upload(idle)
             self._replay(bucket)
-        key = torch.ones(1, dtype=torch.int64, device=self.device)
-        for logits in (self._logits[:1], self._logits[:1].float()):
-            self.model.backend.sample(logits, None)
-            self.model.backend.sample(logits, key)
+        backend, one = self.model.backend, torch.ones(1, dtype=torch.int64, device=self.device)
+        backend.sample(self._logits[:1], None)
+        backend.sample(self._logits[:1].float(), one)
+        backend.accepted_lengths(one, one, torch.arange(2, dtype=torch.int32, device=self.device))
         torch.cuda.synchronize(self.device)
 
     @torch.inference_mode()
