@@ -1,1 +1,29 @@
-"""Learned draft depths for speculative decoding."""
+"""Learned draft depths for speculative decoding. docs/python.md describes the public names."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from specrl.api import LLM, Completion
+    from specrl.engine.control.policy import Policy
+    from specrl.engine.errors import InputError
+    from specrl.engine.requests import SamplingParams
+    from specrl.judge import evaluate
+
+__all__ = ["LLM", "Completion", "InputError", "Policy", "SamplingParams", "evaluate"]
+
+# Imported on first use: vLLM's scheduler loads this package without most of its dependencies.
+_HOMES = {
+    "LLM": "specrl.api",
+    "Completion": "specrl.api",
+    "InputError": "specrl.engine.errors",
+    "Policy": "specrl.engine.control.policy",
+    "SamplingParams": "specrl.engine.requests",
+    "evaluate": "specrl.judge",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'specrl' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,88 @@
+"""From a drafter's confidence to the chance that the target accepts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from specrl.engine.costs import Floats, Ints
+from specrl.engine.lookup import MAX_MATCH
+from specrl.engine.recordings import UNKNOWN, Recording
+
+KNOTS = np.array([0, 0.15, 0.3, 0.45, 0.6, 0.75, 0.88, 0.96, 1])
+_MODEL_PRIOR = 0.15 + 0.8 * KNOTS
+_LOOKUP_PRIOR = np.array([0, *(0.9 - 0.75 * 0.7 ** np.arange(MAX_MATCH))])
+_PRIOR_WEIGHT = 4.0  # in observations; it only matters where there are few
+
+
+@dataclass(frozen=True)
+class Curves:
+    """The chances at one temperature."""
+
+    temperature: float = 0.0
+    model: tuple[float, ...] = tuple(_MODEL_PRIOR.tolist())  # at each of KNOTS
+    lookup: tuple[float, ...] = tuple(_LOOKUP_PRIOR.tolist())  # for each match length from 0
+
+    def model_chance(self, confidence: Any) -> Any:
+        return np.interp(confidence, KNOTS, self.model)
+
+    @cached_property
+    def _lookup_survival(self) -> Floats:
+        # Each accepted token makes the match one longer.
+        lengths = np.minimum(np.arange(MAX_MATCH + 1)[:, None] + np.arange(MAX_MATCH), MAX_MATCH)
+        return np.array(self.lookup)[lengths].cumprod(-1)
+
+    def lookup_survival(self, match: int | Ints, depth: int) -> Floats:
+        """The chance that the first 1, 2, ... `depth` proposed tokens are all accepted."""
+        return self._lookup_survival[match, :depth]
+
+
+@dataclass(frozen=True)
+class Calibration:
+    curves: tuple[Curves, ...] = (Curves(),)
+
+    def at(self, temperature: float) -> Curves:
+        if len(self.curves) == 1:
+            return self.curves[0]
+        return min(self.curves, key=lambda curves: abs(curves.temperature - temperature))
+
+    @classmethod
+    def fit(cls, recordings: Sequence[Recording]) -> "Calibration":
+        groups: dict[float, list[Recording]] = {}
+        for recording in recordings:
+            groups.setdefault(round(recording.temperature, 1), []).append(recording)
+        return cls(tuple(_fit(temperature, group) for temperature, group in sorted(groups.items())))
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Calibration":
+        curves = tuple(
+            Curves(float(c["temperature"]), tuple(c["model"]), tuple(c["lookup"])) for c in data["curves"]
+        )
+        sound = (
+            (len(c.model), len(c.lookup)) == (len(KNOTS), MAX_MATCH + 1)
+            and all(0 <= p <= 1 for p in c.model + c.lookup)
+            for c in curves
+        )
+        if not curves or not all(sound):
+            raise ValueError("its calibration is malformed")
+        return cls(curves)
+
+
+def _smoothed_rates(bins: Ints, hits: Any, prior: Floats) -> Floats:
+    trials = np.bincount(bins, minlength=len(prior))
+    rates: Floats = (np.bincount(bins, hits, len(prior)) + _PRIOR_WEIGHT * prior) / (trials + _PRIOR_WEIGHT)
+    return rates
+
+
+def _fit(temperature: float, recordings: list[Recording]) -> Curves:
+    hits, confidence, match, run = (
+        np.concatenate([getattr(recording, name) for recording in recordings])
+        for name in ("hits", "confidence", "lookup_match", "lookup_run")
+    )
+    known = (hits != UNKNOWN) & (confidence > 0)
+    nearest_knot = np.digitize(confidence[known], (KNOTS[1:] + KNOTS[:-1]) / 2)
+    model = _smoothed_rates(nearest_knot, hits[known], _MODEL_PRIOR)
+    lookup = _smoothed_rates(match, run > 0, _LOOKUP_PRIOR)
+    return Curves(temperature, tuple(model.tolist()), tuple(lookup.tolist()))

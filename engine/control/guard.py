@@ -1,0 +1,97 @@
+"""Keeps a faulty or slow controller from hurting a running service."""
+
+import logging
+from collections import Counter, deque
+from statistics import median
+
+import numpy as np
+
+from specrl.engine.control.monitor import StepRecord
+from specrl.engine.control.observation import Observation, Priors
+from specrl.engine.control.plan import DEPTH_LIMIT, Controller, Plan
+from specrl.engine.control.rules import OFF
+
+logger = logging.getLogger(__name__)
+
+WINDOW_STEPS = 200
+MIN_SPEEDUP = 0.9  # over plain decoding, across a window
+PROBE_EVERY = 100  # steps; a plain step now and then measures what plain decoding costs today
+RETRY_AFTER_STEPS = 2000
+
+
+def is_sound(plan: Plan, size: int) -> bool:
+    levels = [plan.floors] if plan.worths is None else [plan.floors, plan.worths]
+    return bool(
+        all(array.shape == (size,) for array in (plan.depths, plan.use_lookup, *levels))
+        and plan.depths.dtype.kind == "i"
+        and plan.use_lookup.dtype == bool
+        and 0 <= plan.depths.min() <= plan.depths.max() <= DEPTH_LIMIT
+        and all(np.isfinite(array.sum()) for array in levels)
+    )
+
+
+class Guard:
+    """A controller that hands over to `fallback`. Pass every step's record to `notice`.
+
+    After an exception or nonsense it stays there. After slowness it tries again later, since the
+    load that the controller handled badly may have passed.
+    """
+
+    def __init__(self, controller: Controller, fallback: Controller = OFF) -> None:
+        self.controller = controller
+        self.fallback = fallback
+        self.reason: str | None = None  # "error", "nonsense" or "slow" while fallen back
+        self.fallbacks: Counter[str] = Counter()
+        self._steps = 0
+        self._retry_at = 0
+        self._plain_ratios: deque[float] = deque(maxlen=5)  # measured over profiled, on plain steps
+        self._window: deque[tuple[float, float]] = deque(maxlen=WINDOW_STEPS)
+
+    @property
+    def priors(self) -> Priors | None:
+        return self.controller.priors
+
+    def decide(self, observation: Observation) -> Plan:
+        self._steps += 1
+        if self.reason == "slow" and self._steps >= self._retry_at:
+            logger.warning("Trying the depth policy again.")
+            self.reason = None
+        if self.reason:
+            return self.fallback.decide(observation)
+        if self._steps % PROBE_EVERY == 0:
+            return OFF.decide(observation)
+        try:
+            plan = self.controller.decide(observation)
+        except Exception as error:
+            self._fall_back("error", f"raised {error!r}")
+            return self.fallback.decide(observation)
+        try:
+            if is_sound(plan, len(observation)):
+                return plan
+        except (AttributeError, TypeError):
+            pass  # not even a plan
+        self._fall_back("nonsense", "returned a plan that makes no sense")
+        return self.fallback.decide(observation)
+
+    def notice(self, record: StepRecord) -> None:
+        if self.reason:
+            return
+        profiled = record.observation.profiled_plain_seconds
+        if not record.drafted.any():
+            self._plain_ratios.append(record.seconds / profiled)
+        # What plain decoding would need for these tokens, by the profile; and what they took.
+        self._window.append((profiled * float(record.delivered.mean()), record.seconds))
+        if self._steps % 10 or len(self._window) < WINDOW_STEPS or len(self._plain_ratios) < 2:
+            return
+        # By tenths, so that one stall cannot condemn the policy.
+        tenths = np.array(self._window).reshape(10, -1, 2).sum(1)
+        speedups = tenths[:, 0] * median(self._plain_ratios) / tenths[:, 1]
+        if np.quantile(speedups, 0.75) < MIN_SPEEDUP:
+            self._retry_at = self._steps + RETRY_AFTER_STEPS
+            self._fall_back("slow", f"ran at {np.median(speedups):.2f} times the speed of plain decoding")
+
+    def _fall_back(self, reason: str, detail: str) -> None:
+        self.reason = reason
+        self.fallbacks[reason] += 1
+        self._window.clear()
+        logger.warning("The depth policy %s; falling back to a safe rule.", detail)

@@ -1,0 +1,138 @@
+"""Opens hub names and folders through transformers, turning its failures into clear errors."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from tokenizers import Tokenizer as RawTokenizer
+from tokenizers import decoders, models, pre_tokenizers
+
+from specrl.engine.errors import InputError
+from specrl.engine.tokenizer import Tokenizer
+
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
+
+
+@contextmanager
+def _opening(name: str, what: str) -> Iterator[None]:
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        raise InputError(
+            f"Cannot load the {what} of the model {name!r}: {cause} Give a Hugging Face name that you can "
+            "reach, or a folder with config.json, a tokenizer and safetensors weights."
+        ) from error
+
+
+def load_config(name: str, *, random_weights: bool = False) -> Any:
+    """With `random_weights`, `name` may also be one of the shapes in the package."""
+    shapes = (
+        json.loads(resources.files(__package__).joinpath("shapes.json").read_text()) if random_weights else {}
+    )
+    with _opening(name, "configuration"):
+        if name in shapes:
+            return transformers.AutoConfig.for_model(**shapes[name])
+        if name.startswith(("/", "./", "../", "~")) and not Path(name).is_dir():
+            raise FileNotFoundError("there is no such folder.")
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def require_attention_only(name: str, config: Any) -> None:
+    text = config.get_text_config()
+    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    layer_types = set(getattr(text, "layer_types", None) or ())
+    if getattr(model_class, "_is_stateful", False) or layer_types - _ATTENTION_LAYERS - {"chunked_attention"}:
+        raise InputError(
+            f"{name} ({config.model_type}) has layers with recurrent state, which the built-in engine cannot roll "
+            "back after a rejected draft. Choose an attention-only model, or use --engine vllm."
+        )
+    if model_class is None or config.is_encoder_decoder or "chunked_attention" in layer_types:
+        raise InputError(
+            f"{name} ({config.model_type}) is not a decoder that the built-in engine runs. Choose another."
+        )
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"{name} has quantised weights. Use its 16-bit checkpoint, or --engine vllm.")
+
+
+def context_length(config: Any) -> int:
+    text = config.get_text_config()
+    length = int(getattr(text, "max_position_embeddings", None) or 2048)
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # past this, every cached key would need another rotation
+        length = min(length, rope.get("original_max_position_embeddings", length))
+    return length
+
+
+def count_parameters(name: str, config: Any) -> int:
+    with _opening(name, "architecture"), torch.device("meta"):
+        return int(
+            transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False).num_parameters()
+        )
+
+
+def load_weights(name: str, config: Any) -> Any:
+    """In the checkpoint's own precision. Only safetensors: the other format is a pickle."""
+    with _opening(name, "weights"):
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            name,
+            config=config,
+            dtype="auto",
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise ValueError(f"it lacks {len(missing)} tensors, such as {missing[0]}.")
+    return model
+
+
+def random_model(config: Any, device: torch.device) -> Any:
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
+        torch.manual_seed(0)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def load_tokenizer(name: str, config: Any) -> Tokenizer:
+    with _opening(name, "tokenizer"):
+        source = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if len(source) <= len(source.all_special_ids):
+            raise FileNotFoundError("it has no tokenizer files.")
+    try:
+        eos = transformers.GenerationConfig.from_pretrained(name).eos_token_id
+    except (OSError, ValueError):
+        eos = getattr(config.get_text_config(), "eos_token_id", None)
+    return Tokenizer(source, [eos] if isinstance(eos, int) else eos or ())
+
+
+def byte_tokenizer() -> Any:
+    """A token for each byte, for models whose weights mean nothing."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    raw = RawTokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
+    raw.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    raw.decoder = decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=raw)
+
+
+def require_same_vocabulary(target_name: str, target: Tokenizer, draft_name: str, draft: Tokenizer) -> None:
+    """Added tokens may differ, as they do between base and chat models: that only costs acceptance."""
+    added = {*target.source.get_added_vocab().values(), *draft.source.get_added_vocab().values()}
+    ours, theirs = (
+        {i: t for t, i in x.source.get_vocab().items() if i not in added} for x in (target, draft)
+    )
+    if differing := sorted(i for i in ours.keys() | theirs.keys() if ours.get(i) != theirs.get(i)):
+        first = differing[0]
+        raise InputError(
+            f"The tokenizers of {target_name} and {draft_name} do not match: {len(differing)} ids differ, such as "
+            f"{first} ({ours.get(first)!r} against {theirs.get(first)!r}). Choose a draft model with the target's "
+            "vocabulary, or --draft ngram."
+        )

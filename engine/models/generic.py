@@ -1,0 +1,117 @@
+"""Any other attention-only model, run by transformers with our paged attention plugged in."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+from transformers.pytorch_utils import Conv1D
+
+from specrl.engine.errors import InputError
+from specrl.engine.models.base import Model, ModelShape
+from specrl.kernels.layout import PAGE_SIZE, KVCache, Linear, RaggedBatch
+from specrl.kernels.reference import Backend
+
+_ATTENTION_NAME = "specrl_ragged"
+_PROBE_TOKENS = 12
+
+
+def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
+    """transformers' attention interface: [1, heads, T, head_dim] in, [1, T, heads, head_dim] out."""
+    q, k, v = (x[0].transpose(0, 1).contiguous() for x in (query, key, value))
+    return module.specrl_attend(q, k, v, options)[None], None
+
+
+AttentionInterface.register(_ATTENTION_NAME, _attend)
+
+
+class _PackedModule(nn.Module):
+    def __init__(self, linear: Linear, weight: Tensor) -> None:
+        super().__init__()
+        self.linear = linear
+        self.weight = weight.new_empty(0)  # some models read its dtype or device
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = self.linear(x.flatten(0, -2))
+        return out.view(*x.shape[:-1], out.shape[-1])
+
+
+class GenericModel(Model):
+    """Checks itself against the unmodified model when built, and refuses one that it would get wrong."""
+
+    def __init__(self, source: Any, backend: Backend, max_length: int, *, quantize: bool = False) -> None:
+        self.backend = backend
+        self._source = source.to(backend.device, backend.dtype).eval()
+        self._pass: tuple[RaggedBatch, KVCache] | None = None
+        self._head_shapes: list[tuple[int, ...]] = []  # one for each attention call of a pass
+        vocab_size = source.get_input_embeddings().weight.shape[0]
+        probe = torch.arange(min(_PROBE_TOKENS, max_length), device=backend.device) * 7 % vocab_size
+        try:
+            with torch.inference_mode():
+                expected = source(probe[None], use_cache=False).logits[0].float()
+                source.set_attn_implementation(_ATTENTION_NAME)
+                for module in source.modules():
+                    module.specrl_attend = self._attend
+                source(probe[None], use_cache=False)
+                if len(set(self._head_shapes)) != 1 or len(set(self._head_shapes[0][1:])) != 1:
+                    raise NotImplementedError("its attention cannot be replaced, or its heads differ in size")
+                sizes = (vocab_size, max_length, len(self._head_shapes), *self._head_shapes[0][:2])
+                self._check(probe, expected, *sizes[2:])
+        except (NotImplementedError, TypeError, ValueError, IndexError) as error:
+            raise InputError(
+                f"The built-in engine cannot run {source.config.model_type} models: {error}. "
+                "Choose another model, or use --engine vllm."
+            ) from error
+        self.shape = ModelShape(*sizes, *self._pack_linears(quantize))  # type: ignore[call-arg]
+
+    def _check(self, probe: Tensor, expected: Tensor, layers: int, kv_heads: int, head_dim: int) -> None:
+        """Two passes over one cache page must give the logits of one ordinary pass."""
+        device = self.backend.device
+        size = (layers, 1, kv_heads, PAGE_SIZE, head_dim)
+        cache = KVCache(*(torch.zeros(size, dtype=self.backend.dtype, device=device) for _ in range(2)))
+        for start, end in ((0, len(probe) // 2), (len(probe) // 2, len(probe))):
+            arrays = (range(start, end), range(start, end), [0, end - start], [end], [[0]])
+            positions, slots, starts, lengths, table = (
+                torch.tensor(list(array), dtype=torch.int32, device=device) for array in arrays
+            )
+            batch = RaggedBatch(positions, slots, starts, lengths, table, end - start)
+            logits = self.forward(probe[start:end], batch, cache, torch.arange(end - start, device=device))
+        tolerance = 1e-3 if self.backend.dtype == torch.float32 else 5e-2
+        if (logits - expected[start:]).abs().max() > tolerance * expected.abs().max():
+            raise NotImplementedError("its logits differ when it runs on a paged cache")
+
+    def _pack_linears(self, quantize: bool) -> tuple[int, int]:
+        """Returns the number of parameters packed, and their bytes."""
+        parameters = nbytes = 0
+        for parent in list(self._source.modules()):
+            for name, child in list(parent.named_children()):
+                if type(child) in (nn.Linear, Conv1D):
+                    weight = child.weight.detach().T if isinstance(child, Conv1D) else child.weight.detach()
+                    bias = None if child.bias is None else child.bias.detach()
+                    linear = self.backend.pack(weight, bias, quantize=quantize)
+                    setattr(parent, name, _PackedModule(linear, weight))
+                    parameters, nbytes = parameters + weight.numel(), nbytes + linear.nbytes
+        return parameters, nbytes
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+        layer = len(self._head_shapes)
+        self._head_shapes.append((*k.shape[1:], v.shape[2]))
+        if options.get("s_aux") is not None:
+            raise NotImplementedError("it has attention sinks")
+        if self._pass is None:  # only learning the shapes
+            return q
+        batch, cache = self._pass
+        self.backend.store(k, v, cache.keys[layer], cache.values[layer], batch)
+        scale = options.get("scaling") or q.shape[-1] ** -0.5
+        window, softcap = options.get("sliding_window") or 0, options.get("softcap") or 0.0
+        return self.backend.attention(
+            q, cache.keys[layer], cache.values[layer], batch, scale, window, softcap
+        )
+
+    def forward(self, tokens: Tensor, batch: RaggedBatch, cache: KVCache, rows: Tensor) -> Tensor:
+        self._pass, self._head_shapes = (batch, cache), []
+        positions = batch.positions.long()[None]
+        logits: Tensor = self._source(
+            tokens[None], position_ids=positions, use_cache=False, logits_to_keep=rows
+        ).logits
+        return logits[0] if logits.shape[1] == len(rows) else logits[0, rows]

@@ -1,0 +1,102 @@
+"""Where the drafters hit a text. It holds for every controller, and contains no text."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from specrl.engine.costs import Costs, Floats, Ints
+from specrl.engine.errors import InputError
+from specrl.engine.lookup import MAX_MATCH, trace_lookup
+from specrl.engine.storage import open_arrays, save_arrays
+
+FORMAT_VERSION = 1
+UNKNOWN = -1  # the draft model was never asked at this position
+AFTER_MISS = 4  # confidences kept of a draft that has gone astray
+_ARRAYS = ("hits", "confidence", "after_miss", "target_confidence", "lookup_match", "lookup_run")
+
+
+@dataclass(eq=False)
+class Recording:
+    """One request. Arrays have an entry for each output token."""
+
+    prompt_tokens: int
+    temperature: float
+    hits: Ints  # 1 if the draft model, given the true prefix, picks this token; 0; or UNKNOWN
+    confidence: Floats  # the draft model's, in its pick; 0 if unknown
+    after_miss: Floats  # [tokens, AFTER_MISS]: its confidences as it follows a wrong pick; 0 if unknown
+    target_confidence: Floats
+    lookup_match: Ints
+    lookup_run: Ints  # how many tokens from here on lookup guesses right
+    arrival: float | None = None  # seconds, for real traffic
+    slo_ttft: float | None = None
+    slo_tpot: float | None = None
+
+    def __len__(self) -> int:
+        return len(self.hits)
+
+    @classmethod
+    def of_text(cls, prompt: Sequence[int], output: Sequence[int], temperature: float) -> "Recording":
+        """With lookup traced, and everything about the models still unknown."""
+        length = len(output)
+        return cls(
+            len(prompt),
+            temperature,
+            np.full(length, UNKNOWN, np.int8),
+            np.zeros(length, np.float32),
+            np.zeros((length, AFTER_MISS), np.float32),
+            np.zeros(length, np.float32),
+            *trace_lookup(prompt, output),
+        )
+
+
+@dataclass
+class RecordingSet:
+    """All that the twin needs: texts, and the costs of the machine that made them."""
+
+    recordings: list[Recording]
+    costs: Costs
+    about: dict[str, Any] = field(default_factory=dict)  # `Engine.describe()`
+
+    def save(self, path: Path) -> None:
+        facts = [
+            {name: value for name, value in vars(recording).items() if name not in _ARRAYS}
+            | {"length": len(recording)}
+            for recording in self.recordings
+        ]
+        arrays = {name: np.concatenate([getattr(r, name) for r in self.recordings]) for name in _ARRAYS}
+        header = {"requests": facts, "costs": asdict(self.costs), "about": self.about}
+        save_arrays(path, "recordings", FORMAT_VERSION, header, arrays)
+
+    @classmethod
+    def load(cls, path: Path) -> "RecordingSet":
+        """One file, or every `recordings*.safetensors` in a folder, with the last one's costs."""
+        if path.is_dir():
+            parts = [cls.load(file) for file in sorted(path.glob("recordings*.safetensors"))]
+            if not parts:
+                raise InputError(
+                    f"{path} holds no recordings. Name a folder from `specrl train` or `specrl serve --record`."
+                )
+            models = {(part.about.get("target"), part.about.get("draft")) for part in parts}
+            if len(models) > 1:
+                raise InputError(
+                    f"{path} mixes recordings of {len(models)} model pairs. Give each its own folder."
+                )
+            return cls([r for part in parts for r in part.recordings], parts[-1].costs, parts[-1].about)
+        with open_arrays(path, "recordings", FORMAT_VERSION) as (header, arrays):
+            lengths = [facts.pop("length") for facts in header["requests"]]
+            if min(lengths) < 1 or any(len(arrays[name]) != sum(lengths) for name in _ARRAYS):
+                raise ValueError("its lengths do not add up")
+            if not (0 <= arrays["lookup_match"].min() <= arrays["lookup_match"].max() <= MAX_MATCH):
+                raise ValueError("a lookup match is out of range")
+            if not math.isfinite(sum(arrays[name].sum() for name in _ARRAYS)):
+                raise ValueError("a confidence is not finite")
+            pieces = {name: np.split(arrays[name], np.cumsum(lengths)[:-1]) for name in _ARRAYS}
+            recordings = [
+                Recording(**facts, **{name: pieces[name][index] for name in _ARRAYS})
+                for index, facts in enumerate(header["requests"])
+            ]
+            return cls(recordings, Costs.from_json(header["costs"]), dict(header["about"]))

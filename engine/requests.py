@@ -1,0 +1,82 @@
+"""What goes into an engine, and what comes out."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from specrl.engine.errors import InputError
+from specrl.engine.recordings import Recording
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """How to turn logits into text. The defaults are greedy."""
+
+    max_tokens: int = 128
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logprobs: int | None = None  # report each token's log-probability, with this many alternatives
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
+        checks = {
+            "max_tokens": (self.max_tokens >= 1, "at least 1"),
+            "temperature": (0 <= self.temperature <= 100, "from 0 to 100"),
+            "top_k": (self.top_k >= 0, "0 (off) or more"),
+            "top_p": (0 < self.top_p <= 1, "above 0 and at most 1"),
+            "stop": (all(self.stop), "strings that are not empty"),
+            "frequency_penalty": (-2 <= self.frequency_penalty <= 2, "from -2 to 2"),
+            "presence_penalty": (-2 <= self.presence_penalty <= 2, "from -2 to 2"),
+            "repetition_penalty": (0.01 <= self.repetition_penalty <= 100, "from 0.01 to 100"),
+            "logprobs": (0 <= (self.logprobs or 0) <= 20, "from 0 to 20"),
+        }
+        for name, (holds, wanted) in checks.items():
+            if not holds:
+                raise InputError(f"{name} must be {wanted}, not {getattr(self, name)!r}.")
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < 1e-5  # dividing by less could overflow the logits
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt_ids: Sequence[int]
+    params: SamplingParams = field(default_factory=SamplingParams)
+    choice: int = 0  # which of several samples with one seed
+    arrival: float | None = None  # on the engine's clock; None for the moment it is submitted
+    slo_ttft: float = math.inf  # seconds to the first token
+    slo_tpot: float = math.inf  # mean seconds for each later token
+    recording: Recording | None = None  # what the twin replays
+
+
+class TokenLogprobs(NamedTuple):
+    """From the target's own logits, before penalties and temperature."""
+
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+@dataclass(frozen=True)
+class Output:
+    """What one step added to one request."""
+
+    id: int
+    token_ids: list[int]
+    text: str = ""  # held back while it might begin a stop string or end in half a character
+    logprobs: list[TokenLogprobs] | None = None
+    finish_reason: FinishReason | None = None

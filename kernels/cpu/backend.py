@@ -1,0 +1,75 @@
+"""The CPU back end: compiled kernels where they can be built, packed PyTorch matmuls otherwise."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from specrl.kernels.cpu import native
+from specrl.kernels.cpu.build import load_library
+from specrl.kernels.cpu.forms import fastest_form, working_forms
+from specrl.kernels.layout import PAGE_SIZE, KVCache, Linear, RaggedBatch, Stack
+from specrl.kernels.reference import Backend
+
+
+class CpuBackend(Backend):
+    """Activations and the cache are float32. A 16-bit `dtype` rounds the weights to it."""
+
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, compiler_flags: tuple[str, ...] = ()
+    ) -> None:
+        super().__init__(device, torch.float32)
+        self._weight_dtype = dtype
+        self._library = load_library(*compiler_flags)
+        forms = working_forms(self._library, allow_bfloat16=dtype == torch.bfloat16)
+        self.form = fastest_form(forms)
+        self.name = f"cpu ({self.form})"
+        self._pack = forms[self.form]
+        self._stacks: dict[int, native.NativeStack] = {}
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, quantize: bool = False) -> Linear:
+        if quantize and self._library is not None:
+            return native.NativeLinear(self._library, weight, bias, quantize=True)
+        return self._pack(
+            weight if self._weight_dtype == torch.float32 else weight.to(self._weight_dtype), bias
+        )
+
+    def _attention_library(self, head_dim: int) -> ctypes.CDLL | None:
+        return self._library if head_dim % 16 == 0 else None
+
+    def store(self, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, batch: RaggedBatch) -> None:
+        super().store(k, v, self._in_reference_order(keys), values, batch)
+
+    def _in_reference_order(self, keys: Tensor) -> Tensor:
+        """The compiled attention keeps key pages transposed."""
+        if self._attention_library(keys.shape[-1]) is None:
+            return keys
+        return keys.view(*keys.shape[:2], -1, PAGE_SIZE).transpose(2, 3)
+
+    def attention(
+        self,
+        q: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        batch: RaggedBatch,
+        scale: float,
+        window: int = 0,
+        softcap: float = 0.0,
+    ) -> Tensor:
+        library = self._attention_library(q.shape[-1])
+        if library is None or softcap:
+            return super().attention(q, self._in_reference_order(keys), values, batch, scale, window, softcap)
+        return native.attention(library, q, keys, values, batch, scale, window)
+
+    def run_stack(self, stack: Stack, x: Tensor, cache: KVCache, batch: RaggedBatch) -> Tensor:
+        library = self._attention_library(stack.head_dim)
+        if library is None or not isinstance(stack.layers[0].qkv, native.NativeLinear):
+            return super().run_stack(stack, x, cache, batch)
+        if id(stack) not in self._stacks:
+            self._stacks[id(stack)] = native.NativeStack(library, stack)
+        return self._stacks[id(stack)](x, cache, batch)
+
+    def sample(self, logits: Tensor, keys: Tensor | None) -> tuple[Tensor, Tensor]:
+        if self._library is None:
+            return super().sample(logits, keys)
+        return native.sample(self._library, logits, keys)

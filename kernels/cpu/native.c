@@ -1,0 +1,137 @@
+// The library's entry points. Structs mirror those in native.py; reference.py is the specification.
+#include "attention.h"
+#include "matmul.h"
+
+typedef struct {
+  Matrix qkv, attention_out, gate_up, down;
+  const float *attention_norm, *mlp_norm, *query_norm, *key_norm;
+  int32_t window;
+} Layer;
+
+typedef struct {
+  const Layer *layers;
+  const float *final_norm, *cos, *sin;
+  int32_t num_layers, hidden, heads, kv_heads, head_dim, mlp_width;
+  float eps;
+} Stack;
+
+static void rms_norm(const float *x, const float *weight, int size, float eps, float *out) {
+  vec squares = splat(0);
+  for (int i = 0; i < size; i += LANES) {
+    vec part = load_some(x + i, size - i, 0);
+    squares += part * part;
+  }
+  float scale = 1 / sqrtf(sum_lanes(squares) / size + eps);
+  for (int i = 0; i < size; i++) out[i] = x[i] * scale * weight[i];
+}
+
+static void team_rms_norm(const Stack *s, const float *x, const float *weight, int tokens, float *out) {
+#pragma omp for
+  for (int64_t t = 0; t < tokens; t++) rms_norm(x + t * s->hidden, weight, s->hidden, s->eps, out + t * s->hidden);
+}
+
+static void team_rotate_and_store(const Stack *s, const Layer *layer, const Batch *b, float *qkv, float *keys,
+                                  float *values) {
+  const int dim = s->head_dim, half = dim / 2, rotated = s->heads + s->kv_heads;
+#pragma omp for collapse(2)
+  for (int64_t t = 0; t < b->tokens; t++)
+    for (int head = 0; head < rotated; head++) {
+      float *x = qkv + (t * (rotated + s->kv_heads) + head) * dim;
+      const float *cos = s->cos + (int64_t)b->positions[t] * half, *sin = s->sin + (int64_t)b->positions[t] * half;
+      if (layer->query_norm) rms_norm(x, head < s->heads ? layer->query_norm : layer->key_norm, dim, s->eps, x);
+      for (int i = 0; i < half; i++) {
+        float low = x[i], high = x[half + i];
+        x[i] = low * cos[i] - high * sin[i];
+        x[half + i] = high * cos[i] + low * sin[i];
+      }
+      if (head < s->heads) continue;
+      int64_t page = ((int64_t)(b->slots[t] / PAGE) * s->kv_heads + head - s->heads) * PAGE * dim;
+      int offset = b->slots[t] % PAGE;
+      for (int d = 0; d < dim; d++) keys[page + d * PAGE + offset] = x[d];
+      memcpy(values + page + offset * dim, x + s->kv_heads * dim, dim * sizeof(float));
+    }
+}
+
+static void team_gated_activation(const float *gate_up, int tokens, int width, float *out) {
+#pragma omp for collapse(2)
+  for (int64_t t = 0; t < tokens; t++)
+    for (int i = 0; i < width; i += LANES) {
+      const float *row = gate_up + t * 2 * width;
+      vec gate = load_some(row + i, width - i, 0), up = load_some(row + width + i, width - i, 0);
+      store_some(out + t * width + i, width - i, gate / (1.0f + vexp(-gate)) * up);
+    }
+}
+
+// The whole decoder in one call: a small drafter would otherwise spend most of its step in Python.
+// `x` is overwritten. `wide` and `narrow` are scratch, for a matmul's output and its input.
+void run_stack(const Stack *s, const Batch *b, float *x, float *keys, float *values, int64_t layer_size,
+               float *wide, float *narrow, float *out, int threads) {
+#pragma omp parallel num_threads(threads)
+  {
+    for (int index = 0; index < s->num_layers; index++) {
+      const Layer *layer = s->layers + index;
+      Attention attention = {wide, keys + index * layer_size, values + index * layer_size, narrow, layer->qkv.outputs,
+                             s->heads, s->kv_heads, s->head_dim, layer->window, 1 / sqrtf(s->head_dim)};
+      team_rms_norm(s, x, layer->attention_norm, b->tokens, out);
+      team_matmul(&layer->qkv, out, b->tokens, wide, 0);
+      team_rotate_and_store(s, layer, b, wide, attention.keys, attention.values);
+      team_attention(&attention, b);
+      team_matmul(&layer->attention_out, narrow, b->tokens, x, 1);
+      team_rms_norm(s, x, layer->mlp_norm, b->tokens, out);
+      team_matmul(&layer->gate_up, out, b->tokens, wide, 0);
+      team_gated_activation(wide, b->tokens, s->mlp_width, narrow);
+      team_matmul(&layer->down, narrow, b->tokens, x, 1);
+    }
+    team_rms_norm(s, x, s->final_norm, b->tokens, out);
+  }
+}
+
+void matmul(const Matrix *w, const float *x, int rows, float *out, int threads) {
+#pragma omp parallel num_threads(threads)
+  team_matmul(w, x, rows, out, 0);
+}
+
+void attention(const Attention *a, const Batch *b, int threads) {
+#pragma omp parallel num_threads(threads)
+  team_attention(a, b);
+}
+
+INLINE uvec mix32(uvec x) {
+  x = (x ^ x >> 16) * 0x7feb352du;
+  x = (x ^ x >> 15) * 0x846ca68bu;
+  return x ^ x >> 16;
+}
+
+INLINE vec gumbel(int64_t key, ivec ids) {
+  uvec bits = mix32(mix32((uvec)ids ^ (uint32_t)key) + (uint32_t)(key >> 32));
+  return -vlog(-vlog((__builtin_convertvector((ivec)(bits >> 9), vec) + 0.5f) * 0x1p-23f));
+}
+
+// `keys` is null when every row is greedy.
+void sample(const float *logits, int64_t stride, int rows, int vocab, const int64_t *keys, int64_t *tokens,
+            float *shares, int threads) {
+#pragma omp parallel for num_threads(threads) if (rows > 1)
+  for (int row = 0; row < rows; row++) {
+    float *scores = malloc(sizeof(float) * (vocab + LANES));
+    vec best = splat(-INFINITY), total = splat(0);
+    ivec ids, best_ids = {0};
+    for (int i = 0; i < LANES; i++) ids[i] = i;
+    for (int i = 0; i < vocab; i += LANES, ids += LANES) {
+      vec score = load_some(logits + row * stride + i, vocab - i, -INFINITY);
+      if (keys && keys[row]) score += gumbel(keys[row], ids);
+      *(vec *)(scores + i) = score;
+      best_ids = (ivec)choose(score > best, (vec)ids, (vec)best_ids);
+      best = choose(score > best, score, best);
+    }
+    float top = max_lanes(best);
+    int token = vocab - 1;
+    for (int i = 0; i < LANES; i++)
+      if (best[i] == top) token = MIN(token, best_ids[i]);
+    for (int i = 0; i < vocab; i += LANES) total += vexp(*(vec *)(scores + i) - top);
+    tokens[row] = token;
+    shares[row] = 1 / sum_lanes(total);
+    free(scores);
+  }
+}
+
+int lanes(void) { return LANES; }

@@ -1,0 +1,172 @@
+"""Python's side of the C kernels: packing weights and passing pointers."""
+
+import ctypes
+from ctypes import POINTER, byref, c_float, c_int32, c_int64, c_void_p
+from typing import Any, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from specrl.kernels.layout import KVCache, RaggedBatch, Stack
+
+_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
+_MATRICES = ("qkv", "attention_out", "gate_up", "down")
+_NORMS = ("attention_norm", "mlp_norm", "query_norm", "key_norm")
+
+
+def _struct(*groups: tuple[Any, str]) -> type[ctypes.Structure]:
+    fields = [(name, kind) for kind, names in groups for name in names.split()]
+    return type("Struct", (ctypes.Structure,), {"_fields_": fields})
+
+
+_Matrix = _struct((c_void_p, "data scale bias"), (c_int32, "inputs outputs format"))
+_Layer = _struct((_Matrix, " ".join(_MATRICES)), (c_void_p, " ".join(_NORMS)), (c_int32, "window"))
+_Stack = _struct(
+    (POINTER(_Layer), "layers"),
+    (c_void_p, "final_norm cos sin"),
+    (c_int32, "num_layers hidden heads kv_heads head_dim mlp_width"),
+    (c_float, "eps"),
+)
+_Batch = _struct(
+    (c_void_p, "positions slots query_starts context_lengths page_table"),
+    (c_int32, "tokens sequences max_pages max_query"),
+)
+_Attention = _struct(
+    (c_void_p, "q keys values out"), (c_int32, "q_stride heads kv_heads head_dim window"), (c_float, "scale")
+)
+
+
+def _pointer(tensor: Tensor | None) -> c_void_p:
+    return c_void_p(None if tensor is None else tensor.data_ptr())
+
+
+def _describe(batch: RaggedBatch) -> Any:
+    tensors = (batch.positions, batch.slots, batch.query_starts, batch.context_lengths, batch.page_table)
+    if not all(tensor.dtype == torch.int32 and tensor.is_contiguous() for tensor in tensors):
+        raise ValueError("A ragged batch holds contiguous int32 tensors.")
+    sizes = (len(batch.positions), *batch.page_table.shape, batch.max_query)
+    return byref(_Batch(*map(_pointer, tensors), *sizes))
+
+
+def narrowest(weight: Tensor) -> Tensor:
+    """`weight` in 16 bits if that loses nothing, else in float32."""
+    if weight.dtype in (torch.bfloat16, torch.float16):
+        return weight
+    for dtype in (torch.bfloat16, torch.float16):
+        if torch.equal(weight.to(dtype).to(weight.dtype), weight):
+            return weight.to(dtype)
+    return weight.float()
+
+
+class NativeLinear:
+    """Weights in panels of output columns, as matmul.h reads them."""
+
+    def __init__(self, library: ctypes.CDLL, weight: Tensor, bias: Tensor | None, quantize: bool) -> None:
+        self._library = library
+        self._outputs, self._inputs = weight.shape
+        lanes = library.lanes()
+        padding = -self._outputs % (4 * lanes)  # kernels read two panels at a time
+        scale = None
+        if quantize:
+            scale = weight.abs().amax(1).float().clamp(min=1e-30) / 127
+            weight = (weight / scale[:, None]).round_().to(torch.int8)
+        else:
+            weight = narrowest(weight)
+        if padding:
+            weight = F.pad(weight, (0, 0, 0, padding))
+        halves = weight.reshape(-1, 2, lanes, self._inputs)
+        order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
+        self._data = halves.permute(order).contiguous()
+        self._scale, self._bias = (
+            None if x is None else F.pad(x.float(), (0, padding)) for x in (scale, bias)
+        )
+        pointers = map(_pointer, (self._data, self._scale, self._bias))
+        self.matrix = _Matrix(*pointers, self._inputs, self._outputs, _FORMATS[weight.dtype])
+
+    @property
+    def nbytes(self) -> int:
+        return self._data.nbytes
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = x.float().contiguous()
+        if x.shape[1:] != (self._inputs,):
+            raise ValueError(f"Expected [tokens, {self._inputs}], got {list(x.shape)}.")
+        out = x.new_empty(len(x), self._outputs)
+        self._library.matmul(byref(self.matrix), _pointer(x), len(x), _pointer(out), torch.get_num_threads())
+        return out
+
+
+class NativeStack:
+    """A Stack of NativeLinears, run in one call."""
+
+    def __init__(self, library: ctypes.CDLL, stack: Stack) -> None:
+        self._library = library
+        self._stack = stack  # keeps alive what the pointers point to
+        layers = [
+            _Layer(
+                *(cast(NativeLinear, getattr(layer, name)).matrix for name in _MATRICES),
+                *(_pointer(getattr(layer, name)) for name in _NORMS),
+                layer.window,
+            )
+            for layer in stack.layers
+        ]
+        self._struct = _Stack(
+            (_Layer * len(layers))(*layers),
+            *map(_pointer, (stack.final_norm, stack.cos, stack.sin)),
+            len(layers),
+            len(stack.final_norm),
+            stack.num_heads,
+            stack.num_kv_heads,
+            stack.head_dim,
+            stack.mlp_width,
+            stack.eps,
+        )
+        self._wide = max(2 * stack.mlp_width, (stack.num_heads + 2 * stack.num_kv_heads) * stack.head_dim)
+        self._narrow = max(stack.mlp_width, stack.num_heads * stack.head_dim)
+
+    def __call__(self, x: Tensor, cache: KVCache, batch: RaggedBatch) -> Tensor:
+        x = x.clone(memory_format=torch.contiguous_format)
+        wide, narrow = x.new_empty(len(x), self._wide), x.new_empty(len(x), self._narrow)
+        out = torch.empty_like(x)
+        self._library.run_stack(
+            byref(self._struct),
+            _describe(batch),
+            *map(_pointer, (x, cache.keys, cache.values)),
+            c_int64(cache.keys.stride(0)),
+            *map(_pointer, (wide, narrow, out)),
+            torch.get_num_threads(),
+        )
+        return out
+
+
+def attention(
+    library: ctypes.CDLL,
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    batch: RaggedBatch,
+    scale: float,
+    window: int,
+) -> Tensor:
+    q = q.contiguous()
+    out = torch.empty_like(q)
+    sizes = (q.shape[1] * q.shape[2], q.shape[1], keys.shape[1], q.shape[2], window)
+    arguments = _Attention(*map(_pointer, (q, keys, values, out)), *sizes, scale)
+    library.attention(byref(arguments), _describe(batch), torch.get_num_threads())
+    return out
+
+
+def sample(library: ctypes.CDLL, logits: Tensor, keys: Tensor | None) -> tuple[Tensor, Tensor]:
+    logits = logits.float()
+    if logits.stride(1) != 1:
+        logits = logits.contiguous()
+    tokens, shares = torch.empty(len(logits), dtype=torch.int64), logits.new_empty(len(logits))
+    library.sample(
+        _pointer(logits),
+        c_int64(logits.stride(0)),
+        *logits.shape,
+        *map(_pointer, (keys, tokens, shares)),
+        torch.get_num_threads(),
+    )
+    return tokens, shares

@@ -1,0 +1,99 @@
+// The widest float vector that the compiler targets, and the maths on it.
+#pragma once
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#ifndef LANES
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX2__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+
+typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+INLINE vec splat(float x) { return x - (vec){0}; }
+INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+
+INLINE float sum_lanes(vec x) {
+  float total = 0;
+  for (int i = 0; i < LANES; i++) total += x[i];
+  return total;
+}
+
+INLINE float max_lanes(vec x) {
+  float best = x[0];
+  for (int i = 1; i < LANES; i++) best = x[i] > best ? x[i] : best;
+  return best;
+}
+
+// The first `count` floats at p, then `fill`.
+INLINE vec load_some(const float *p, int count, float fill) {
+  if (count >= LANES) return *(const vec *)p;
+  vec x = splat(fill);
+  for (int i = 0; i < count; i++) x[i] = p[i];
+  return x;
+}
+
+INLINE void store_some(float *p, int count, vec x) {
+  if (count >= LANES) *(vec *)p = x;
+  else for (int i = 0; i < count; i++) p[i] = x[i];
+}
+
+INLINE vec load_int8(const char *p) {
+#if LANES == 16 && defined(__AVX512F__)
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)p)));
+#elif LANES == 8 && defined(__AVX2__)
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)p)));
+#else
+  typedef int8_t bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
+  return __builtin_convertvector(__builtin_convertvector(*(const bytes *)p, ivec), vec);
+#endif
+}
+
+INLINE vec load_half(const char *p) {
+#if LANES == 16 && defined(__AVX512F__)
+  return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)p));
+#elif LANES == 8 && defined(__AVX2__) && defined(__F16C__)
+  return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)p));
+#else
+  typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(1), may_alias));
+  uvec bits = __builtin_convertvector(*(const halves *)p, uvec);
+  vec size = (vec)((bits & 0x7fff) << 13) * 0x1p112f;  // re-biases the exponent, subnormals too
+  return (vec)((uvec)size | (bits & 0x8000) << 16);
+#endif
+}
+
+// Within 2 ulp; exactly 0 below -80, so masked scores add nothing and no subnormals appear.
+INLINE vec vexp(vec x) {
+  ivec tiny = x < -80.0f;
+  x = choose(tiny, splat(0), choose(x > 87.0f, splat(87.0f), x));
+  ivec n = __builtin_convertvector(x * 1.44269504f + 128.5f, ivec) - 128;
+  vec whole = __builtin_convertvector(n, vec);
+  vec r = x - whole * 0.693359375f + whole * 2.12194440e-4f;  // ln 2 in two parts
+  vec p = 1.0f / 720 + r * (1.0f / 5040);
+  p = 1.0f + r * (1.0f + r * (0.5f + r * (1.0f / 6 + r * (1.0f / 24 + r * (1.0f / 120 + r * p)))));
+  return choose(tiny, splat(0), p * (vec)((n + 127) << 23));
+}
+
+// For positive normal x: ln m = 2 atanh((m - 1) / (m + 1)), with m in [sqrt(1/2), sqrt(2)).
+INLINE vec vlog(vec x) {
+  ivec exponent = ((ivec)x - 0x3f3504f3) >> 23;
+  vec m = (vec)((uvec)x - ((uvec)exponent << 23));
+  vec s = (m - 1.0f) / (m + 1.0f), z = s * s;
+  vec series = 2.0f + z * (2.0f / 3 + z * (2.0f / 5 + z * (2.0f / 7 + z * (2.0f / 9))));
+  return s * series + __builtin_convertvector(exponent, vec) * 0.69314718f;
+}

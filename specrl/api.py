@@ -1,0 +1,151 @@
+"""The public Python API: load a pair with a controller, and generate."""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from specrl.engine.config import NGRAM, EngineConfig
+from specrl.engine.control.plan import Controller
+from specrl.engine.control.policy import Policy
+from specrl.engine.control.rules import RULE_FORMS, RuleSpec, is_rule, parse_rule
+from specrl.engine.errors import InputError
+from specrl.engine.interface import LiveEngine
+from specrl.engine.requests import Request, SamplingParams
+
+logger = logging.getLogger(__name__)
+
+Chat = Sequence[Mapping[str, str]]
+
+
+@dataclass
+class Completion:
+    """One prompt's result. If it could not run, `error` says why and the rest is empty."""
+
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    finish_reason: str | None = None
+    error: str | None = None
+
+
+def read_controller(name: str | os.PathLike[str], max_depth: int) -> Policy | RuleSpec:
+    """A rule, or a policy file (or the run folder that holds it). It loads no model."""
+    if isinstance(name, str) and is_rule(name):
+        return parse_rule(name, max_depth)
+    path = Path(name)
+    if not path.exists() and not path.suffix and len(path.parts) == 1:
+        raise InputError(f"The controller {str(name)!r} is neither a policy file nor a rule ({RULE_FORMS}).")
+    return Policy.load(path / "policy.safetensors" if path.is_dir() else path)
+
+
+def config_for(settings: Mapping[str, Any], trained_on: Mapping[str, Any] | None = None) -> EngineConfig:
+    """`settings`, with the models that they leave out taken from what a policy was trained on."""
+    given = {key: value for key, value in settings.items() if value is not None}
+    if (
+        trained_on
+        and "target" in trained_on
+        and given.get("target", trained_on["target"]) == trained_on["target"]
+    ):
+        given = {
+            key: trained_on[key] for key in ("target", "draft", "max_depth") if key in trained_on
+        } | given
+    for key in ("target", "draft"):  # so that a policy finds its folders from any directory
+        if key in given and given[key] != NGRAM and Path(given[key]).is_dir():
+            given[key] = str(Path(given[key]).resolve())
+    return EngineConfig(**given)
+
+
+def check_fit(policy: Policy, engine: LiveEngine) -> None:
+    """Refuse a policy that cannot run on this engine, and warn of one trained elsewhere."""
+    about = engine.describe()
+    if policy.needs_logits and not engine.traits.sees_logits:
+        raise InputError(
+            "This policy needs logits, which vLLM's scheduler cannot see. Train one that fits with "
+            f"`specrl train --engine vllm --target {about['target']} --draft {about['draft']}`."
+        )
+    if differences := policy.differences(about):
+        logger.warning(
+            "The policy may be slower here (the text is unaffected): %s. `specrl train --from POLICY` adapts it.",
+            "; ".join(differences),
+        )
+
+
+def complete(
+    engine: LiveEngine, controller: Controller, requests: Sequence[Request | InputError]
+) -> Iterator[Completion]:
+    """Results in input order, each as soon as it and all before it are done."""
+    results = [Completion() for _ in requests]
+    running: dict[int, Completion] = {}
+    upcoming = iter(zip(requests, results, strict=True))
+    try:
+        for result in results:
+            while not (result.finish_reason or result.error):
+                while len(running) < 2 * engine.max_batch_size and (pair := next(upcoming, None)):
+                    try:
+                        if isinstance(pair[0], InputError):
+                            raise pair[0]
+                        running[engine.submit(pair[0])] = pair[1]
+                    except InputError as error:
+                        pair[1].error = str(error)
+                record = engine.advance(controller) if running else None
+                for output in record.outputs if record else ():
+                    owner = running.pop(output.id) if output.finish_reason else running[output.id]
+                    owner.text += output.text
+                    owner.token_ids += output.token_ids
+                    owner.finish_reason = output.finish_reason
+            yield result
+    finally:
+        for request_id in running:
+            engine.abort(request_id)
+
+
+class LLM:
+    """A target and a drafter, steered by a policy file or a rule.
+
+    `settings` are the command line's engine flags, such as `target`, `draft`, `device` and
+    `max_batch_size`. The models default to those that the policy was trained on.
+    """
+
+    def __init__(self, controller: str | os.PathLike[str] | Policy = "off", **settings: Any) -> None:
+        if not isinstance(controller, Policy):
+            chosen = read_controller(controller, settings.get("max_depth") or EngineConfig.max_depth)
+        else:
+            chosen = controller
+        config = config_for(settings, chosen.about if isinstance(chosen, Policy) else None)
+        if isinstance(chosen, RuleSpec) and chosen.name == "oracle":
+            raise InputError("The oracle exists only in the twin. Use it with `specrl eval --simulate`.")
+
+        from specrl.engine.load import open_engine
+
+        self.engine = open_engine(config)
+        self.controller: Controller
+        if isinstance(chosen, Policy):
+            check_fit(chosen, self.engine)
+            self.controller = chosen
+        elif (rule := chosen.complete()) is not None:
+            self.controller = rule
+        else:
+            from specrl.agents.evaluation import tune_on_the_spot
+
+            self.controller = tune_on_the_spot(self.engine, chosen)
+        self.engine.prepare_to_serve()
+
+    def generate(
+        self, prompts: str | Sequence[str | Chat], params: SamplingParams | None = None, *, raw: bool = False
+    ) -> list[Completion]:
+        """A prompt is a user's message or a list of chat messages; `raw` skips the chat template."""
+        tokenizer = self.engine.tokenizer
+        requests: list[Request | InputError] = []
+        for prompt in [prompts] if isinstance(prompts, str) else prompts:
+            try:
+                ids = (
+                    tokenizer.encode_prompt(prompt, raw=raw)
+                    if isinstance(prompt, str)
+                    else tokenizer.encode_chat(prompt)
+                )
+                requests.append(Request(ids, params or SamplingParams()))
+            except InputError as error:
+                requests.append(error)
+        return list(complete(self.engine, self.controller, requests))

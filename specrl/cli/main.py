@@ -1,0 +1,57 @@
+"""The `specrl` command. Commands import torch only when they run, so that --help is quick."""
+
+import logging
+import os
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from specrl.cli.generate import generate
+from specrl.cli.workload import workload
+from specrl.engine.errors import InputError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(generate)
+app.command()(workload)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(version("specrl"))
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Learn how deep to draft in speculative decoding. The policy changes speed, never text."""
+
+
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
+        print(prefix + self.format(record), file=sys.stderr)  # looked up now: a progress bar may stand in
+
+
+def main() -> None:
+    logger = logging.getLogger("specrl")
+    logger.handlers, logger.propagate = [_Stderr()], False
+    logger.setLevel(logging.INFO)
+    try:
+        app(prog_name="specrl")
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except MemoryError:
+        print(
+            "error: There is too little memory. Lower --max-batch-size or --kv-cache-tokens.", file=sys.stderr
+        )
+        sys.exit(2)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

@@ -1,0 +1,116 @@
+"""Flags that several commands share, declared once so that they mean the same everywhere."""
+
+import functools
+import inspect
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from specrl.engine.config import DEFAULT_DRAFT, DEFAULT_TARGET
+from specrl.engine.errors import InputError
+from specrl.engine.requests import SamplingParams
+
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+PromptFile = Annotated[Path | None, Option("--prompts", help="A file of prompts (see docs/inputs.md).")]
+PromptField = Annotated[str | None, Option(help="The field or column that holds the prompt.")]
+ControllerName = Annotated[str, Option("--controller", help="A policy file, or a rule such as fixed:3.")]
+
+
+def _engine(text: str, *names: str) -> Any:
+    return Option(*names, help=text, rich_help_panel="Engine", show_default=False)
+
+
+def _sampling(text: str, *names: str) -> Any:
+    return Option(*names, help=text, rich_help_panel="Sampling")
+
+
+def engine_flags(
+    target: Annotated[
+        str | None, _engine(f"Hub name or folder. Default: the policy's, or {DEFAULT_TARGET}.")
+    ] = None,
+    draft: Annotated[
+        str | None,
+        _engine(f"Hub name, folder, or ngram for lookup alone. Default: the policy's, or {DEFAULT_DRAFT}."),
+    ] = None,
+    engine: Annotated[str | None, _engine("builtin (default) or vllm.")] = None,
+    device: Annotated[str | None, _engine("auto (default), cpu, cuda or cuda:N.")] = None,
+    dtype: Annotated[
+        str | None, _engine("auto (the checkpoint's; default), float32, bfloat16 or float16.")
+    ] = None,
+    max_batch_size: Annotated[int | None, _engine("Sequences in a step. Default: 32.")] = None,
+    max_model_len: Annotated[
+        int | None, _engine("Tokens of prompt and answer. Default: the target's limit.")
+    ] = None,
+    max_depth: Annotated[int | None, _engine("Draft tokens for a sequence in a step. Default: 8.")] = None,
+    kv_cache_tokens: Annotated[
+        int | None, _engine("Size of the KV cache. Default: from free memory.")
+    ] = None,
+    quantize_draft: Annotated[
+        bool | None,
+        _engine("8-bit draft weights on the CPU. Default: on.", "--quantize-draft/--no-quantize-draft"),
+    ] = None,
+    random_weights: Annotated[bool, _engine("Load no weights; for timing only.", "--random-weights")] = False,
+    engine_arg: Annotated[
+        list[str] | None, _engine("KEY=VALUE for vLLM; VALUE may be JSON. Repeatable.")
+    ] = None,
+) -> dict[str, Any]:
+    """The fields of EngineConfig that the user set."""
+    given = {key: value for key, value in locals().items() if value is not None}
+    if not random_weights:
+        del given["random_weights"]
+    if pairs := given.pop("engine_arg", None):
+        given["engine_args"] = dict(map(_engine_argument, pairs))
+    return given
+
+
+def _engine_argument(pair: str) -> tuple[str, Any]:
+    key, equals, value = pair.partition("=")
+    if not key or not equals:
+        raise InputError(f"--engine-arg takes KEY=VALUE, such as tensor_parallel_size=2, not {pair!r}.")
+    key = key.lstrip("-").replace("-", "_")
+    try:
+        return key, json.loads(value)
+    except ValueError:
+        return key, value
+
+
+def sampling_flags(
+    max_tokens: Annotated[int, _sampling("The longest answer.")] = 128,
+    temperature: Annotated[float, _sampling("0 is greedy.")] = 0.0,
+    top_p: Annotated[float, _sampling("Keep the likeliest tokens that make up this share.")] = 1.0,
+    top_k: Annotated[int, _sampling("Keep this many tokens; 0 for all.")] = 0,
+    stop: Annotated[list[str] | None, _sampling("End the answer before this string. Repeatable.")] = None,
+    ignore_eos: Annotated[bool, _sampling("Go on past the end-of-text token.", "--ignore-eos")] = False,
+    seed: Annotated[int | None, _sampling("Makes sampling, workloads and training repeatable.")] = None,
+) -> SamplingParams:
+    return SamplingParams(max_tokens, temperature, top_k, top_p, seed, tuple(stop or ()), ignore_eos)
+
+
+def with_flags(**groups: Callable[..., Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Replace each named parameter of a command by its group's flags; it gets the group's result.
+
+    typer has no option groups of its own: it reads a command's signature, so this extends that.
+    """
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        flags = {name: inspect.signature(group).parameters for name, group in groups.items()}
+        own = [p for p in inspect.signature(command).parameters.values() if p.name not in groups]
+        parameters = [*own, *(flag for group in flags.values() for flag in group.values())]
+
+        @functools.wraps(command)
+        def run(**values: Any) -> None:
+            built = {
+                name: groups[name](**{flag: values.pop(flag) for flag in group})
+                for name, group in flags.items()
+            }
+            command(**values, **built)
+
+        signature = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in parameters])
+        run.__signature__ = signature  # type: ignore[attr-defined]
+        run.__annotations__ = {p.name: p.annotation for p in parameters}
+        return run
+
+    return decorate
