@@ -1,0 +1,40 @@
+"""vLLM's two scheduler classes, and how one name on its command line stands for both."""
+
+from typing import Any
+
+import vllm
+
+from specrl.engine.vllm.compatibility import changed_interface, check_interface
+
+try:
+    from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+    from vllm.v1.core.sched.interface import PauseState
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.core.sched.scheduler import Scheduler as SyncScheduler
+    from vllm.v1.outputs import ModelRunnerOutput
+    from vllm.v1.request import Request
+except ImportError as error:
+    raise changed_interface(vllm.__version__, str(error)) from error
+
+__all__ = ["AsyncScheduler", "PauseState", "SyncScheduler", "build_scheduler", "check_scheduler"]
+
+
+def build_scheduler(steered: type, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
+    """`steered`, a subclass of the synchronous scheduler, over the asynchronous one if vLLM chose that."""
+    if vllm_config.scheduler_config.async_scheduling:
+        steered = type(f"Async{steered.__name__}", (steered, AsyncScheduler), {})
+    return steered(vllm_config, *args, **kwargs)
+
+
+def check_scheduler(scheduler: Any) -> None:
+    try:
+        request = Request("sample", [0], vllm.SamplingParams(), None)
+    except TypeError as error:
+        raise changed_interface(vllm.__version__, str(error)) from error
+    samples = {
+        "Scheduler": scheduler,
+        "Request": request,
+        "SchedulerOutput": SchedulerOutput,
+        "ModelRunnerOutput": ModelRunnerOutput,
+    }
+    check_interface(vllm.__version__, samples)

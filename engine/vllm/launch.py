@@ -1,0 +1,83 @@
+"""Starts vLLM's engine in this process."""
+
+import contextlib
+import importlib.util
+import os
+import sys
+from typing import Any
+
+from specrl.engine.config import EngineConfig
+from specrl.engine.errors import InputError
+from specrl.engine.vllm.command import TABLE_KEY, engine_arguments, speculative_config
+
+LOCKSTEP_SCHEDULER = "specrl.engine.vllm.lockstep.Scheduler"
+
+
+def prepare_environment(arguments: dict[str, Any]) -> None:
+    """Before vLLM is imported. What the user has set is kept, except where the scheduler runs."""
+    if importlib.util.find_spec("vllm") is None:
+        raise InputError(
+            "vLLM is not installed here. Install it with `pip install 'specrl[vllm]'`, or see docs/vllm.md "
+            "for adding specrl to an environment that has vLLM."
+        )
+    defaults = {
+        "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+        "VLLM_LOGGING_LEVEL": "WARNING",
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+    }
+    if arguments.get("distributed_executor_backend") != "ray" and arguments.get("nnodes", 1) == 1:
+        defaults["VLLM_HOST_IP"] = "127.0.0.1"
+        if sys.platform == "linux":
+            defaults["GLOO_SOCKET_IFNAME"] = "lo"
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+
+
+def live_arguments(config: EngineConfig) -> dict[str, Any]:
+    """vLLM's engine arguments for training and evaluation."""
+    about = {"target": config.target, "draft": config.draft, "engine_args": config.engine_args}
+    given = engine_arguments(about)
+    for key, flag in (("model", "--target"), ("max_num_seqs", "--max-batch-size"), ("scheduler_cls", None)):
+        if key in given:
+            remedy = f"Use {flag}." if flag else "Leave it out."
+            raise InputError(f"specrl sets vLLM's {key} itself. {remedy}")
+    if config.kv_cache_tokens or config.device.startswith("cuda:"):
+        raise InputError(
+            "vLLM places the models and sizes the cache. Use CUDA_VISIBLE_DEVICES for --device cuda:N, "
+            "and --engine-arg kv_cache_memory_bytes=N for --kv-cache-tokens."
+        )
+    speculation = speculative_config(about, {1: config.max_depth})
+    # With a table, vLLM prepares for a drafting depth that changes from pass to pass.
+    speculation[TABLE_KEY] = [(1, config.max_batch_size, config.max_depth)]
+    arguments = {
+        "model": config.target,
+        "dtype": config.dtype,
+        "max_num_seqs": config.max_batch_size,
+        "speculative_config": speculation,
+        "scheduler_cls": LOCKSTEP_SCHEDULER,
+        "use_tqdm_on_load": False,
+    }
+    if config.max_model_len:
+        arguments["max_model_len"] = config.max_model_len
+    if config.random_weights:
+        arguments["load_format"] = "dummy"
+    return arguments | given
+
+
+def start_vllm(arguments: dict[str, Any]) -> tuple[Any, Any]:
+    """vLLM's `LLMEngine`, and the scheduler inside it."""
+    prepare_environment(arguments)
+    with contextlib.redirect_stdout(sys.stderr):  # stdout is for results
+        from vllm import LLM
+
+        try:
+            engine = LLM(**arguments).llm_engine
+        except InputError:
+            raise
+        except (TypeError, ValueError, OSError, NotImplementedError) as error:
+            raise InputError(
+                f"vLLM cannot start: {error}\nCheck the models and each --engine-arg."
+            ) from error
+    return engine, engine.engine_core.engine_core.scheduler

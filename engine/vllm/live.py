@@ -1,0 +1,312 @@
+"""A live vLLM behind the engine interface, for training, evaluation and generation."""
+
+import itertools
+import math
+from collections.abc import Callable, Container, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from specrl.engine.config import EngineConfig
+from specrl.engine.control.monitor import StepRecord, finish
+from specrl.engine.control.observation import Observation, Pace, Priors
+from specrl.engine.control.plan import Plan
+from specrl.engine.control.recorder import Recorder
+from specrl.engine.control.rules import Rule, Setting
+from specrl.engine.costs import Costs, PassCost, roofline
+from specrl.engine.errors import InputError
+from specrl.engine.hardware import hardware_name
+from specrl.engine.interface import LiveEngine, Traits
+from specrl.engine.models import checkpoints
+from specrl.engine.recordings import Recording
+from specrl.engine.requests import Output, Request, TokenLogprobs
+from specrl.engine.teacher_forcing import MIN_TOKENS
+from specrl.engine.vllm.command import is_lookup
+from specrl.engine.vllm.launch import live_arguments, prepare_environment, start_vllm
+from specrl.engine.vllm.profiling import Shape, profile_steps
+from specrl.engine.vllm.steering import Outcome, Steering, Step, Tracked
+
+RECORDING_WIDTH = 8  # sequences; in a wider batch, fewer texts would finish before the deadline
+
+
+class VllmEngine(LiveEngine):
+    """Prompts are read in passes of their own, so a step's time is decoding alone.
+
+    The token that ends a prefill comes with the request's next Output. It is not in `delivered`,
+    since no step paid for it.
+    """
+
+    draft_table: dict[int, int] | None = None
+
+    def __init__(self, config: EngineConfig) -> None:
+        arguments = live_arguments(config)
+        prepare_environment(arguments)
+        self.tokenizer = checkpoints.load_tokenizer(arguments.get("tokenizer", config.target), None)
+        self._vllm, self._scheduler = start_vllm(arguments)
+        settings = self._vllm.vllm_config
+        device = torch.device(settings.device_config.device_type)
+        if config.device not in ("auto", device.type):
+            raise InputError(
+                f"This build of vLLM runs on {device.type}, not {config.device}. Leave --device out."
+            )
+        speculation = settings.speculative_config
+        target = _guess_pass(settings.model_config, device)
+        draft = None if is_lookup(speculation.method) else _guess_pass(speculation.draft_model_config, device)
+        super().__init__(Priors(Costs(target, draft)), config.max_batch_size, config.max_depth)
+        self.traits = Traits(
+            sees_logits=False, drafts_ahead=True, feedback_delay=int(self._scheduler.asynchronous)
+        )
+        self.max_model_len = settings.model_config.max_model_len
+        self._vocab_size = settings.model_config.get_vocab_size()
+        self._steering = Steering(self.priors, self.max_depth, self.max_model_len)
+        self._ids = itertools.count()
+        self._requests: dict[int, Tracked] = {}
+        self._unreported: dict[int, list[Any]] = {}  # vLLM's CompletionOutputs, by request
+        self._observed: tuple[Step, float] | None = None
+        limit = {"max_model_len": config.max_model_len} if config.max_model_len else {}
+        self._about = {
+            "engine": "vllm",
+            "target": config.target,
+            "draft": config.draft,
+            "hardware": hardware_name(device),
+            "backend": f"vLLM {_vllm_module().__version__}",
+            "dtype": str(settings.model_config.dtype).removeprefix("torch."),
+            "max_depth": config.max_depth,
+            "feedback_delay": self.traits.feedback_delay,
+            "engine_args": limit | config.engine_args,
+        }
+
+    def describe(self) -> dict[str, Any]:
+        return dict(self._about)
+
+    def close(self) -> None:
+        """Stop vLLM's workers now, rather than at exit."""
+        self._vllm.engine_core.shutdown()
+
+    def check(self, request: Request) -> None:
+        length = len(request.prompt_ids)
+        if not length:
+            raise InputError("The prompt is empty. Give it some text.")
+        if length >= self.max_model_len:
+            raise InputError(
+                f"The prompt is too long: {length} tokens, and the context holds {self.max_model_len} with "
+                "the answer. Shorten it, or raise --max-model-len if the model allows."
+            )
+        if min(request.prompt_ids) < 0 or max(request.prompt_ids) >= self._vocab_size:
+            raise InputError(
+                "The prompt has a token id outside the model's vocabulary. Use the model's tokenizer."
+            )
+        self._sampling_params(request)
+
+    def _sampling_params(self, request: Request) -> Any:
+        vllm, params = _vllm_module(), request.params
+        same = ("top_k", "top_p", "ignore_eos", "logprobs")
+        penalties = ("frequency_penalty", "presence_penalty", "repetition_penalty")
+        try:
+            return vllm.SamplingParams(
+                max_tokens=min(params.max_tokens, self.max_model_len - len(request.prompt_ids)),
+                temperature=0.0 if params.is_greedy else params.temperature,
+                seed=None if params.seed is None else (params.seed + request.choice) % 2**63,
+                stop=list(params.stop),
+                output_kind=vllm.sampling_params.RequestOutputKind.DELTA,
+                **{name: getattr(params, name) for name in same + penalties},
+            )
+        except (ValueError, vllm.exceptions.VLLMValidationError) as error:
+            raise InputError(f"vLLM refuses these sampling settings: {error}") from error
+
+    def submit(self, request: Request) -> int:
+        self.check(request)
+        request_id = next(self._ids)
+        prompt = {"type": "token", "prompt_token_ids": list(request.prompt_ids)}
+        name = self._vllm.add_request(str(request_id), prompt, self._sampling_params(request))
+        tracked = self._steering.track(self._scheduler.requests[name], self.now())
+        state = tracked.state
+        state.id, state.slo_ttft, state.slo_tpot = request_id, request.slo_ttft, request.slo_tpot
+        if request.arrival is not None:
+            state.arrival = request.arrival
+        self._requests[request_id] = tracked
+        return request_id
+
+    def abort(self, request_id: int) -> None:
+        if request_id in self._requests:
+            self._vllm.abort_request([str(request_id)])
+            self._forget(request_id)
+        self._observed = None
+
+    def _forget(self, request_id: int) -> None:
+        del self._steering.tracked[self._requests.pop(request_id).request.request_id]
+        self._unreported.pop(request_id, None)
+
+    def reset(self) -> None:
+        for request_id in list(self._requests):
+            self.abort(request_id)
+        self.pace = Pace()
+
+    @property
+    def num_requests(self) -> int:
+        return len(self._requests)
+
+    def observe(self, *, fill: bool = False) -> Observation:
+        self._steering.priors, self._steering.pace = self.priors, self.pace
+        self._steering.max_depth = self.max_depth
+        while self._prefill_chunk() and fill:
+            pass
+        started = self.now()
+        # One that ended with its prefill is still shown, so that a step can hand over its Output.
+        ended = [self._requests[key] for key in self._unreported if self._requests[key].request.is_finished()]
+        ready = self._decoding()
+        ready += ended[: self.max_batch_size - len(ready)]
+        kv_use = self._scheduler.get_kv_cache_usage()
+        step = self._steering.observe(ready, started, self.num_requests - len(ready), kv_use)
+        self._observed = step, self.now() - started
+        return step.observation
+
+    def _decoding(self) -> list[Tracked]:
+        running = self._scheduler.running
+        return [self._steering.tracked[r.request_id] for r in running if not r.is_prefill_chunk]
+
+    def _prefill_chunk(self) -> bool:
+        """Whether there was anything to read."""
+        running, waiting = self._scheduler.get_request_counts()
+        ended = self.num_requests - running - waiting
+        is_reading = any(request.is_prefill_chunk for request in self._scheduler.running)
+        if not is_reading and (not waiting or running + ended >= self.max_batch_size):
+            return False
+        self.prefill_seconds += self._run(
+            None, self._draft_depth(min(self.num_requests, self.max_batch_size))
+        )
+        self._steering.count_prefill_tokens(self._decoding(), self.now())
+        return bool(self._scheduler.scheduled_tokens)
+
+    def _draft_depth(self, batch_size: int) -> int:
+        table = self.draft_table or {1: self.max_depth}
+        size = max((size for size in table if size <= batch_size), default=min(table))
+        return min(table[size], self.max_depth)
+
+    def _run(self, decoding: Container[str] | None, draft_depth: int) -> float:
+        """One pass of vLLM's, drafting included, and its seconds."""
+        started = self.now()
+        self._scheduler.prepare(decoding, draft_depth)
+        while self._scheduler.is_pending:
+            for output in self._vllm.step():
+                self._unreported.setdefault(int(output.request_id), []).append(output.outputs[0])
+        return self.now() - started
+
+    def step(self, plan: Plan, decide_seconds: float = 0.0) -> StepRecord:
+        if self._observed is None or not 0 < len(plan.depths) == len(self._observed[0].tracked):
+            raise ValueError("A step needs a fresh observation, and a depth for each of its sequences.")
+        (step, observe_seconds), self._observed = self._observed, None
+        started = self.now()
+        step.shorten(plan)
+        decoding = {t.request.request_id for t in step.tracked if not t.request.is_finished()}
+        other_seconds = observe_seconds + decide_seconds + self.now() - started
+        if decoding:
+            seconds = self._run(decoding, self._draft_depth(len(decoding)))
+            record = self._steering.settle(step, self._scheduler.outcome, self.now(), seconds, other_seconds)
+        else:
+            record = self._steering.settle(step, Outcome({}, {}), self.now(), None, other_seconds)
+            record.draft_seconds = record.verify_seconds = 0.0
+        for state in step.observation.sequences:
+            record.outputs.append(_join(int(state.id), self._unreported.pop(int(state.id), [])))
+        for done in record.finished:
+            self._forget(int(done.state.id))
+        return record
+
+    def profile(self, seconds: float) -> Costs:
+        table, self.draft_table = self.draft_table, {1: 0}
+        try:
+            return profile_steps(self, self._time_step, self._vocab_size, seconds)
+        finally:
+            self.draft_table = table
+            self.reset()
+
+    def _time_step(self, shape: Shape) -> float | None:
+        """For the first of the running requests; None if too few are running."""
+        requests = [tracked.request for tracked in self._decoding()[: shape.sequences]]
+        names = {request.request_id for request in requests}
+        if self._scheduler.asynchronous and any(len(r.spec_token_ids) < shape.verified for r in requests):
+            self._run(names, shape.verified)  # drafts stay in the worker, so they cannot be made up
+        for request in requests:
+            padding = [] if self._scheduler.asynchronous else [0] * shape.verified
+            request.spec_token_ids = (request.spec_token_ids + padding)[: shape.verified]
+        seconds = self._run(names, shape.drafted)
+        return seconds if self._scheduler.scheduled_tokens == shape.tokens else None
+
+    def record(
+        self,
+        requests: Sequence[Request],
+        seconds: float = math.inf,
+        on_progress: Callable[[dict[int, Recording]], None] = lambda _: None,
+    ) -> dict[int, Recording]:
+        deadline, is_late = self.now() + seconds, False
+        # Lookup's hits follow from the text alone; a model's show only when its drafts are verified.
+        depth = self.max_depth if self.priors.costs.draft else min(2, self.max_depth)
+        rule, recorder = Rule({1: Setting(depth)}), Recorder(self.describe())
+        upcoming = list(enumerate(requests))[::-1]
+        indices: dict[int | str, int] = {}
+        recordings: dict[int, Recording] = {}
+        table, self.draft_table = self.draft_table, {1: depth}
+        try:
+            while (upcoming or self.num_requests) and not (recordings and is_late):
+                while upcoming and self.num_requests < min(self.max_batch_size, RECORDING_WIDTH):
+                    index, request = upcoming.pop()
+                    indices[self.submit(request)] = index
+                if record := self.advance(rule):
+                    if is_late := self.now() > deadline:
+                        self._cut_short(record)
+                    recorder.notice(record)
+                    for done in record.finished:
+                        recording = recorder.finished.pop(done.state.id)
+                        recordings[indices[done.state.id]] = replace(recording, arrival=None)
+                    if record.finished:
+                        on_progress(recordings)
+        finally:
+            self.draft_table = table
+            self.reset()
+        return dict(sorted(recordings.items()))
+
+    def _cut_short(self, record: StepRecord) -> None:
+        """End the step's texts that are long enough to learn from."""
+        for state in record.observation.sequences:
+            if (tracked := self._requests.get(int(state.id))) and state.generated >= MIN_TOKENS:
+                record.finished.append(finish(state, self.now(), list(tracked.request.all_token_ids)))
+                self.abort(int(state.id))
+
+
+def _vllm_module() -> Any:
+    import vllm
+
+    return vllm
+
+
+def _guess_pass(model_config: Any, device: torch.device) -> PassCost:
+    """A stand-in until there is a profile, from the shape of an ordinary dense decoder."""
+    text, width = model_config.hf_text_config, model_config.get_hidden_size()
+    layers, inner = (
+        getattr(text, "num_hidden_layers", 1),
+        getattr(text, "intermediate_size", None) or 4 * width,
+    )
+    parameters = width * (layers * (3 * width + 3 * inner) + model_config.get_vocab_size())
+    bandwidth, flops = (3e10, 1.5e11) if device.type == "cpu" else (2e12, 4e14)
+    itemsize = model_config.dtype.itemsize
+    return roofline(parameters, parameters * itemsize, layers * width * itemsize, bandwidth, flops)
+
+
+def _join(request_id: int, pieces: list[Any]) -> Output:
+    logprobs = [
+        TokenLogprobs(
+            entries[token].logprob,
+            [(other, entry.logprob) for other, entry in sorted(entries.items(), key=lambda x: x[1].rank)],
+        )
+        for piece in pieces
+        for token, entries in zip(piece.token_ids, piece.logprobs or (), strict=False)
+    ]
+    reason = pieces[-1].finish_reason if pieces else None
+    return Output(
+        request_id,
+        [token for piece in pieces for token in piece.token_ids],
+        "".join(piece.text for piece in pieces),
+        logprobs or None,
+        None if reason is None else "length" if reason == "length" else "stop",
+    )
