@@ -54,7 +54,7 @@ class Tokenizer:
 class TextStream:
     """Decodes token by token, and never lets out a piece of a stop string."""
 
-    _MAX_PENDING = 8  # tokens; a character is at most four, so after this the bytes are simply invalid
+    _MAX_PENDING = 64  # tokens; many in a row can end inside a character, but not this many in valid text
 
     def __init__(self, tokenizer: Tokenizer, stop: Sequence[str]) -> None:
         self._tokenizer = tokenizer

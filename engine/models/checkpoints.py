@@ -1,5 +1,6 @@
 """Opens hub names and folders through transformers, turning its failures into clear errors."""
 
+import inspect
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,6 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
 from tokenizers import Tokenizer as RawTokenizer
 from tokenizers import decoders, models, pre_tokenizers
 
@@ -24,9 +24,9 @@ def _opening(name: str, what: str) -> Iterator[None]:
     transformers.logging.disable_progress_bar()
     try:
         yield
-    except InputError:
+    except (InputError, MemoryError):
         raise
-    except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
+    except Exception as error:  # the tokenizers library and the hub's validators share no narrower class
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise InputError(
             f"Cannot load the {what} of the model {name!r}: {cause} Give a Hugging Face name that you can "
@@ -51,12 +51,17 @@ def require_attention_only(name: str, config: Any) -> None:
     text = config.get_text_config()
     model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     layer_types = set(getattr(text, "layer_types", None) or ())
-    if getattr(model_class, "_is_stateful", False) or layer_types - _ATTENTION_LAYERS - {"chunked_attention"}:
+    takes_state = model_class is not None and "state" in inspect.signature(model_class.forward).parameters
+    is_stateful = takes_state or getattr(model_class, "_is_stateful", False)
+    if is_stateful or layer_types - _ATTENTION_LAYERS - {"chunked_attention"}:
         raise InputError(
             f"{name} ({config.model_type}) has layers with recurrent state, which the built-in engine cannot roll "
             "back after a rejected draft. Choose an attention-only model, or use --engine vllm."
         )
-    if model_class is None or config.is_encoder_decoder or "chunked_attention" in layer_types:
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
+        config, "is_decoder", False
+    )
+    if model_class is None or is_encoder or config.is_encoder_decoder or "chunked_attention" in layer_types:
         raise InputError(
             f"{name} ({config.model_type}) is not a decoder that the built-in engine runs. Choose another."
         )

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from specrl.engine.models.base import Model, ModelShape
+from specrl.engine.models.residency import release
 from specrl.kernels.layout import KVCache, Layer, Linear, RaggedBatch, Stack
 from specrl.kernels.reference import Backend
 
@@ -33,6 +34,7 @@ class Decoder(Model):
         self._quantize = quantize
         self._num_parameters = self._weight_bytes = 0
         self.embeddings = body.embed_tokens.weight.detach().to(backend.device, copy=True)
+        release([body.embed_tokens.weight])
         self.head = self._pack(source.lm_head)
         layers = [self._take_layer(layer, _window(config, index)) for index, layer in enumerate(body.layers)]
         head_dim = body.layers[0].self_attn.head_dim
@@ -69,7 +71,9 @@ class Decoder(Model):
 
     def _pack(self, *modules: Any) -> Linear:
         """Fuse modules that share an input, and free them so that only one is ever held twice."""
-        weight = torch.cat([module.weight.detach() for module in modules])
+        parts = [module.weight.detach() for module in modules]
+        weight = torch.cat(parts)
+        release(parts)
         bias = None if modules[0].bias is None else torch.cat([module.bias.detach() for module in modules])
         for module in modules:
             module.weight = None

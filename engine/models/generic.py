@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from specrl.engine.errors import InputError
 from specrl.engine.models.base import Model, ModelShape
+from specrl.engine.models.residency import release
 from specrl.kernels.layout import PAGE_SIZE, KVCache, Linear, RaggedBatch
 from specrl.kernels.reference import Backend
 
@@ -25,11 +26,18 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, *
 AttentionInterface.register(_ATTENTION_NAME, _attend)
 
 
+def _configured_window(config: Any, layer: int) -> int | None:
+    """For models that put their window only in the mask, which the paged attention never sees."""
+    text = config.get_text_config()
+    kinds = getattr(text, "layer_types", None)
+    return None if kinds and kinds[layer] != "sliding_attention" else getattr(text, "sliding_window", None)
+
+
 class _PackedModule(nn.Module):
-    def __init__(self, linear: Linear, weight: Tensor) -> None:
+    def __init__(self, linear: Linear, backend: Backend) -> None:
         super().__init__()
         self.linear = linear
-        self.weight = weight.new_empty(0)  # some models read its dtype or device
+        self.weight = backend.place(torch.empty(0))  # some models read its dtype or device
 
     def forward(self, x: Tensor) -> Tensor:
         out = self.linear(x.flatten(0, -2))
@@ -41,7 +49,9 @@ class GenericModel(Model):
 
     def __init__(self, source: Any, backend: Backend, max_length: int, *, quantize: bool = False) -> None:
         self.backend = backend
-        self._source = source.to(backend.device, backend.dtype).eval()
+        self._source = source
+        packed = self._pack_linears(quantize)  # first, so that no matrix is ever widened to float32
+        source.to(backend.device, backend.dtype).eval()
         self._pass: tuple[RaggedBatch, KVCache] | None = None
         self._head_shapes: list[tuple[int, ...]] = []  # one for each attention call of a pass
         vocab_size = source.get_input_embeddings().weight.shape[0]
@@ -56,13 +66,16 @@ class GenericModel(Model):
                 if len(set(self._head_shapes)) != 1 or len(set(self._head_shapes[0][1:])) != 1:
                     raise NotImplementedError("its attention cannot be replaced, or its heads differ in size")
                 sizes = (vocab_size, max_length, len(self._head_shapes), *self._head_shapes[0][:2])
+                self._windows = [_configured_window(source.config, layer) for layer in range(sizes[2])]
                 self._check(probe, expected, *sizes[2:])
-        except (NotImplementedError, TypeError, ValueError, IndexError) as error:
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError, ValueError, IndexError) as error:
             raise InputError(
                 f"The built-in engine cannot run {source.config.model_type} models: {error}. "
                 "Choose another model, or use --engine vllm."
             ) from error
-        self.shape = ModelShape(*sizes, *self._pack_linears(quantize))  # type: ignore[call-arg]
+        self.shape = ModelShape(*sizes, *packed)  # type: ignore[call-arg]
 
     def _check(self, probe: Tensor, expected: Tensor, layers: int, kv_heads: int, head_dim: int) -> None:
         """Two passes over one cache page must give the logits of one ordinary pass."""
@@ -76,20 +89,22 @@ class GenericModel(Model):
             )
             batch = RaggedBatch(positions, slots, starts, lengths, table, end - start)
             logits = self.forward(probe[start:end], batch, cache, torch.arange(end - start, device=device))
-        tolerance = 1e-3 if self.backend.dtype == torch.float32 else 5e-2
+        is_exact = self.backend.dtype == torch.float32 and "bfloat16" not in self.backend.name
+        tolerance = 1e-3 if is_exact else 5e-2
         if (logits - expected[start:]).abs().max() > tolerance * expected.abs().max():
             raise NotImplementedError("its logits differ when it runs on a paged cache")
 
     def _pack_linears(self, quantize: bool) -> tuple[int, int]:
         """Returns the number of parameters packed, and their bytes."""
         parameters = nbytes = 0
-        for parent in list(self._source.modules()):
+        for parent in [module for module in self._source.modules() if list(module.children())]:
             for name, child in list(parent.named_children()):
                 if type(child) in (nn.Linear, Conv1D):
                     weight = child.weight.detach().T if isinstance(child, Conv1D) else child.weight.detach()
                     bias = None if child.bias is None else child.bias.detach()
                     linear = self.backend.pack(weight, bias, quantize=quantize)
-                    setattr(parent, name, _PackedModule(linear, weight))
+                    setattr(parent, name, _PackedModule(linear, self.backend))
+                    release([weight])
                     parameters, nbytes = parameters + weight.numel(), nbytes + linear.nbytes
         return parameters, nbytes
 
@@ -103,7 +118,8 @@ class GenericModel(Model):
         batch, cache = self._pass
         self.backend.store(k, v, cache.keys[layer], cache.values[layer], batch)
         scale = options.get("scaling") or q.shape[-1] ** -0.5
-        window, softcap = options.get("sliding_window") or 0, options.get("softcap") or 0.0
+        window = options.get("sliding_window", self._windows[layer]) or 0
+        softcap = options.get("softcap") or 0.0
         return self.backend.attention(
             q, cache.keys[layer], cache.values[layer], batch, scale, window, softcap
         )
