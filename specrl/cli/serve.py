@@ -1,0 +1,77 @@
+"""`specrl serve`."""
+
+import logging
+import math
+import os
+import signal
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from specrl.api import LLM
+from specrl.cli.options import ControllerName, engine_flags, with_flags
+from specrl.engine.control.rules import is_rule
+from specrl.server.config import ServerConfig
+from specrl.server.sockets import claim, is_loopback
+
+logger = logging.getLogger(__name__)
+
+API_KEY_VARIABLE = "SPECRL_API_KEY"
+
+
+@with_flags(settings=engine_flags)
+def serve(
+    settings: dict[str, Any],
+    controller: ControllerName = "off",
+    host: Annotated[
+        str, typer.Option(help=f"To go beyond loopback, set {API_KEY_VARIABLE} too.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="0 takes any free port.")] = 8000,
+    record: Annotated[
+        Path | None, typer.Option(help="Save what training needs from the traffic (no text) in this folder.")
+    ] = None,
+    slo_ttft: Annotated[
+        float | None, typer.Option(help="Seconds to the first token, for requests that name no target.")
+    ] = None,
+    slo_tpot: Annotated[
+        float | None, typer.Option(help="Seconds for each later token, for requests that name no target.")
+    ] = None,
+    max_queue: Annotated[
+        int, typer.Option(help="Sequences that may wait beyond a full batch.")
+    ] = ServerConfig.max_queue,
+    drain_seconds: Annotated[
+        float, typer.Option(help="How long requests may go on after SIGTERM.")
+    ] = ServerConfig.drain_seconds,
+) -> None:
+    """Serve an OpenAI-compatible API, with a policy or a rule choosing the draft depths."""
+    from specrl.server.archive import require_writable
+    from specrl.server.service import Service
+
+    config = ServerConfig(
+        api_key=os.environ.get(API_KEY_VARIABLE, "").strip() or None,
+        policy_path=None if is_rule(controller) else Path(controller),
+        record=record,
+        slo_ttft=math.inf if slo_ttft is None else slo_ttft,
+        slo_tpot=math.inf if slo_tpot is None else slo_tpot,
+        max_queue=max_queue,
+        drain_seconds=drain_seconds,
+    )
+    with claim(host, port) as listener:
+        if record:
+            require_writable(record)
+        if not config.api_key and not is_loopback(listener):
+            logger.warning(
+                "%s is open to the network with no API key, so anyone who reaches it can use it. Set %s.",
+                host,
+                API_KEY_VARIABLE,
+            )
+        if hasattr(signal, "SIGHUP"):  # an early reload must not kill a server that is still loading
+            signal.signal(signal.SIGHUP, lambda *_: None)
+        llm = LLM(controller, **settings)
+        service = Service(llm.engine, llm.controller, config)
+        service.obey_signals()
+        service.run(listener)
+    if service.worker.has_failed:
+        raise typer.Exit(1)
+    logger.info("Shut down.")

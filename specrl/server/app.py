@@ -1,0 +1,112 @@
+"""The HTTP routes."""
+
+import asyncio
+import functools
+import hashlib
+import hmac
+import logging
+import time
+import traceback
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+
+from specrl.server.body import read_json
+from specrl.server.delivery import Delivery
+from specrl.server.encoding import to_requests
+from specrl.server.errors import ApiError, json_response
+from specrl.server.jobs import Job
+from specrl.server.metrics import Metrics
+from specrl.server.parameters import Targets, read_call
+from specrl.server.replies import ChatReply, CompletionReply
+from specrl.server.spelling import spell
+from specrl.server.worker import Worker
+
+logger = logging.getLogger(__name__)
+
+
+def _require_key(request: Request, api_key: str | None) -> None:
+    if not api_key:
+        return
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    # Digests have one length, so the time of the comparison says nothing of the key's.
+    keys = given.strip().encode("latin-1"), api_key.encode(errors="surrogateescape")
+    if not hmac.compare_digest(*(hashlib.sha256(key).digest() for key in keys)) or scheme.lower() != "bearer":
+        raise ApiError(401, "Send the API key as `Authorization: Bearer KEY`.", code="invalid_api_key")
+
+
+def build_app(worker: Worker, metrics: Metrics, api_key: str | None, targets: Targets) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    engine = worker.engine
+    model = str(engine.describe()["target"])
+    spelling = functools.cache(functools.partial(spell, engine.tokenizer))
+    card: dict[str, Any] = {
+        "id": model,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "specrl",
+        "max_model_len": engine.max_model_len,
+    }
+
+    @app.exception_handler(ApiError)
+    async def refuse(_: Request, error: ApiError) -> Response:
+        metrics.refused.labels(error.status).inc()
+        return error.to_response()
+
+    @app.exception_handler(HTTPException)
+    async def refuse_route(request: Request, error: HTTPException) -> Response:
+        message = f"{error.detail}. This server answers POST /v1/completions and POST /v1/chat/completions."
+        response = await refuse(request, ApiError(error.status_code, message))
+        response.headers.update(error.headers or {})
+        return response
+
+    async def answer(request: Request, *, chat: bool) -> Response:
+        _require_key(request, api_key)
+        try:
+            call = read_call(await read_json(request), targets, chat=chat)
+            requests = await asyncio.to_thread(to_requests, call, engine, engine.now())
+        except ApiError:
+            raise
+        except Exception as error:  # its message could quote the prompt, so only its place is logged
+            place = "".join(traceback.format_tb(error.__traceback__))
+            logger.error("Reading a request raised %s:\n%s", type(error).__name__, place)
+            raise ApiError(500, "The server could not read this request. Its log says where.") from None
+        prompt_tokens = sum(len(one.prompt_ids) for one in requests) // call.n
+        reply = (ChatReply if chat else CompletionReply)(call, model, prompt_tokens, spelling)
+        job = Job(requests, stream=call.stream)
+        worker.submit(job)
+        return Delivery(job, reply, worker)
+
+    @app.post("/v1/completions")
+    async def completions(request: Request) -> Response:
+        return await answer(request, chat=False)
+
+    @app.post("/v1/chat/completions")
+    async def chat_completions(request: Request) -> Response:
+        return await answer(request, chat=True)
+
+    @app.get("/v1/models")
+    async def models(request: Request) -> Response:
+        _require_key(request, api_key)
+        return json_response({"object": "list", "data": [card]})
+
+    @app.get("/v1/models/{name:path}")
+    async def one_model(request: Request, name: str) -> Response:
+        _require_key(request, api_key)
+        if name != model:
+            raise ApiError(404, f"The only model here is {model}.", "model", "model_not_found")
+        return json_response(card)
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        status = worker.status
+        report = {"status": status, "fallback": worker.steering.guard.reason}
+        return json_response(report, 200 if status == "ok" else 503)
+
+    @app.get("/metrics")
+    async def scrape() -> Response:
+        return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+    return app

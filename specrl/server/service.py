@@ -1,0 +1,81 @@
+"""Runs the engine's loop and the HTTP server side by side, until told to shut down."""
+
+import logging
+import math
+import signal
+import socket
+import threading
+
+import uvicorn
+
+from specrl.engine.control.observation import Priors
+from specrl.engine.control.plan import Controller
+from specrl.engine.interface import LiveEngine
+from specrl.server.app import build_app
+from specrl.server.archive import Archive
+from specrl.server.config import ServerConfig
+from specrl.server.metrics import Metrics
+from specrl.server.parameters import Targets
+from specrl.server.sockets import listen, url_of
+from specrl.server.steering import Steering
+from specrl.server.worker import Worker
+
+logger = logging.getLogger(__name__)
+
+LAST_WORDS_SECONDS = 5  # after the drain, for telling clients that their answers were cut
+
+
+class Service:
+    def __init__(self, engine: LiveEngine, controller: Controller, config: ServerConfig) -> None:
+        if controller.priors is None:
+            logger.info("Measuring what a step costs here.")
+            engine.adopt(Priors(engine.profile(config.profile_seconds)))
+        metrics = Metrics()
+        steering = Steering(controller, config.policy_path, metrics, explore=config.record is not None)
+        archive = Archive(config.record, engine.describe(), metrics) if config.record else None
+        self.worker = Worker(engine, steering, archive, metrics, config.max_queue)
+        self._drain_seconds = config.drain_seconds
+        self._http = uvicorn.Server(
+            uvicorn.Config(
+                build_app(self.worker, metrics, config.api_key, Targets(config.slo_ttft, config.slo_tpot)),
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                log_level="warning",
+                access_log=False,  # a URL can carry a prompt or a key
+                server_header=False,
+                timeout_keep_alive=75,  # outlasts that of clients and proxies, so they close first
+                timeout_graceful_shutdown=math.ceil(config.drain_seconds) + LAST_WORDS_SECONDS,
+            )
+        )
+
+    def run(self, listener: socket.socket) -> None:
+        """Returns after `shut_down`. Call it from the thread that loaded the models.
+
+        The engine stays there and HTTP gets the new thread, because a second thread that runs
+        models would start a second OpenMP pool on the same cores.
+        """
+        listen(listener)
+        logger.info("Serving %s at %s/v1", self.worker.engine.describe()["target"], url_of(listener))
+        http = threading.Thread(target=self._serve_http, args=[listener], name="http", daemon=True)
+        http.start()
+        self.worker.run()
+        http.join()
+
+    def _serve_http(self, listener: socket.socket) -> None:
+        try:
+            self._http.run([listener])
+        finally:
+            self.worker.stop()
+
+    def shut_down(self) -> None:
+        """Finish the requests in hand first; a second call cuts them off."""
+        is_repeated = self._http.should_exit
+        self.worker.drain(0 if is_repeated else self._drain_seconds)
+        self._http.should_exit, self._http.force_exit = True, is_repeated
+
+    def obey_signals(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: self.shut_down())
+        if hasattr(signal, "SIGHUP"):
+            signal.signal(signal.SIGHUP, lambda *_: self.worker.reload())

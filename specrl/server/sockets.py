@@ -1,0 +1,55 @@
+"""The listening socket, claimed before the models load so that a busy port is found at once."""
+
+import errno
+import ipaddress
+import socket
+
+from specrl.engine.errors import InputError
+
+
+def claim(host: str, port: int) -> socket.socket:
+    """Bound but not yet listening: until the server is ready, clients are refused, not kept waiting."""
+    if not 0 <= port <= 65535:
+        raise InputError(f"--port must be from 0 (any free one) to 65535, not {port}.")
+    try:
+        candidates = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"Cannot find the host {host!r}. Give --host an address of this machine.") from error
+    family, kind, protocol, _, address = min(candidates, key=lambda one: one[0] != socket.AF_INET)
+    listener = None
+    try:
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        if listener:
+            listener.close()
+        raise _unavailable(host, port, error) from error
+    return listener
+
+
+def listen(listener: socket.socket) -> None:
+    try:
+        listener.listen()
+    except OSError as error:  # another server claimed the same port, and was ready first
+        host, port, *_ = listener.getsockname()
+        raise _unavailable(host, port, error) from error
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port, *_ = listener.getsockname()
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _unavailable(host: str, port: int, error: OSError) -> InputError:
+    if error.errno == errno.EADDRINUSE:
+        return InputError(
+            f"Port {port} is already in use on {host}. Stop what holds it, or choose another --port."
+        )
+    return InputError(
+        f"Cannot listen on {host}, port {port}: {error.strerror}. Choose another --host or --port."
+    )

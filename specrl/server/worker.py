@@ -1,0 +1,200 @@
+"""The loop that owns the engine. Other threads reach it through an inbox, which it reads between steps."""
+
+import logging
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable
+
+from specrl.engine.control.monitor import StepRecord
+from specrl.engine.errors import InputError
+from specrl.engine.interface import LiveEngine
+from specrl.server.archive import Archive
+from specrl.server.errors import ApiError
+from specrl.server.jobs import Job, wake
+from specrl.server.metrics import Metrics
+from specrl.server.steering import Steering
+
+logger = logging.getLogger(__name__)
+
+CHUNK_SECONDS = 0.02  # faster steps share a chunk: writing to every stream on each would slow the engine
+IDLE_SECONDS = 0.2
+STALL_SECONDS = 600.0  # far beyond any step
+
+
+class Worker:
+    """One thread calls `run`; any may call the rest. Those without a lock suit signal handlers too."""
+
+    def __init__(
+        self,
+        engine: LiveEngine,
+        steering: Steering,
+        archive: Archive | None,
+        metrics: Metrics,
+        max_queue: int,
+    ) -> None:
+        self.engine = engine
+        self.steering = steering
+        self.has_failed = False
+        self._archive = archive
+        self._metrics = metrics
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._capacity = engine.max_batch_size + max_queue
+        self._unfinished = 0  # sequences, those in the inbox included
+        self._unfinished_lock = threading.Lock()
+        self._jobs: dict[int, Job] = {}  # by the engine's id for each of their sequences
+        self._batch_size = 0
+        self._unsent: set[Job] = set()
+        self._sent_at = self._alive_at = time.monotonic()
+        self._drain_deadline = math.inf
+        self._is_stopped = False
+
+    @property
+    def status(self) -> str:
+        if self.has_failed:
+            return "failed"
+        if time.monotonic() - self._alive_at > STALL_SECONDS:
+            return "stalled"
+        return "ok" if self._drain_deadline == math.inf else "draining"
+
+    def submit(self, job: Job) -> None:
+        """Queue the job, or raise ApiError at once."""
+        if (status := self.status) != "ok":
+            raise ApiError(503, f"The server takes no requests: its status is {status}.", code=status)
+        count = len(job.requests)
+        if count > self._capacity:
+            raise ApiError(400, f"This server holds at most {self._capacity} sequences. Lower n.", "n")
+        with self._unfinished_lock:
+            if self._unfinished + count > self._capacity:
+                raise ApiError(429, "The queue is full. Try again shortly.", code="queue_full")
+            self._unfinished += count
+        self._inbox.put(lambda: self._admit(job))
+
+    def cancel(self, job: Job) -> None:
+        if not job.done:
+            self._inbox.put(lambda: self._drop(job, None))
+
+    def reload(self) -> None:
+        self._inbox.put(lambda: self.steering.reload(self.engine))
+
+    def drain(self, seconds: float) -> None:
+        """Take nothing new, and fail what is still unfinished after this long."""
+        self._drain_deadline = time.monotonic() + seconds
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._inbox.put(lambda: None)
+
+    def run(self) -> None:
+        while not self._is_stopped:
+            self._alive_at = time.monotonic()
+            try:
+                self._read_inbox()
+                if self._alive_at >= self._drain_deadline:
+                    self._drop_all(ApiError(503, "The server shut down before the answer was complete."))
+                if self._jobs:
+                    self._step()
+            except Exception:
+                self._fail()
+            self._publish()
+            if self._archive:
+                self._archive.save_if_due()
+        if self._archive:
+            self._archive.close()
+
+    def _read_inbox(self) -> None:
+        if not self._jobs:
+            try:
+                action = self._inbox.get(timeout=IDLE_SECONDS)
+            except queue.Empty:
+                return
+            action()
+        for _ in range(
+            self._inbox.qsize()
+        ):  # not those that arrive meanwhile, or a flood could stop the steps
+            self._inbox.get()()
+
+    def _admit(self, job: Job) -> None:
+        try:
+            for index, request in enumerate(() if self.has_failed else job.requests):
+                request_id = self.engine.submit(request)
+                job.running[request_id], self._jobs[request_id] = index, job
+                self._metrics.prompt_tokens.inc(len(request.prompt_ids))
+        except InputError as error:
+            self._release(len(job.requests) - len(job.running))
+            self._drop(job, ApiError(400, str(error)))
+            return
+        except Exception:
+            self._fail()
+        if self.has_failed:
+            self._drop(job, _engine_failure())
+
+    def _step(self) -> None:
+        record = self.engine.advance(self.steering.guard)
+        self._batch_size = len(record.observation) - len(record.finished) if record else 0
+        if record is None:
+            return
+        self.steering.notice(record)
+        self._metrics.notice(record)
+        if self._archive:
+            self._archive.notice(record)
+        self._deliver(record)
+
+    def _deliver(self, record: StepRecord) -> None:
+        for output in record.outputs:
+            job = self._jobs[output.id]
+            job.pieces.append((job.running[output.id], output))
+            if output.finish_reason:
+                self._end_sequence(output.id, output.finish_reason)
+                job.done = not job.running
+            if job.stream or job.done:
+                self._unsent.add(job)
+
+    def _publish(self) -> None:
+        running = min(self._batch_size, len(self._jobs))
+        self._metrics.running.set(running)
+        self._metrics.waiting.set(len(self._jobs) - running)
+        if not self._jobs:
+            self._metrics.kv_use.set(0)
+        now = time.monotonic()
+        if self._unsent and (not running or now - self._sent_at >= CHUNK_SECONDS):
+            wake(self._unsent)
+            self._unsent, self._sent_at = set(), now
+
+    def _release(self, count: int) -> None:
+        with self._unfinished_lock:
+            self._unfinished -= count
+
+    def _end_sequence(self, request_id: int, reason: str) -> None:
+        del self._jobs.pop(request_id).running[request_id]
+        self._release(1)
+        self._metrics.sequences.labels(reason).inc()
+
+    def _drop(self, job: Job, error: ApiError | None) -> None:
+        if job.done:
+            return
+        for request_id in list(job.running):
+            if not self.has_failed:
+                self.engine.abort(request_id)
+            if self._archive:
+                self._archive.forget(request_id)
+            self._end_sequence(request_id, "error" if error else "abort")
+        job.error = error
+        job.done = True
+        self._unsent.add(job)
+
+    def _drop_all(self, error: ApiError) -> None:
+        for job in set(self._jobs.values()):
+            self._drop(job, error)
+
+    def _fail(self) -> None:
+        """The engine is never touched again: after half a step, its caches could give wrong text."""
+        logger.exception("The engine has failed, and its requests with it. Restart the server.")
+        self.has_failed = True
+        self._metrics.healthy.set(0)
+        self._drop_all(_engine_failure())
+
+
+def _engine_failure() -> ApiError:
+    return ApiError(500, "The engine failed. The server's log says why.", code="engine_failed")
