@@ -131,6 +131,8 @@ def heat_map(
     if not known:
         return Markup('<p class="note">Nothing was measured.</p>')
     low, span = min(known), max(known) - min(known)
+    is_whole = all(value == round(value) for value in known)
+    decimals = 0 if is_whole else max(0, 2 - math.floor(math.log10(max(1e-4, *map(abs, known)))))
     left = 40 + _CHARACTER_WIDTH * max(map(len, rows))
     width = max(72, 12 + _CHARACTER_WIDTH * max(map(len, columns)))
     height = 30
@@ -149,7 +151,7 @@ def heat_map(
                 continue
             share = (value - low) / span if span else 0.3
             parts.append(_tag("rect", fill=f"hsl(205 70% {93 - 63 * share:.0f}%)", **box))
-            label = f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}"
+            label = f"{value:.{decimals}f}"
             parts.append(_text(label, x + width / 2 - 1, y + 19, fill="#fff" if share > 0.7 else _INK))
     figure_width = max(right, (left + right + _CHARACTER_WIDTH * len(x_label)) / 2)
     return _figure(parts, figure_width, bottom + max(50, top), x_label, y_label)

@@ -1,0 +1,193 @@
+"""When speculation pays: measured costs and measured acceptance, combined for each depth and batch size."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from specrl.engine.costs import Costs, PassCost
+from specrl.engine.recordings import UNKNOWN, Recording
+from specrl.reports.page import render
+
+WORTHWHILE = 1.03  # a smaller speed-up is within the noise of a profile
+
+
+@dataclass(frozen=True)
+class Yield:
+    """What one sequence does in an average step at a fixed depth."""
+
+    depth: int
+    drafted: float
+    delivered: float
+
+
+@dataclass(frozen=True)
+class DepthRow:
+    depth: int
+    tokens_per_step: float
+    flops_per_token: float  # of both models, for each token delivered
+    wasted_share: float  # of those, beyond what plain decoding needs
+    speedup: dict[int, float]  # over plain decoding, by batch size
+
+
+@dataclass(frozen=True)
+class BudgetRow:
+    """One way to fill a step of `budget` tokens."""
+
+    budget: int
+    sequences: int
+    depth: int
+    tokens_per_second: float
+    per_sequence: float
+
+
+@dataclass(frozen=True)
+class Profile:
+    about: dict[str, Any]
+    drafter: str  # "model" or "lookup": the one that the depths are for
+    bandwidth_gb_per_second: float
+    peak_gflops: float
+    knee_tokens: int
+    target_ms: dict[int, float]
+    draft_ms: dict[int, float]
+    target_gflops: dict[int, float]
+    recorded_tokens: int
+    context_tokens: int
+    hit_rate: float
+    depths: list[DepthRow]
+    budgets: list[BudgetRow]
+
+    @property
+    def batch_sizes(self) -> list[int]:
+        return list(self.depths[0].speedup)
+
+    def best(self, batch_size: int) -> DepthRow:
+        row = max(self.depths, key=lambda row: row.speedup[batch_size])
+        return row if row.speedup[batch_size] >= WORTHWHILE else self.depths[0]
+
+    @property
+    def verdict(self) -> str:
+        knee = f"A step takes little longer for {self.knee_tokens} tokens than for one."
+        if self.knee_tokens == 1:
+            knee = "Every token added to a step costs time."
+        paying = [size for size in self.batch_sizes if self.best(size).depth]
+        if not paying:
+            return f"{knee} No fixed depth beats plain decoding, though choosing when to draft still may."
+        size, best = paying[0], self.best(paying[0])
+        return (
+            f"{knee} At batch {size}, depth {best.depth} does {1 / (1 - best.wasted_share):.1f} times the work "
+            f"of plain decoding and is {best.speedup[size]:.2f} times as fast. "
+            f"A fixed depth pays at batch {', '.join(map(str, paying))}."
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        best = {size: self.best(size).depth for size in self.batch_sizes}
+        return asdict(self) | {"best_depth": best, "verdict": self.verdict}
+
+    def to_html(self) -> str:
+        total: dict[str, list[tuple[float, float]]] = {}
+        each: dict[str, list[tuple[float, float]]] = {}
+        for row in sorted(self.budgets, key=lambda row: row.depth):
+            name = f"depth {row.depth}" if row.depth else "no draft"
+            total.setdefault(name, []).append((row.budget, row.tokens_per_second))
+            each.setdefault(name, []).append((row.budget, row.per_sequence))
+        curves = {"target": list(self.target_ms.items()), "draft": list(self.draft_ms.items())}
+        return render(
+            "profile.html",
+            profile=self,
+            step_times={name: points for name, points in curves.items() if points},
+            total=total,
+            each=each,
+            speedups=[list(row.speedup.values()) for row in self.depths],
+        )
+
+
+def _replay(recordings: Sequence[Recording], depth: int, by_lookup: bool) -> Yield:
+    """Walks the texts end to end as one, so that short recordings do not understate deep drafts.
+
+    Where the draft model was never asked, it hits at its average rate.
+    """
+    hits, match, run = (
+        np.concatenate([getattr(recording, name) for recording in recordings])
+        for name in ("hits", "lookup_match", "lookup_run")
+    )
+    known = hits != UNKNOWN
+    chances = np.resize(np.where(known, hits, hits[known].sum() / max(known.sum(), 1)), len(hits) + depth)
+    visits = np.zeros(len(hits) + depth + 1)  # the chance that a step starts at each position
+    visits[0], drafted, delivered = 1, 0.0, 0.0
+    for position in range(len(hits)):
+        ahead = np.arange(depth) < run[position] if by_lookup else chances[position : position + depth]
+        survival = np.array([1, *ahead.cumprod(), 0], float)
+        visits[position + 1 : position + depth + 2] -= visits[position] * np.diff(survival)
+        drafted += visits[position] * depth * (not by_lookup or match[position] > 0)
+        delivered += visits[position] * survival.sum()
+    steps = visits[: len(hits)].sum()
+    return Yield(depth, float(drafted / steps), float(delivered / steps))
+
+
+def _tokens_per_second(costs: Costs, context: float, sequences: int, step: Yield) -> float:
+    """Lookup drafts only where it has a match, and cost is not linear: average over how many have one."""
+    share = min(1, step.drafted / max(step.depth, 1))
+    chances = np.ones(1)
+    for _ in range(sequences):
+        chances = np.convolve(chances, [1 - share, share])
+    contexts = np.full(sequences, context)
+    seconds = chances @ costs.verify_seconds(contexts, step.depth * np.tri(sequences + 1, sequences, -1, int))
+    seconds += costs.drafting_seconds(contexts, np.full(sequences, step.depth))
+    return float(sequences * step.delivered / seconds)
+
+
+def _milliseconds(cost: PassCost | None) -> dict[int, float]:
+    return {n: 1e3 * s for n, s in zip(cost.tokens, cost.seconds, strict=True)} if cost else {}
+
+
+def analyse(
+    costs: Costs,
+    recordings: Sequence[Recording],
+    *,
+    about: dict[str, Any],
+    bandwidth: float,
+    flops: float,
+    max_batch_size: int,
+    max_depth: int,
+) -> Profile:
+    target, by_lookup = costs.target, costs.draft is None
+    context = float(np.mean([r.prompt_tokens + len(r) / 2 for r in recordings]))
+    steps = [_replay(recordings, depth, by_lookup) for depth in range(max_depth + 1)]
+    sizes = sorted({2**power for power in range(max_batch_size.bit_length())} | {max_batch_size})
+
+    def rate(sequences: int, step: Yield) -> float:
+        return _tokens_per_second(costs, context, sequences, step)
+
+    def depth_row(step: Yield) -> DepthRow:
+        drafting = costs.draft.flops_per_token * step.drafted if costs.draft else 0
+        work = (target.flops_per_token * (1 + step.drafted) + drafting) / step.delivered
+        speedup = {size: rate(size, step) / rate(size, steps[0]) for size in sizes}
+        return DepthRow(
+            step.depth, step.delivered, work, 1 - target.flops_per_token / work if work else 0, speedup
+        )
+
+    budgets = []
+    for budget in sorted({2**power for power in range(1, max_batch_size.bit_length() + 1)}):
+        for step in steps:
+            sequences, left_over = divmod(budget, 1 + step.depth)
+            if not left_over and sequences <= max_batch_size:
+                total = rate(sequences, step)
+                budgets.append(BudgetRow(budget, sequences, step.depth, total, total / sequences))
+    target_ms = _milliseconds(target)
+    return Profile(
+        about=about,
+        drafter="lookup" if by_lookup else "model",
+        bandwidth_gb_per_second=bandwidth / 1e9,
+        peak_gflops=flops / 1e9,
+        knee_tokens=target.knee_tokens,
+        target_ms=target_ms,
+        draft_ms=_milliseconds(costs.draft),
+        target_gflops={n: n * target.flops_per_token / ms / 1e6 for n, ms in target_ms.items()},
+        recorded_tokens=sum(map(len, recordings)),
+        context_tokens=round(context),
+        hit_rate=steps[1].delivered - 1,
+        depths=[depth_row(step) for step in steps],
+        budgets=budgets,
+    )
