@@ -1,0 +1,216 @@
+"""A controller changes speed, never text."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from specrl.engine.control.plan import Plan
+from specrl.engine.control.rules import OFF, Rule, Setting
+from specrl.engine.errors import InputError
+from specrl.engine.interface import PREFILL_CHUNK
+from specrl.engine.lookup import LookupIndex
+from specrl.engine.recordings import UNKNOWN
+from specrl.engine.requests import Request, SamplingParams
+from specrl.engine.tokenizer import TextStream
+from tests.tiny import Scripted, open_tiny, run
+
+WARM = SamplingParams(40, temperature=1, seed=3)
+PROMPTS = [[7], [1, 2, 3] * 9, list(range(256)), list(range(100, 117))]
+SETTINGS = [
+    Setting(1),
+    Setting(8),
+    Setting(8, floor=0.3),
+    Setting(6, trim=True),
+    Setting(8, min_confidence=0.4),
+    Setting(8, ema_lead=1),
+    Setting(lookup_from=1, lookup_depth=8),
+    Setting(5, floor=0.1, trim=True, lookup_from=2, lookup_depth=4),
+]
+
+
+def texts(engine, requests, controller=OFF):
+    return [(o.token_ids, o.text, o.finish_reason) for o in run(engine, requests, controller)[0]]
+
+
+def all_pages_are_free(engine):
+    return all(pool.num_free == pool.num_pages for pool in (engine.target_pool, engine.draft_pool))
+
+
+@pytest.fixture(scope="module")
+def engine(tiny_target, tiny_draft):
+    return open_tiny(tiny_target, tiny_draft)
+
+
+@pytest.fixture(scope="module")
+def cramped(tiny_target, tiny_draft):
+    engine = open_tiny(tiny_target, tiny_draft, kv_cache_tokens=128, max_batch_size=4)
+    engine.prepare_to_serve()
+    return engine
+
+
+@pytest.mark.parametrize("setting", SETTINGS, ids=str)
+def test_every_rule_gives_plain_text(engine, setting):
+    requests = [Request(p, params) for p in PROMPTS for params in (WARM, replace(WARM, top_k=9, top_p=0.8))]
+    outputs, records = run(engine, requests, Rule({1: setting}))
+    assert [(o.token_ids, o.text, o.finish_reason) for o in outputs] == texts(engine, requests)
+    assert all(output.text == engine.tokenizer.decode(output.token_ids) for output in outputs)
+    assert sum(record.drafted.sum() for record in records) > 0
+    for r in records:
+        assert (np.diff([r.asked, r.drafted, r.used, r.accepted], axis=0) <= 0).all()
+
+
+def test_without_a_draft_model_depths_go_to_lookup(engine, tiny_target):
+    requests = [Request(prompt, WARM) for prompt in PROMPTS]
+    outputs, records = run(open_tiny(tiny_target, "ngram"), requests, Rule({1: Setting(4)}))
+    assert [output.token_ids for output in outputs] == [tokens for tokens, _, _ in texts(engine, requests)]
+    assert any(record.used.any() for record in records)
+
+
+def test_lookup_continues_the_latest_longest_match():
+    index = LookupIndex()
+    index.extend([1, 2, 3, 4, 9, 3, 5])
+    assert (index.match, index.propose(2)) == (0, [])
+    index.extend([1, 2, 3])
+    assert (index.match, index.propose(9)) == (3, [4, 9, 3, 5, 1, 2, 3, 4, 9])
+
+
+def test_a_long_prompt_is_read_in_chunks_while_others_decode(tiny_target):
+    engine = open_tiny(tiny_target, "ngram")
+    short = engine.submit(Request([1, 2], WARM))
+    engine.submit(Request([n % 251 for n in range(3 * PREFILL_CHUNK)], WARM))
+    for step in (1, 2):
+        assert [output.id for output in engine.advance(OFF).outputs] == [short]
+        assert engine.prefill_tokens == step * PREFILL_CHUNK
+    assert len(engine.advance(OFF).outputs) == 2
+
+
+def test_both_models_reuse_a_prefix(tiny_target):
+    engine, shared = open_tiny(tiny_target, tiny_target), list(range(64))
+    request, rule = Request([*shared, 9, 9], WARM), Rule({1: Setting(3)})
+    expected = texts(open_tiny(tiny_target, "ngram"), [request])[0][0]
+    engine.prepare_to_serve()
+    run(engine, [Request([*shared, 1], WARM)], rule)
+    before = engine.prefill_tokens
+    (output,), records = run(engine, [request], rule)
+    assert output.token_ids == expected
+    assert engine.prefill_tokens - before == records[0].observation.draft_lag[0] == 1
+    assert all((record.accepted == record.used).all() for record in records)
+
+
+def test_a_text_ends_at_the_context_limit(tiny_target, tiny_draft):
+    engine = open_tiny(tiny_target, tiny_draft, max_model_len=32)
+    (output,), _ = run(engine, [Request([1] * 20, WARM)], Rule({1: Setting(8)}))
+    assert (len(output.token_ids), output.finish_reason) == (12, "length")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "cause"),
+    [([], "empty"), ([1] * 2048, "too long"), ([256], "vocabulary"), ([-1], "vocabulary")],
+)
+def test_an_impossible_prompt_is_refused(engine, prompt, cause):
+    with pytest.raises(InputError, match=cause):
+        engine.submit(Request(prompt))
+    assert engine.num_requests == 0
+
+
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(
+    text=st.text("ab é語🙂", max_size=20), stop=st.lists(st.text("ab語", min_size=1, max_size=3), max_size=2)
+)
+def test_a_stream_gives_the_text_before_the_first_stop(engine, text, stop):
+    stream, streamed = TextStream(engine.tokenizer, stop), ""
+    for token in engine.tokenizer.encode(text):
+        if not stream.stopped:
+            streamed += stream.push(token)
+    seen = next((text[:n] for n in range(len(text) + 1) if any(s in text[:n] for s in stop)), text)
+    assert streamed + stream.flush() == seen[: min((seen.find(s) for s in stop if s in seen), default=None)]
+
+
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(seed=st.integers(0, 2**32))
+def test_random_traffic_gives_plain_text_and_returns_every_page(engine, cramped, seed):
+    rng = np.random.default_rng(seed)
+    stems = rng.integers(4, size=(2, 70)).tolist()  # shared, so that cached prefixes are hit and evicted
+    requests = [
+        Request(
+            stems[rng.integers(2)][: rng.integers(1, 70)],
+            SamplingParams(
+                int(rng.integers(1, 50)),
+                temperature=rng.choice([0, 1.0]),
+                seed=index,
+                stop=("a", "Zq") if rng.random() < 0.3 else (),
+                frequency_penalty=rng.choice([0, 0, 0, 0.5]),
+            ),
+        )
+        for index in range(rng.integers(1, 9))
+    ]
+
+    def any_plan(seen):
+        size = len(seen)
+        worths = rng.uniform(0, 3, size) if rng.random() < 0.3 else None
+        return Plan(rng.integers(9, size=size), rng.random(size) < 0.3, rng.choice([0, 0.2], size), worths)
+
+    upcoming, received, aborted = requests[::-1], {}, set()
+    while upcoming or cramped.num_requests:
+        while upcoming and rng.random() < 0.6:
+            received[cramped.submit(upcoming.pop())] = []
+        if received and rng.random() < 0.04:
+            aborted.add(victim := int(rng.choice(list(received))))
+            cramped.abort(victim)
+        if record := cramped.advance(Scripted(any_plan)):
+            for output in record.outputs:
+                assert output.id not in aborted
+                received[output.id].append(output)
+
+    assert all_pages_are_free(cramped)
+    for (request_id, parts), (tokens, text, _) in zip(received.items(), texts(engine, requests), strict=True):
+        got = [token for part in parts for token in part.token_ids]
+        if request_id in aborted:
+            assert got == tokens[: len(got)]
+        else:
+            assert (got, "".join(part.text for part in parts)) == (tokens, text)
+
+
+@pytest.mark.parametrize("params", [SamplingParams(60), WARM, replace(WARM, top_k=5, presence_penalty=1)])
+@pytest.mark.parametrize("setting", [Setting(4), Setting(lookup_from=1, lookup_depth=4)], ids=str)
+def test_a_recording_predicts_live_acceptance_exactly(engine, params, setting):
+    request = Request(PROMPTS[1], params)
+    recording = engine.record([request])[0]
+    assert len(recording) == params.max_tokens and UNKNOWN not in recording.hits
+    position = 0
+    for record in run(engine, [request], Rule({1: setting}))[1]:
+        used, accepted = int(record.used[0]), int(record.accepted[0])
+        assert record.observation.lookup_match[0] == recording.lookup_match[position]
+        if setting.depth:
+            assert accepted == recording.hits[position : position + used].cumprod().sum()
+            miss = position + accepted
+            path = np.array([*recording.confidence[position : miss + 1], *recording.after_miss[miss]])[:used]
+            np.testing.assert_allclose(record.draft_confidence[0, :used][path > 0], path[path > 0], atol=1e-4)
+        else:
+            assert accepted == min(used, recording.lookup_run[position])
+        position += accepted + 1
+    assert all_pages_are_free(engine)
+
+
+def test_recording_with_no_time_still_gives_one(engine):
+    assert engine.record([Request(prompt, WARM) for prompt in PROMPTS * 5], seconds=0)
+    assert engine.num_requests == 0 and all_pages_are_free(engine)
+
+
+@pytest.mark.parametrize(
+    "limits",
+    [{}, {"max_batch_size": 1, "max_depth": 1}, {"max_model_len": 2}, {"kv_cache_tokens": 16}],
+    ids=str,
+)
+def test_a_profile_covers_both_models_and_spoils_no_cached_text(tiny_target, tiny_draft, limits):
+    engine = open_tiny(tiny_target, tiny_draft, **limits)
+    requests = [Request([1] if limits else list(range(50)), replace(WARM, max_tokens=9))]
+    expected = texts(engine, requests)
+    costs = engine.profile(0)
+    assert costs.target.tokens[:4] == costs.draft.tokens[:4] == (1, 2, 4, 8)
+    assert costs.target.knee_tokens >= 1 and costs.target.flops_per_token > 0
+    assert all_pages_are_free(engine)
+    assert texts(engine, requests) == expected

@@ -1,0 +1,125 @@
+"""What loading refuses, and what it leaves in memory."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+import transformers
+from huggingface_hub import constants
+from safetensors.torch import load_file, save_file
+
+from specrl.engine import load
+from specrl.engine.errors import InputError
+from specrl.engine.models.checkpoints import byte_tokenizer
+from specrl.engine.models.residency import release
+from tests.tiny import build_model, open_tiny, save_model
+
+
+@pytest.fixture
+def folder(tiny_target, tmp_path):
+    return Path(shutil.copytree(tiny_target, tmp_path / "model"))
+
+
+@pytest.mark.parametrize("name", ["nobody/no-such-model", "/no/such/folder", "not a name!", ""])
+def test_an_unknown_model_is_named(name, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match=f"Cannot load the configuration of the model '{name}'"):
+        open_tiny(name, "ngram")
+
+
+@pytest.mark.parametrize(
+    ("file", "part"),
+    [("model.safetensors", "weights"), ("config.json", "configuration"), ("tokenizer.json", "tokenizer")],
+)
+@pytest.mark.parametrize("damage", ["missing", "cut", "foreign"])
+def test_a_damaged_folder_names_the_part(folder, file, part, damage):
+    content = (folder / file).read_bytes()
+    (folder / file).unlink()
+    if damage != "missing":
+        (folder / file).write_bytes(
+            content[: len(content) // 2] if damage == "cut" else b'{"added_tokens": []}'
+        )
+    with pytest.raises(InputError, match=f"Cannot load the {part}"):
+        open_tiny(str(folder), "ngram")
+
+
+@pytest.mark.parametrize("replacement", [{}, {"model.norm.weight": torch.ones(3)}], ids=["missing", "shape"])
+def test_a_bad_tensor_is_not_replaced_by_random_numbers(folder, replacement):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    del tensors["model.norm.weight"]
+    save_file(tensors | replacement, folder / "model.safetensors")
+    with pytest.raises(InputError, match="Cannot load the weights"):
+        open_tiny(str(folder), "ngram")
+
+
+def test_a_setting_of_the_wrong_type_is_refused(folder):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"hidden_size": "wide"}))
+    with pytest.raises(InputError, match="Cannot load the configuration"):
+        open_tiny(str(folder), "ngram")
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_5_text", "qwen3_next", "mamba", "lfm2", "rwkv"])
+def test_recurrent_models_are_refused_from_their_configuration(model_type, tiny_target, tmp_path):
+    hybrid = (
+        {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]} if model_type == "lfm2" else {}
+    )
+    transformers.AutoConfig.for_model(model_type, **hybrid).save_pretrained(tmp_path)
+    for pair in ((str(tmp_path), "ngram"), (tiny_target, str(tmp_path))):
+        with pytest.raises(InputError, match="recurrent state"):
+            open_tiny(*pair)
+
+
+@pytest.mark.parametrize("model_type", ["t5", "bert", "vit"])
+def test_other_kinds_of_model_are_refused(model_type, tmp_path):
+    transformers.AutoConfig.for_model(model_type).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="not a decoder"):
+        open_tiny(str(tmp_path), "ngram")
+
+
+def test_fault_06_a_shuffled_vocabulary_is_refused(tiny_target, folder):
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    tokenizer["model"]["vocab"] = {token: 255 - i for token, i in tokenizer["model"]["vocab"].items()}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    with pytest.raises(InputError, match=r"tokenizers .* do not match: 256 ids differ"):
+        open_tiny(tiny_target, str(folder))
+
+
+def test_added_tokens_may_differ(tiny_target, tmp_path):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["<tool>"])
+    open_tiny(tiny_target, save_model(build_model(vocab_size=257), tmp_path, tokenizer))
+
+
+@pytest.mark.parametrize(("free", "cause"), [(1000, "The weights need"), (10**7, "A cache of 160000 tokens")])
+def test_too_little_memory_names_what_does_not_fit(free, cause, tiny_target, monkeypatch):
+    monkeypatch.setattr(load, "free_bytes", lambda _: free)
+    with pytest.raises(InputError, match=f"too little memory. {cause}"):
+        open_tiny(tiny_target, "ngram", kv_cache_tokens=160_000)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"max_model_len": 4096}, {"device": "tpu"}, {"device": "cuda:99"}, {"max_depth": 0}], ids=str
+)
+def test_impossible_settings_name_their_flag(setting, tiny_target):
+    with pytest.raises(InputError, match=next(iter(setting)).replace("_", "-")):
+        open_tiny(tiny_target, "ngram", **setting)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_released_weights_leave_memory_and_stay_readable(tmp_path):
+    path, private = tmp_path / "weights.safetensors", torch.ones(1 << 20)
+    save_file({"weight": private}, path)
+    mapped = load_file(path)["weight"]
+
+    def resident():
+        return sum(span.rss for span in psutil.Process().memory_maps() if span.path == str(path))
+
+    assert mapped.all() and resident() >= mapped.nbytes
+    release([mapped, private])
+    assert resident() < mapped.nbytes / 10
+    assert mapped.all() and private.all()
