@@ -103,7 +103,8 @@ def _dtype(name: str, device: torch.device, target_config: Any) -> torch.dtype:
 def _require_memory(needed: int, device: torch.device, what: str) -> None:
     if needed > (free := free_bytes(device)):
         raise InputError(
-            f"There is too little memory. {what} {needed / 1e9:.1f} GB, and {device} has {free / 1e9:.1f} GB free. "
+            f"There is too little memory. {what} {needed / 1e9:.1f} GB, "
+            f"and {device} has {free / 1e9:.1f} GB free. "
             "Choose smaller models, lower --kv-cache-tokens, or free some."
         )
 

@@ -49,14 +49,14 @@ def load_config(name: str, *, random_weights: bool = False) -> Any:
 
 def require_attention_only(name: str, config: Any) -> None:
     text = config.get_text_config()
-    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     layer_types = set(getattr(text, "layer_types", None) or ())
     takes_state = model_class is not None and "state" in inspect.signature(model_class.forward).parameters
     is_stateful = takes_state or getattr(model_class, "_is_stateful", False)
     if is_stateful or layer_types - _ATTENTION_LAYERS - {"chunked_attention"}:
         raise InputError(
-            f"{name} ({config.model_type}) has layers with recurrent state, which the built-in engine cannot roll "
-            "back after a rejected draft. Choose an attention-only model, or use --engine vllm."
+            f"{name} ({config.model_type}) has layers with recurrent state, which the built-in engine "
+            "cannot roll back after a rejected draft. Choose an attention-only model, or use --engine vllm."
         )
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
         config, "is_decoder", False
@@ -88,7 +88,7 @@ def count_parameters(name: str, config: Any) -> int:
 def load_weights(name: str, config: Any) -> Any:
     """In the checkpoint's own precision. Only safetensors: the other format is a pickle."""
     with _opening(name, "weights"):
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             name,
             config=config,
             dtype="auto",
@@ -96,6 +96,7 @@ def load_weights(name: str, config: Any) -> Any:
             trust_remote_code=False,
             output_loading_info=True,
         )
+        model, report = loaded
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"it lacks {len(missing)} tensors, such as {missing[0]}.")
     return model
@@ -137,7 +138,7 @@ def require_same_vocabulary(target_name: str, target: Tokenizer, draft_name: str
     if differing := sorted(i for i in ours.keys() | theirs.keys() if ours.get(i) != theirs.get(i)):
         first = differing[0]
         raise InputError(
-            f"The tokenizers of {target_name} and {draft_name} do not match: {len(differing)} ids differ, such as "
-            f"{first} ({ours.get(first)!r} against {theirs.get(first)!r}). Choose a draft model with the target's "
-            "vocabulary, or --draft ngram."
+            f"The tokenizers of {target_name} and {draft_name} do not match: {len(differing)} ids differ, "
+            f"such as {first} ({ours.get(first)!r} against {theirs.get(first)!r}). "
+            "Choose a draft model with the target's vocabulary, or --draft ngram."
         )

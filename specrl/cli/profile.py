@@ -98,7 +98,8 @@ def _print_tables(result: "Profile") -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(f"{result.about['target']} with {result.about['draft']}")
     console.print(
-        f"{result.about['hardware']}: {result.bandwidth_gb_per_second:.1f} GB/s, {result.peak_gflops:.0f} GFLOP/s"
+        f"{result.about['hardware']}: {result.bandwidth_gb_per_second:.1f} GB/s, "
+        f"{result.peak_gflops:.0f} GFLOP/s"
     )
     steps = [
         [

@@ -76,8 +76,8 @@ class Profile:
             return f"{knee} No fixed depth beats plain decoding, though choosing when to draft still may."
         size, best = paying[0], self.best(paying[0])
         return (
-            f"{knee} At batch {size}, depth {best.depth} does {1 / (1 - best.wasted_share):.1f} times the work "
-            f"of plain decoding and is {best.speedup[size]:.2f} times as fast. "
+            f"{knee} At batch {size}, depth {best.depth} does {1 / (1 - best.wasted_share):.1f} times "
+            f"the work of plain decoding and is {best.speedup[size]:.2f} times as fast. "
             f"A fixed depth pays at batch {', '.join(map(str, paying))}."
         )
 

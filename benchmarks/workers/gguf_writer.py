@@ -1,0 +1,94 @@
+"""Writes a Llama checkpoint as an F16 GGUF file. It needs NumPy and the gguf package, and no torch."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+_STORED_AS = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
+
+
+def _tensors(path: Path) -> Iterator[tuple[str, NDArray[np.float32]]]:
+    """safetensors' own NumPy reader has no bfloat16."""
+    raw = np.memmap(path, np.uint8, "r")
+    body = 8 + int.from_bytes(raw[:8].tobytes(), "little")
+    for name, entry in json.loads(raw[8:body].tobytes()).items():
+        if name != "__metadata__":
+            start, end = entry["data_offsets"]
+            values = raw[body + start : body + end].view(_STORED_AS[entry["dtype"]]).reshape(entry["shape"])
+            if entry["dtype"] == "BF16":
+                values = (values.astype(np.uint32) << 16).view(np.float32)
+            yield name, np.asarray(values, np.float32)
+
+
+def _describe(writer: gguf.GGUFWriter, config: dict[str, Any], head_dim: int) -> None:
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if config["model_type"] != "llama" or rope.get("rope_type", rope.get("type", "default")) != "default":
+        raise ValueError("Only Llama models with unscaled rotary positions can be converted.")
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config.get("num_key_value_heads") or config["num_attention_heads"])
+    writer.add_key_length(head_dim)
+    writer.add_value_length(head_dim)
+    writer.add_rope_dimension_count(head_dim)
+    writer.add_rope_freq_base(rope.get("rope_theta") or config.get("rope_theta", 10_000))
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+
+
+def _add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
+    """Prompts arrive as ids, but llama-server still turns its answers into text."""
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    names = {index: token for token, index in tokenizer["model"]["vocab"].items()}
+    added = {token["id"]: token["content"] for token in tokenizer["added_tokens"]}
+    merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list([added.get(i) or names.get(i) or f"<unused{i}>" for i in range(size)])
+    writer.add_token_types(
+        [gguf.TokenType.CONTROL if i in added else gguf.TokenType.NORMAL for i in range(size)]
+    )
+    writer.add_token_merges(merges or ["a b"])  # llama.cpp insists on at least one
+
+
+def converted(folder: Path, cache: Path) -> Path:
+    """The model's GGUF file in `cache`, written on first use."""
+    files = sorted(folder.glob("*.safetensors"))
+    identity = repr([(file.resolve(), file.stat().st_mtime_ns) for file in [*files, folder / "config.json"]])
+    path = cache / f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}-f16.gguf"
+    if path.exists():
+        return path
+    cache.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(f".{os.getpid()}.partial")
+    config = json.loads((folder / "config.json").read_text())
+    head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    writer = gguf.GGUFWriter(partial, "llama")
+    _describe(writer, config, head_dim)
+    _add_vocabulary(writer, folder, config["vocab_size"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for file in files:
+        for name, values in _tensors(file):
+            if ".q_proj." in name or ".k_proj." in name:
+                # transformers rotates a head's two halves against each other; llama.cpp rotates neighbours.
+                halves = values.reshape(-1, 2, head_dim // 2, *values.shape[1:])
+                values = halves.swapaxes(1, 2).reshape(values.shape)
+            if new_name := names.get_name(name, try_suffixes=(".weight", ".bias")):
+                writer.add_tensor(new_name, values.astype(np.float16 if values.ndim == 2 else np.float32))
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

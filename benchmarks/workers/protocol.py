@@ -1,0 +1,51 @@
+"""How `peers.py` and a worker talk: one JSON line each way for every run.
+
+A worker runs in its peer's environment, so it imports only that peer and its neighbours here.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+Tokens = list[int]
+
+
+@dataclass(frozen=True)
+class Setup:
+    target: str  # a folder
+    draft: str
+    threads: int
+    max_batch_size: int
+    max_length: int  # of a prompt with its answer
+    cache: str  # a folder for converted models
+    policy: str | None = None
+    llama_server: str | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    """Greedily add `max_tokens` to every prompt, all in one batch, going on past the end of the text."""
+
+    mode: str
+    setting: dict[str, Any]
+    prompts: list[Tokens]
+    max_tokens: int
+
+
+@dataclass(frozen=True)
+class Result:
+    outputs: list[Tokens]
+    timed_tokens: int  # those decoded within `seconds`
+    seconds: float  # without the target's prefill
+    excluded_seconds: float = 0.0  # the benchmark's own Python, already taken out of `seconds`
+
+
+def serve(start: Callable[[Setup], Callable[[Job], Result]]) -> None:
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # whatever the peer prints goes to the log
+    run = start(Setup(**json.loads(sys.argv[1])))
+    for line in sys.stdin:
+        print(json.dumps(asdict(run(Job(**json.loads(line))))), file=replies, flush=True)
