@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from specrl.engine.config import EngineConfig
-from specrl.engine.control.monitor import StepRecord, finish
+from specrl.engine.control.monitor import StepRecord, finish, update_acceptance
 from specrl.engine.control.observation import Observation, Pace, Priors
 from specrl.engine.control.plan import Plan
 from specrl.engine.control.recorder import Recorder
@@ -25,7 +25,7 @@ from specrl.engine.teacher_forcing import MIN_TOKENS
 from specrl.engine.vllm.command import is_lookup
 from specrl.engine.vllm.launch import live_arguments, prepare_environment, start_vllm
 from specrl.engine.vllm.profiling import Shape, profile_steps
-from specrl.engine.vllm.steering import Outcome, Steering, Step, Tracked
+from specrl.engine.vllm.steering import Steering, Step, Tracked
 
 RECORDING_WIDTH = 8  # sequences; in a wider batch, fewer texts would finish before the deadline
 
@@ -36,8 +36,6 @@ class VllmEngine(LiveEngine):
     The token that ends a prefill comes with the request's next Output. It is not in `delivered`,
     since no step paid for it.
     """
-
-    draft_table: dict[int, int] | None = None
 
     def __init__(self, config: EngineConfig) -> None:
         arguments = live_arguments(config)
@@ -63,6 +61,7 @@ class VllmEngine(LiveEngine):
         self._ids = itertools.count()
         self._requests: dict[int, Tracked] = {}
         self._unreported: dict[int, list[Any]] = {}  # vLLM's CompletionOutputs, by request
+        self._unseen: list[StepRecord] = []
         self._observed: tuple[Step, float] | None = None
         limit = {"max_model_len": config.max_model_len} if config.max_model_len else {}
         self._about = {
@@ -142,6 +141,7 @@ class VllmEngine(LiveEngine):
         for request_id in list(self._requests):
             self.abort(request_id)
         self.pace = Pace()
+        self._unseen.clear()
 
     @property
     def num_requests(self) -> int:
@@ -201,12 +201,14 @@ class VllmEngine(LiveEngine):
         step.shorten(plan)
         decoding = {t.request.request_id for t in step.tracked if not t.request.is_finished()}
         other_seconds = observe_seconds + decide_seconds + self.now() - started
-        if decoding:
-            seconds = self._run(decoding, self._draft_depth(len(decoding)))
-            record = self._steering.settle(step, self._scheduler.outcome, self.now(), seconds, other_seconds)
-        else:
-            record = self._steering.settle(step, Outcome({}, {}), self.now(), None, other_seconds)
+        seconds = self._run(decoding, self._draft_depth(len(decoding))) if decoding else None
+        record = self._steering.settle(step, self._scheduler.outcome, self.now(), seconds, acceptance=False)
+        record.other_seconds = other_seconds
+        if not decoding:
             record.draft_seconds = record.verify_seconds = 0.0
+        self._unseen.append(record)
+        if len(self._unseen) > self.traits.feedback_delay:  # as late as it will be when served
+            update_acceptance(self._unseen.pop(0))
         for state in step.observation.sequences:
             record.outputs.append(_join(int(state.id), self._unreported.pop(int(state.id), [])))
         for done in record.finished:

@@ -54,14 +54,13 @@ class DepthLog:
             return
         logger.info(
             "specrl: %d steps, %d with different depths; verified depths %s; %d of %d draft tokens accepted; "
-            "last step verified %s of %s%s",
+            "last step verified %s%s",
             self._steps,
             self._ragged_steps,
             dict(sorted(self._depths.items())),
             self._accepted,
             sum(depth * count for depth, count in self._depths.items()),
             record.used[:16].tolist(),
-            record.drafted[:16].tolist(),
             f"; on vLLM's own depths ({fallback_reason})" if fallback_reason else "",
         )
         self._written_at, self._steps, self._ragged_steps, self._accepted = now, 0, 0, 0
@@ -83,7 +82,7 @@ class Serving:
     ) -> None:
         self.guard = Guard(Explorer(controller) if record_folder else controller, WHOLE_DRAFTS)
         self.steering = steering
-        self.is_broken = False
+        self.is_bypassed = False  # set by a fault; vLLM then schedules as if we were not there
         self._asynchronous = asynchronous
         self._recording = (Recorder(about), record_folder) if record_folder else None
         self._log = DepthLog(log_seconds)
@@ -157,13 +156,13 @@ class Serving:
                 self._recording = None
 
     def _safely(self, call: Callable[..., Result], *arguments: Any) -> Result | None:
-        if self.is_broken:
+        if self.is_bypassed:
             return None
         try:
             return call(*arguments)
         except Exception:
             logger.exception("specrl cannot follow vLLM's scheduler. Serving goes on at vLLM's own depths.")
-            self.is_broken = True
+            self.is_bypassed = True
             self.steering.tracked.clear()
             self._in_flight.clear()
             return None

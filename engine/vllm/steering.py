@@ -116,11 +116,11 @@ class Steering:
         return Step(observation, ready, drafts)
 
     def settle(
-        self, step: Step, outcome: Outcome, now: float, seconds: float | None, other_seconds: float = 0.0
+        self, step: Step, outcome: Outcome, now: float, seconds: float | None, *, acceptance: bool = True
     ) -> StepRecord:
         """After vLLM's own update. `seconds` is None for a pass that also did other work.
 
-        `drafted` is what vLLM's drafter made ahead of the plan, so it can exceed `asked`.
+        `drafted` is what vLLM's draft model made ahead of the plan, so it can exceed `asked`.
         """
         rows = []
         for tracked, draft in zip(step.tracked, step.drafts, strict=True):
@@ -130,6 +130,8 @@ class Steering:
             rows.append((max(len(draft), used), used, accepted, delivered))
         drafted, used_depths, accepted_depths, delivered_tokens = np.array(rows).T
         observation, costs = step.observation, step.observation.priors.costs
+        if costs.draft is None:
+            drafted = used_depths  # a lookup that is not verified costs nothing
 
         # Drafting and verifying come as one figure, which is shared out as the profile would.
         drafting = float(costs.drafting_seconds(observation.context, drafted)) * self.pace.draft_ratio
@@ -137,7 +139,7 @@ class Steering:
         scale = 1.0 if seconds is None else seconds / (drafting + verifying)
         record = StepRecord(
             observation,
-            asked=drafted if step.plan is None else step.plan.depths,
+            asked=used_depths if step.plan is None else step.plan.depths,
             use_lookup=np.full(len(rows), costs.draft is None),
             drafted=drafted,
             used=used_depths,
@@ -145,9 +147,8 @@ class Steering:
             delivered=delivered_tokens,
             draft_seconds=drafting * scale,
             verify_seconds=verifying * scale,
-            other_seconds=other_seconds,
         )
-        settle(record, now)
+        settle(record, now, acceptance=acceptance)
         for tracked, row in zip(step.tracked, rows, strict=True):
             if row[-1] and tracked.request.is_finished():
                 tokens = tracked.request.all_token_ids[: tracked.state.context]

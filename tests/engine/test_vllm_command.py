@@ -1,0 +1,102 @@
+import json
+import shlex
+
+import pytest
+
+from specrl.engine.config import EngineConfig
+from specrl.engine.errors import InputError
+from specrl.engine.vllm.command import TABLE_KEY, serve_command, speculative_config
+from specrl.engine.vllm.launch import live_arguments, prepare_environment
+from tests.vllm_fakes import length_policy
+
+PAIR = {"target": "big", "draft": "small"}
+
+
+def test_the_table_becomes_inclusive_ranges_from_one():
+    assert speculative_config(PAIR, {2: 4, 3: 4, 8: 2, 16: 0}) == {
+        "method": "draft_model",
+        "model": "small",
+        "num_speculative_tokens": 4,
+        TABLE_KEY: [[1, 7, 4], [8, 15, 2], [16, 1024, 0]],
+    }
+
+
+def test_one_depth_needs_no_table_unless_it_is_zero():
+    assert TABLE_KEY not in speculative_config(PAIR, {1: 3, 4: 3})
+    off = speculative_config(PAIR, {1: 0})
+    assert (off["num_speculative_tokens"], off[TABLE_KEY]) == (1, [[1, 1024, 0]])
+
+
+def test_ngram_names_no_model():
+    config = speculative_config({"target": "big", "draft": "ngram"}, {1: 2})
+    assert (config["method"], config["prompt_lookup_min"]) == ("ngram", 1) and "model" not in config
+
+
+@pytest.mark.parametrize(
+    "given",
+    [{"method": "mtp"}, {"speculative_config.method": "mtp"}, {"speculative_config": {"method": "mtp"}}],
+)
+def test_engine_arguments_choose_the_method(given):
+    about = {"target": "big", "draft": "big", "engine_args": given | {"tensor_parallel_size": 2}}
+    assert speculative_config(about, {1: 2}) == {"method": "mtp", "num_speculative_tokens": 2}
+
+
+def test_the_command_survives_a_shell(tmp_path):
+    arguments = {
+        "tensor_parallel_size": 2,
+        "enforce_eager": True,
+        "async_scheduling": False,
+        "method": "eagle3",
+    }
+    policy = length_policy(
+        "my models/big",
+        "head",
+        dtype="float32",
+        engine_args=arguments,
+        summary={"draft_table": {"1": 4, "8": 1}},
+    )
+    path = tmp_path / "it's a policy.safetensors"
+    *words, speculation, flag, scheduler = shlex.split(serve_command(policy, path))
+    assert words[:4] == [f"SPECRL_POLICY={path}", "vllm", "serve", "my models/big"]
+    assert " ".join(words[4:]) == (
+        "--dtype float32 --tensor-parallel-size 2 --enforce-eager --no-async-scheduling --speculative-config"
+    )
+    assert (flag, scheduler) == ("--scheduler-cls", "specrl.vllm.Scheduler")
+    config = json.loads(speculation)
+    assert (config["method"], config["model"], config[TABLE_KEY]) == (
+        "eagle3",
+        "head",
+        [[1, 7, 4], [8, 1024, 1]],
+    )
+
+
+def test_a_policy_that_needs_logits_gets_no_command():
+    with pytest.raises(InputError, match="specrl train --engine vllm --target target --draft draft"):
+        serve_command(length_policy(depth_only=False), "policy.safetensors")
+
+
+def test_engine_arguments_reach_the_live_engine():
+    given = {"pipeline_parallel_size": 2, "distributed_executor_backend": "ray", "prompt_lookup_min": 3}
+    arguments = live_arguments(EngineConfig("big", "ngram", "vllm", max_depth=5, engine_args=given))
+    assert (arguments["pipeline_parallel_size"], arguments["distributed_executor_backend"]) == (2, "ray")
+    speculation = arguments["speculative_config"]
+    assert (speculation["prompt_lookup_min"], speculation["num_speculative_tokens"]) == (3, 5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "remedy"),
+    [
+        ({"engine_args": {"max_num_seqs": 4}}, "--max-batch-size"),
+        ({"engine_args": {"speculative_config": "mtp"}}, "must be JSON"),
+        ({"device": "cuda:1"}, "CUDA_VISIBLE_DEVICES"),
+    ],
+)
+def test_settings_that_cannot_apply_are_refused(settings, remedy):
+    with pytest.raises(InputError, match=remedy):
+        live_arguments(EngineConfig(engine="vllm", **settings))
+
+
+def test_a_missing_vllm_names_the_remedy(monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    with pytest.raises(InputError, match="pip install"):
+        prepare_environment({})
