@@ -24,12 +24,7 @@ from specrl.server.config import ServerConfig
 from specrl.server.service import Service
 from specrl.server.sockets import claim, url_of
 
-SERVE = [
-    sys.executable,
-    "-c",
-    "import specrl.cli.main as m, specrl.cli.serve as s; m.app.command()(s.serve); m.main()",
-    "serve",
-]
+SERVE = [sys.executable, "-m", "specrl", "serve"]
 # The client marks the whole completions API as deprecated.
 ALLOW_COMPLETIONS = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")
 

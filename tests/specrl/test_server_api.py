@@ -1,0 +1,204 @@
+"""The API, through the official client."""
+
+import json
+import math
+
+import openai
+import pytest
+
+from specrl.engine.requests import Request, SamplingParams
+from specrl.server import limits
+from tests.serving import ALLOW_COMPLETIONS, serving
+from tests.tiny import Scripted, open_tiny, run
+
+pytestmark = ALLOW_COMPLETIONS
+
+
+@pytest.fixture(scope="module")
+def seen():
+    """The latency targets of the latest step."""
+    return []
+
+
+@pytest.fixture(scope="module")
+def server(tiny_target, tiny_draft, seen):
+    def depth_3(observation):
+        seen[:] = [(state.slo_ttft, state.slo_tpot) for state in observation.sequences]
+        return [3] * len(observation)
+
+    engine = open_tiny(tiny_target, tiny_draft, max_model_len=256)
+    engine.prepare_to_serve()
+    with serving(engine, Scripted(depth_3), slo_ttft=9.0) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def plain(tiny_target):
+    engine = open_tiny(tiny_target, "ngram")
+
+    def generate(prompt, choice=0, **params):
+        request = Request(
+            engine.tokenizer.encode(prompt), SamplingParams(**{"max_tokens": 16} | params), choice
+        )
+        return run(engine, [request])[0][0]
+
+    return generate
+
+
+def test_a_completion_is_plain_decodings(server, plain):
+    reply = server.complete("Once upon")
+    assert (reply.choices[0].text, reply.choices[0].finish_reason) == (plain("Once upon").text, "length")
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.total_tokens) == (9, 16, 25)
+
+
+def test_a_chat_uses_the_template_and_streams_the_same(server, plain):
+    wanted = plain("<user>Hello\n<assistant>").text
+    message = server.chat([{"type": "text", "text": "Hello"}]).choices[0].message
+    assert (message.role, message.content) == ("assistant", wanted)
+    *chunks, last = server.chat("Hello", stream=True, stream_options={"include_usage": True})
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == wanted
+    assert [chunk.choices[0].delta.role for chunk in chunks] == ["assistant"] + [None] * (len(chunks) - 1)
+    assert chunks[-1].choices[0].finish_reason == "length"
+    assert (last.choices, last.usage.completion_tokens) == ([], 16)
+
+
+def test_a_chats_earlier_turns_are_not_read_again(server):
+    first = [{"role": "system", "content": "Be brief. " * 10}, {"role": "user", "content": "Hi"}]
+    answer = server.chat(messages=first).choices[0].message
+    before = server.engine.prefill_tokens
+    reply = server.chat(messages=[*first, answer.model_dump(), {"role": "user", "content": "More"}])
+    assert server.engine.prefill_tokens - before < reply.usage.prompt_tokens - 100
+
+
+def test_a_chat_without_max_tokens_runs_to_the_end_of_the_context(server):
+    assert server.chat("x" * 200, max_tokens=openai.omit).usage.total_tokens == 256
+
+
+def test_several_prompts_and_samples(server, plain):
+    settings = {"temperature": 0.8, "seed": -5, "top_p": 0.9}
+    wanted = [
+        plain(prompt, choice, top_k=20, **settings).text for prompt in ("ab", "c") for choice in range(3)
+    ]
+    given = {"n": 3, "extra_body": {"top_k": 20}} | settings
+    reply = server.complete(["ab", "c"], **given)
+    assert [choice.text for choice in reply.choices] == wanted
+    assert len(set(wanted)) == 6
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (3, 96)
+    texts = [""] * 6
+    for chunk in server.complete(["ab", "c"], stream=True, **given):
+        texts[chunk.choices[0].index] += chunk.choices[0].text
+    assert texts == wanted
+
+
+def test_a_prompt_of_token_ids(server, plain):
+    assert server.complete(server.engine.tokenizer.encode("abc")).choices[0].text == plain("abc").text
+
+
+def test_the_bytes_of_the_tokens_spell_the_text(server):
+    choice = server.chat(logprobs=True, max_tokens=40).choices[0]
+    spelled = bytes(byte for entry in choice.logprobs.content for byte in entry.bytes)
+    assert spelled.decode(errors="replace") == choice.message.content
+
+
+def test_latency_targets_reach_the_controller(server, seen):
+    server.complete()
+    assert seen == [(9.0, math.inf)]
+    missed = server.metric("missed_targets_total")
+    server.complete(extra_body={"slo_ttft": 1e-9, "slo_tpot": 0.5})
+    assert seen == [(1e-9, 0.5)]
+    assert server.metric("missed_targets_total") == missed + 1
+
+
+def test_models_health_and_metrics(server, tiny_target):
+    server.complete(max_tokens=30)
+    assert [model.id for model in server.client.models.list()] == [tiny_target]
+    assert server.client.models.retrieve(tiny_target).id == tiny_target
+    assert server.http.get("/health").json()["status"] == "ok"
+    for name in ("step_seconds_count", "wasted_flops_total", "ttft_seconds_count", "prompt_tokens_total"):
+        assert server.metric(name) > 0
+    assert 3 in server.depths()
+    assert (
+        0
+        < server.metric("accepted_tokens_total", position="2")
+        < server.metric("draft_tokens_total", position="2")
+    )
+    assert [sample.value for name in ("queue_length", "kv_cache_use") for sample in server.samples(name)] == [
+        0,
+        0,
+    ]
+
+
+def test_harmless_defaults_pass(server):
+    server.complete(best_of=1, echo=False, logit_bias={}, suffix=None, user="me", extra_body={"top_k": -1})
+    server.chat(tools=[], tool_choice="none", response_format={"type": "text"}, store=False, top_logprobs=0)
+
+
+@pytest.mark.parametrize(
+    ("api", "name", "value"),
+    [
+        ("complete", "echo", True),
+        ("complete", "best_of", 2),
+        ("complete", "logit_bias", {"1": 5}),
+        ("complete", "unheard_of", 0),
+        ("complete", "top_logprobs", 2),
+        ("complete", "logprobs", True),
+        ("complete", "logprobs", 21),
+        ("complete", "max_tokens", 0),
+        ("complete", "max_tokens", "9"),
+        ("complete", "temperature", -1),
+        ("complete", "temperature", 10**400),
+        ("complete", "n", limits.MAX_N + 1),
+        ("complete", "seed", 2**64),
+        ("complete", "stop", [""]),
+        ("complete", "stop", ["x"] * (limits.MAX_STOPS + 1)),
+        ("complete", "stream", "yes"),
+        ("complete", "slo_tpot", 0),
+        ("complete", "prompt", ""),
+        ("complete", "prompt", []),
+        ("complete", "prompt", [999]),
+        ("complete", "prompt", ["a", 1]),
+        ("complete", "prompt", "x" * 256),
+        ("complete", "prompt", "x" * 100_000),
+        ("complete", "prompt", ["x"] * (limits.MAX_SEQUENCES + 1)),
+        ("chat", "tools", [{"type": "function", "function": {"name": "f"}}]),
+        ("chat", "response_format", {"type": "json_object"}),
+        ("chat", "stream_options", {"other": True}),
+        ("chat", "messages", []),
+        ("chat", "messages", ["hi"]),
+        ("chat", "messages", [{"role": "tool", "content": "x"}]),
+        ("chat", "messages", [{"role": "user", "content": [{"type": "image_url"}]}]),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_wrong_or_unsupported_parameter_gets_400(server, api, name, value):
+    with pytest.raises(openai.BadRequestError) as caught:
+        getattr(server, api)(extra_body={name: value})
+    assert caught.value.param.startswith(name)
+
+
+@pytest.mark.parametrize(
+    ("content", "status"),
+    [
+        (b"", 400),
+        (b"{", 400),
+        (b"[]", 400),
+        (b"\xff\xfe\xfd", 400),
+        (b'{"prompt": "a", "temperature": NaN}', 400),
+        (b'{"prompt": "\\ud800"}', 400),
+        (b'{"prompt": "a", "\\ud800": 1}', 400),
+        (b'{"prompt": "a", "metadata": ' + b"[" * 40 + b"]" * 40 + b"}", 400),
+        (b"[" * 200_000, 400),
+        (json.dumps({"prompt": "x" * limits.MAX_BODY_BYTES}).encode(), 413),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_bad_body_gets_an_error_in_openais_shape(server, content, status):
+    for body in (content, iter([content])):  # with a length, and in chunks
+        response = server.http.post("/v1/completions", content=body)
+        assert response.status_code == status
+        assert response.json()["error"].keys() == {"message", "type", "param", "code"}
+
+
+def test_unknown_routes(server):
+    assert server.http.post("/v1/embeddings").json()["error"]["type"] == "invalid_request_error"
+    assert server.http.get("/v1/completions").status_code == 405

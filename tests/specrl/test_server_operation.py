@@ -1,0 +1,240 @@
+"""Keys, queues, failures, the guard, recording and signals."""
+
+import json
+import logging
+import shutil
+import signal
+import socket
+import threading
+import time
+
+import numpy as np
+import openai
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from specrl.cli import serve as serve_command
+from specrl.engine.control import guard
+from specrl.engine.control.plan import Plan
+from specrl.engine.control.rules import OFF
+from specrl.engine.errors import InputError
+from specrl.engine.recordings import UNKNOWN, RecordingSet
+from specrl.server import archive, limits
+from tests.serving import ALLOW_COMPLETIONS, pinned_policy, serving, serving_in_a_process, wait_for
+from tests.tiny import Scripted, open_tiny
+
+pytestmark = ALLOW_COMPLETIONS
+
+SECRET = "the-secret-prompt"
+DEPTH_2 = Scripted(lambda observation: [2] * len(observation))
+
+
+@pytest.fixture
+def engine(tiny_target, tiny_draft):
+    return open_tiny(tiny_target, tiny_draft, max_batch_size=4)
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("specrl"), "propagate", True)  # the command line turns it off
+    caplog.set_level(logging.INFO, "specrl")
+    return caplog
+
+
+def test_the_api_key(engine):
+    with serving(engine, OFF, api_key="sesame") as server:
+        server.complete()
+        with pytest.raises(openai.AuthenticationError):
+            server.client.with_options(api_key="sesam").models.list()
+        for headers in ({}, {"Authorization": "sesame"}, {"Authorization": b"Bearer s\xe9same"}):
+            assert (
+                server.http.post("/v1/completions", json={"prompt": "a"}, headers=headers).status_code == 401
+            )
+        assert server.http.get("/health").status_code == 200
+
+
+def test_a_full_queue_gets_429_until_there_is_room(engine):
+    gate = threading.Event()
+    with serving(engine, Scripted(lambda seen: [0] * len(seen) * gate.wait(60)), max_queue=1) as server:
+        stream = server.complete(n=5, stream=True)
+        with pytest.raises(openai.RateLimitError):
+            server.complete()
+        with pytest.raises(openai.BadRequestError, match="at most 5"):
+            server.complete(n=6)
+        gate.set()
+        list(stream)
+        server.complete(n=5)
+
+
+def test_a_slow_reader_blocks_nobody_and_is_dropped(engine, monkeypatch):
+    monkeypatch.setattr(limits, "READER_SECONDS", 0.05)
+    bulky = {"prompt": "a", "max_tokens": 2000, "n": 3, "logprobs": 20, "stream": True}
+    with serving(engine, OFF) as server, server.send_without_reading(**bulky):
+        wait_for(lambda: server.metric("generated_tokens_total"))
+        assert server.complete().usage.completion_tokens == 16
+        wait_for(lambda: server.metric("sequences_total", reason="abort") == 3)
+
+
+def test_an_engine_failure_fails_its_requests_and_shows_in_health(engine, log):
+    def fail(*_):
+        raise RuntimeError("device lost")
+
+    with serving(engine, OFF) as server:
+        stream = server.complete(SECRET, max_tokens=2000, stream=True)
+        next(stream)
+        with server.send_without_reading(prompt=SECRET, max_tokens=2000) as unstreamed:
+            wait_for(lambda: engine.num_requests == 2)
+            engine.target.forward = fail
+            assert unstreamed.recv(12) == b"HTTP/1.1 500"
+        with pytest.raises(openai.APIError, match="engine failed"):
+            list(stream)
+        health = server.http.get("/health")
+        assert (health.status_code, health.json()["status"]) == (503, "failed")
+        assert server.metric("engine_healthy") == 0
+        assert server.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
+    assert "device lost" in log.text
+    assert SECRET not in log.text
+
+
+def test_an_error_while_reading_a_prompt_does_not_log_it(engine, log):
+    engine.tokenizer.encode = int  # raises, quoting its argument
+    with serving(engine, OFF) as server, pytest.raises(openai.InternalServerError):
+        server.complete(SECRET)
+    assert "ValueError" in log.text
+    assert SECRET not in log.text
+
+
+def test_a_drain_cuts_off_what_takes_too_long(engine):
+    with serving(engine, OFF, drain_seconds=0) as server:
+        stream = server.complete(max_tokens=2000, stream=True)
+        next(stream)
+        server.service.shut_down()
+        with pytest.raises(openai.APIError, match="shut down"):
+            list(stream)
+
+
+@pytest.mark.parametrize("reason", ["error", "nonsense", "slow"])
+def test_the_guard_falls_back_and_says_so(engine, log, monkeypatch, reason):
+    monkeypatch.setattr(guard, "WINDOW_STEPS", 20)
+    monkeypatch.setattr(guard, "PROBE_EVERY", 10)
+    lost = [0.0]
+    engine.now = lambda: time.perf_counter() + lost[0]
+
+    def dawdle(observation):
+        lost[0] += 100
+        return [2] * len(observation)
+
+    choose = {
+        "error": lambda _: 1 / 0,
+        "nonsense": lambda _: Plan(np.array([np.nan]), np.zeros(1, bool), np.zeros(1)),
+        "slow": dawdle,
+    }[reason]
+    with serving(engine, Scripted(choose)) as server:
+        first = server.complete(max_tokens=120).choices[0].text
+        drafted = server.metric("draft_tokens_total")
+        assert server.complete(max_tokens=120).choices[0].text == first
+        assert server.metric("draft_tokens_total") == drafted
+        assert server.metric("policy_fallbacks_total", reason=reason) == 1
+        assert server.metric("policy_fallback_active") == 1
+        assert server.http.get("/health").json() == {"status": "ok", "fallback": reason}
+    assert "falling back" in log.text
+
+
+def test_recordings_load_with_unknown_positions_and_no_text(engine, tmp_path):
+    with serving(engine, OFF, record=tmp_path) as server:
+        with server.complete(SECRET, max_tokens=2000, stream=True) as left:
+            next(left)
+        server.complete(SECRET, max_tokens=600, extra_body={"slo_tpot": 0.25})
+    (recording,) = RecordingSet.load(tmp_path).recordings
+    assert (recording.prompt_tokens, len(recording), recording.slo_tpot) == (len(SECRET), 600, 0.25)
+    assert recording.arrival == pytest.approx(time.time(), abs=600)
+    assert 0.5 < (recording.hits == UNKNOWN).mean() < 1  # the rule never drafts, so the rest was explored
+    (content,) = (file.read_bytes() for file in tmp_path.iterdir())
+    ids = engine.tokenizer.encode(SECRET)
+    for form in (
+        SECRET.encode(),
+        json.dumps(ids).encode(),
+        *(np.array(ids, t).tobytes() for t in ("u1", "i4", "i8")),
+    ):
+        assert form not in content
+
+
+def test_a_failing_disk_loses_recordings_but_no_requests(engine, tmp_path, log, monkeypatch):
+    monkeypatch.setattr(archive, "SAVE_EVERY_SECONDS", 0.0)
+    folder = tmp_path / "recordings"
+    with serving(engine, DEPTH_2, record=folder) as server:
+        server.complete()
+        wait_for(lambda: server.metric("recordings_total", result="saved") == 1)
+        shutil.rmtree(folder)
+        folder.write_text("a file where the folder was")
+        server.complete()
+        wait_for(lambda: server.metric("recordings_total", result="lost") == 1)
+        folder.unlink()
+        server.complete()
+    assert len(RecordingSet.load(folder).recordings) == 1
+    assert "Lost 1 recordings" in log.text
+
+
+def refusal(*flags):
+    """What `serve` raises. The target does not exist, so any other complaint came before loading."""
+    app = typer.Typer()
+    app.command()(serve_command.serve)
+    error = CliRunner().invoke(app, ["--port", "0", "--target", "/no/such/model", *flags]).exception
+    assert isinstance(error, InputError)
+    return str(error)
+
+
+def test_bad_settings_are_refused_before_the_models_load(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        assert "already in use" in refusal("--port", str(holder.getsockname()[1]))
+    (tmp_path / "file").touch()
+    assert "Cannot record" in refusal("--record", str(tmp_path / "file"))
+    assert "--slo-tpot" in refusal("--slo-tpot", "0")
+    assert "--port" in refusal("--port", "70000")
+
+
+@pytest.mark.parametrize(
+    ("is_loopback", "key", "warns"), [(False, "", True), (False, "k", False), (True, "", False)]
+)
+def test_an_open_server_without_a_key_warns(monkeypatch, log, is_loopback, key, warns):
+    monkeypatch.setattr(serve_command, "is_loopback", lambda _: is_loopback)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setenv("SPECRL_API_KEY", key)
+    refusal("--controller", "/no/such/policy")
+    assert ("no API key" in log.text) == warns
+
+
+def test_sighup_reloads_and_sigterm_drains(tiny_target, tmp_path):
+    engine = open_tiny(tiny_target, tiny_target)
+    path, log, folder = tmp_path / "policy.safetensors", tmp_path / "log", tmp_path / "recordings"
+    pinned_policy(engine.priors, engine.describe(), 2).save(path)
+    with serving_in_a_process(log, "--controller", path, "--record", folder, api_key="sesame") as server:
+
+        def reload(result):
+            server.process.send_signal(signal.SIGHUP)
+            wait_for(lambda: server.metric("policy_reloads_total", result=result) == 1)
+
+        assert server.http.get("/v1/models").status_code == 401
+        wanted = server.complete(SECRET, max_tokens=30).choices[0].text
+        path.write_bytes(path.read_bytes()[:-9])
+        reload("failed")
+        steps = server.metric("depth_total", depth="2")
+        assert server.complete(SECRET, max_tokens=30).choices[0].text == wanted
+        assert server.metric("depth_total", depth="2") > steps
+
+        pinned_policy(engine.priors, engine.describe(), 5).save(path)
+        reload("loaded")
+        steps = server.metric("depth_total", depth="5")
+        assert server.complete(SECRET, max_tokens=30).choices[0].text == wanted
+        assert server.metric("depth_total", depth="5") > steps
+
+        stream = server.complete(SECRET, max_tokens=600, stream=True, stream_options={"include_usage": True})
+        next(stream)
+        server.process.send_signal(signal.SIGTERM)
+        assert list(stream)[-1].usage.completion_tokens == 600
+        assert server.process.wait(60) == 0
+    assert len(RecordingSet.load(folder).recordings) == 4
+    text = log.read_text()
+    assert "The old policy keeps running" in text
+    assert not any(word in text for word in (SECRET, "sesame", "Traceback"))
