@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from specrl.engine.costs import Floats
 from specrl.engine.models.runner import to_device
 from specrl.engine.requests import SamplingParams, TokenLogprobs
 from specrl.kernels.noise import NO_NOISE, noise_key
@@ -79,15 +80,24 @@ def _filter(block: Tensor, params: SamplingParams) -> None:
         block.masked_fill_(block < block.topk(params.top_k).values[:, -1:], -torch.inf)
     if params.top_p == 1:
         return
-    total = block.logsumexp(-1, keepdim=True)
-    # A CPU takes as long to sort a vocabulary as to run the drafter, and the nucleus is rarely large.
-    for width in (min(256, vocab), vocab) if block.device.type == "cpu" else (vocab,):
-        best = block.topk(width).values
-        mass = (best - total).exp().cumsum(-1)
-        if width == vocab or bool((mass[:, -1] >= params.top_p).all()):
-            break
-    last = (mass < params.top_p).sum(-1, keepdim=True).clamp(max=width - 1)
-    block.masked_fill_(block < best.gather(1, last), -torch.inf)
+    chances = block.softmax(-1)
+    if block.is_cpu:
+        for row, row_chances in zip(block.numpy(), chances.numpy(), strict=True):
+            np.putmask(row, row_chances < _least_in_nucleus(row_chances, params.top_p), -np.inf)
+        return
+    ranked = chances.sort(descending=True).values
+    last = (ranked.cumsum(-1) < params.top_p).sum(-1, keepdim=True).clamp(max=vocab - 1)
+    block.masked_fill_(chances < ranked.gather(1, last), -torch.inf)
+
+
+def _least_in_nucleus(chances: Floats, top_p: float) -> float:
+    """A CPU takes as long to sort a vocabulary as to run the drafter, so only contenders are sorted.
+
+    The tokens left out hold at most `1 - top_p` between them.
+    """
+    ranked = np.sort(chances[chances > 0.5 * (1 - top_p) / len(chances)])[::-1]
+    last = min(int(ranked.cumsum(dtype=np.float64).searchsorted(top_p)), len(ranked) - 1)
+    return float(ranked[last]) if len(ranked) else 0.0  # logits that are not finite leave none
 
 
 def token_logprobs(logits: Tensor, tokens: Sequence[int], alternatives: int) -> list[TokenLogprobs]:
