@@ -21,6 +21,7 @@ Form = Callable[[Tensor, Tensor | None], Linear]
 
 # The native form also fuses the decoder and is batch-invariant, so another must clearly beat it.
 NATIVE_ADVANTAGE = 1.15
+REMATCHES = 2  # the choice is kept for good, so one busy moment must not decide it
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,10 @@ def time_forms(forms: dict[str, Form]) -> dict[str, float]:
     return seconds
 
 
+def _winner(seconds: dict[str, float]) -> str:
+    return min(seconds, key=lambda name: seconds[name] / (NATIVE_ADVANTAGE if name == "native" else 1))
+
+
 def fastest_form(forms: dict[str, Form]) -> str:
     """The form that SPECRL_MATMUL names, or the fastest, measured once for each machine."""
     if (forced := os.environ.get("SPECRL_MATMUL", "")) in forms:
@@ -101,7 +106,11 @@ def fastest_form(forms: dict[str, Form]) -> str:
         if (remembered := choice.read_text()) in forms:  # anything else is a torn write
             return remembered
     seconds = time_forms(forms)
-    name = min(seconds, key=lambda name: seconds[name] / (NATIVE_ADVANTAGE if name == "native" else 1))
+    for _ in range(REMATCHES):
+        if "native" in forms and (rival := _winner(seconds)) != "native":
+            again = time_forms({name: forms[name] for name in ("native", rival)})
+            seconds |= {name: min(seconds[name], again[name]) for name in again}
+    name = _winner(seconds)
     with contextlib.suppress(OSError):
         choice.parent.mkdir(parents=True, exist_ok=True)
         choice.write_text(name)

@@ -78,7 +78,7 @@ def test_without_a_compiler_it_warns_and_gives_the_same_text(
 
 
 def test_the_choice_is_measured_once_and_again_if_damaged(timings, tmp_path):
-    candidates = dict.fromkeys(["native", "plain"])
+    candidates = dict.fromkeys(["onednn-float32", "plain"])
     assert [forms.fastest_form(candidates) for _ in range(2)] == ["plain", "plain"]
     assert len(timings) == 1
     next(tmp_path.glob("matmul-*")).write_bytes(b"\xffpl")
@@ -88,6 +88,12 @@ def test_the_choice_is_measured_once_and_again_if_damaged(timings, tmp_path):
 
 def test_the_native_form_keeps_a_close_race(timings, monkeypatch):
     monkeypatch.setattr(forms, "time_forms", lambda _: {"plain": 1.0, "native": 1.1})
+    assert forms.fastest_form(dict.fromkeys(["plain", "native"])) == "native"
+
+
+def test_one_slow_spell_does_not_decide(timings, monkeypatch):
+    native_seconds = iter([3.0, 0.9])
+    monkeypatch.setattr(forms, "time_forms", lambda _: {"plain": 1.0, "native": next(native_seconds)})
     assert forms.fastest_form(dict.fromkeys(["plain", "native"])) == "native"
 
 
