@@ -62,6 +62,9 @@ class BuiltinEngine(LiveEngine):
     def describe(self) -> dict[str, Any]:
         return dict(self._about)
 
+    def share_prompts(self, share: bool) -> None:
+        self.target_pool.share_prefixes = share
+
     def prepare_to_serve(self) -> None:
         self.draft_pool.share_prefixes = True
 

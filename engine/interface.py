@@ -40,6 +40,8 @@ class Engine(ABC):
         self.max_batch_size = max_batch_size
         self.max_depth = max_depth
         self.pace = Pace()
+        # Where `traits.drafts_ahead`: how deep the drafter runs, from each batch size up. None for max_depth.
+        self.draft_table: dict[int, int] | None = None
         self.prefill_seconds = 0.0  # the target's, in total
 
     @abstractmethod
@@ -87,6 +89,9 @@ class Engine(ABC):
         started = self.now()
         plan = controller.decide(observation)
         return self.step(plan, self.now() - started)
+
+    def share_prompts(self, share: bool) -> None:  # noqa: B027 (optional)
+        """Whether the target may skip the prefill of a prompt that it has seen. On to begin with."""
 
     def adopt(self, priors: Priors) -> None:
         """Use a controller's priors, keeping our own word on whether there is a draft model."""

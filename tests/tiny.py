@@ -72,7 +72,7 @@ class Scripted:
         return plan if isinstance(plan, Plan) else Plan.of_depths(plan)
 
 
-def run(engine, requests, controller=OFF):
+def run(engine, requests, controller=OFF, texts=True):
     """Each request's whole Output, in order, and every step's record."""
     pieces = {engine.submit(request): [] for request in requests}
     records = []
@@ -81,6 +81,8 @@ def run(engine, requests, controller=OFF):
             records.append(record)
             for output in record.outputs:
                 pieces[output.id].append(output)
+    if not texts:  # the twin has none
+        return [], records
     outputs = [
         Output(
             request_id,

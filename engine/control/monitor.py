@@ -68,15 +68,19 @@ class StepRecord:
         return self.flops - self.observation.priors.costs.target.flops_per_token * float(self.delivered.sum())
 
 
-def settle(record: StepRecord, now: float) -> None:
-    """Update the observed sequences' histories and the engine's pace."""
-    observation = record.observation
-    columns = (record.use_lookup, record.used, record.accepted, record.delivered)
-    for state, use_lookup, used, accepted, delivered in zip(
-        observation.sequences, *(column.tolist() for column in columns), strict=True
-    ):
+def update_acceptance(record: StepRecord) -> None:
+    columns = (record.use_lookup.tolist(), record.used.tolist(), record.accepted.tolist())
+    for state, use_lookup, used, accepted in zip(record.observation.sequences, *columns, strict=True):
         if used:
             (state.lookup if use_lookup else state.model).update(used, accepted)
+
+
+def settle(record: StepRecord, now: float, *, acceptance: bool = True) -> None:
+    """Update the observed sequences and the engine's pace. The twin can hold `acceptance` back a step."""
+    observation = record.observation
+    if acceptance:
+        update_acceptance(record)
+    for state, delivered in zip(observation.sequences, record.delivered.tolist(), strict=True):
         if delivered and not state.generated:
             state.first_token_at = now
             if now - state.arrival > state.slo_ttft:

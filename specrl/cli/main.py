@@ -8,12 +8,22 @@ from typing import Annotated
 
 import typer
 
+from specrl.cli.evaluate import evaluate
+from specrl.cli.export import export
 from specrl.cli.generate import generate
+from specrl.cli.profile import profile
+from specrl.cli.serve import serve
+from specrl.cli.train import train
 from specrl.cli.workload import workload
 from specrl.engine.errors import InputError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(train)
 app.command()(generate)
+app.command("eval")(evaluate)
+app.command()(profile)
+app.command()(serve)
+app.command()(export)
 app.command()(workload)
 
 

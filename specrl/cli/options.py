@@ -3,6 +3,7 @@
 import functools
 import inspect
 import json
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,6 +18,19 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 PromptFile = Annotated[Path | None, Option("--prompts", help="A file of prompts (see docs/inputs.md).")]
 PromptField = Annotated[str | None, Option(help="The field or column that holds the prompt.")]
 ControllerName = Annotated[str, Option("--controller", help="A policy file, or a rule such as fixed:3.")]
+Objective = Annotated[
+    str | None, Option(help="throughput (default), goodput or makespan.", show_default=False)
+]
+SloTtft = Annotated[
+    str | None, Option(help="Seconds to the first token. With a list, each request draws one.")
+]
+SloTpot = Annotated[
+    str | None, Option(help="Seconds for each later token. With a list, each request draws one.")
+]
+Hardware = Annotated[
+    str | None, Option(help="With --simulate: a saved profile, or a roofline such as h100:27b.")
+]
+Recordings = Annotated[Path | None, Option(help="A run folder, or one from `specrl serve --record`.")]
 
 
 def _engine(text: str, *names: str) -> Any:
@@ -114,3 +128,14 @@ def with_flags(**groups: Callable[..., Any]) -> Callable[[Callable[..., None]], 
         return run
 
     return decorate
+
+
+def numbers(text: str | None, flag: str, kind: Callable[[str], Any] = float) -> tuple[Any, ...]:
+    """A comma-separated list of positive numbers."""
+    try:
+        values = tuple(kind(word) for word in text.split(",")) if text is not None else ()
+        if all(0 < value < math.inf for value in values):
+            return values
+    except ValueError:
+        pass
+    raise InputError(f"{flag} takes positive numbers with commas between them, such as 1,2,4; not {text!r}.")

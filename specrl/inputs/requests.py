@@ -4,11 +4,12 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from specrl.engine.errors import InputError
 from specrl.engine.interface import LiveEngine
 from specrl.engine.requests import Request, SamplingParams
-from specrl.inputs.prompts import Prompt
+from specrl.inputs.prompts import Prompt, read_prompts
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +30,12 @@ def to_request(prompt: Prompt, engine: LiveEngine, params: SamplingParams) -> Re
     except InputError as error:
         return InputError(f"Line {prompt.line}: {error}") if prompt.line else error
     return request
+
+
+def prompts_or_bundled(path: Path | None, field: str | None) -> list[Prompt]:
+    from specrl.envs.workloads import bundled_prompts
+
+    return read_prompts(path, field) if path else [Prompt(text, None, line=0) for text in bundled_prompts()]
 
 
 def usable_requests(prompts: Sequence[Prompt], engine: LiveEngine, params: SamplingParams) -> list[Request]:

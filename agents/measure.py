@@ -1,0 +1,187 @@
+"""Running a controller under a load, on any engine, and summing up what happened."""
+
+import itertools
+import math
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from specrl.engine.control.monitor import Finished, StepRecord
+from specrl.engine.control.observation import SequenceState
+from specrl.engine.control.plan import DEPTH_LIMIT, Controller
+from specrl.engine.control.policy import Policy
+from specrl.engine.control.rules import Rule
+from specrl.engine.interface import Engine
+from specrl.engine.requests import Request
+
+ACCEPTANCE_EDGES = (0.5, 0.65, 0.8, 0.9)  # bands of a sequence's acceptance rate, for the depth map
+
+
+@dataclass
+class Details:
+    """What reports and TensorBoard show. Tuning goes without, which is twice as fast."""
+
+    flops: float = 0.0
+    wasted_flops: float = 0.0
+    tried: Any = field(default_factory=lambda: np.zeros(DEPTH_LIMIT + 1))  # drafts that reached each position
+    hit: Any = field(default_factory=lambda: np.zeros(DEPTH_LIMIT + 1))
+    depth_map: dict[tuple[int, int], list[int]] = field(default_factory=dict)  # (size, band): [depths, count]
+    timeline: list[tuple[float, int, float, float]] = field(
+        default_factory=list
+    )  # (time, batch, depth, seconds)
+
+    def add(self, record: StepRecord) -> None:
+        seen, positions = record.observation, np.arange(DEPTH_LIMIT + 1)[:, None]
+        self.flops += record.flops
+        self.wasted_flops += record.wasted_flops
+        self.tried += (
+            positions < np.minimum(record.used, np.minimum(record.accepted + 1, record.delivered))
+        ).sum(1)
+        self.hit += (positions < record.accepted).sum(1)
+        bands = np.digitize(
+            (seen.hits[1] + seen.hits[3] + 1.3) / (seen.trials[1] + seen.trials[3] + 2), ACCEPTANCE_EDGES
+        )
+        size = 1 << (len(seen) - 1).bit_length()
+        for band, used in zip(bands.tolist(), record.used.tolist(), strict=True):
+            cell = self.depth_map.setdefault((size, band), [0, 0])
+            cell[0] += used
+            cell[1] += 1
+        self.timeline.append((seen.now, len(seen), float(record.used.mean()), record.seconds))
+
+    def acceptance_by_position(self) -> list[float]:
+        """Of the drafts that survived to each position, the share accepted there."""
+        return [float(hit / tried) for hit, tried in zip(self.hit, self.tried, strict=True) if tried]
+
+    def depth_by_batch_size(self) -> dict[int, float]:
+        """Mean verified depth, batch sizes rounded up to a power of two."""
+        sums: dict[int, Any] = {}
+        for (size, _), cell in sorted(self.depth_map.items()):
+            sums[size] = sums.get(size, 0) + np.array(cell)
+        return {size: float(depths / count) for size, (depths, count) in sums.items()}
+
+
+@dataclass
+class Run:
+    """One controller under one load."""
+
+    tokens: int = 0
+    decode_seconds: float = 0.0  # all of the drafter's work, and none of the target's prefill
+    wall_seconds: float = 0.0
+    idle_seconds: float = 0.0  # with no request in the engine
+    prompt_tokens: float = 0.0  # that the delivered tokens stand for
+    finished: list[Finished] = field(default_factory=list)
+    texts: dict[int, list[int]] = field(default_factory=dict)  # token ids by order of submission; live only
+    steps: list[tuple[int, float]] = field(default_factory=list)  # (tokens, seconds)
+    details: Details | None = None
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.tokens / self.decode_seconds
+
+    @property
+    def share_met(self) -> float:
+        return sum(done.met_targets for done in self.finished) / max(len(self.finished), 1)
+
+    def score(self, objective: str) -> float:
+        """Higher is better. For goodput, throughput only breaks ties."""
+        if objective == "goodput":
+            return (self.share_met + 1e-3) * self.tokens_per_second**1e-3
+        return (
+            1 / (self.wall_seconds - self.idle_seconds) if objective == "makespan" else self.tokens_per_second
+        )
+
+
+class _Runner:
+    def __init__(self, engine: Engine, controller: Controller, details: Details | None) -> None:
+        engine.reset()
+        engine.draft_table = draft_table_of(controller)
+        if controller.priors is not None:
+            engine.adopt(controller.priors)
+        self.engine, self.controller = engine, controller
+        self.run = Run(details=details)
+        self.started = engine.now()
+        self._order: dict[int, int] = {}
+
+    def submit(self, request: Request) -> None:
+        self._order[self.engine.submit(request)] = len(self._order)
+        self.run.prompt_tokens += len(request.prompt_ids)
+
+    def advance(self, *, fill: bool) -> StepRecord | None:
+        record, run = self.engine.advance(self.controller, fill=fill), self.run
+        if record:
+            run.steps.append((int(record.delivered.sum()), record.seconds))
+            run.tokens += run.steps[-1][0]
+            run.decode_seconds += record.seconds
+            run.finished += record.finished
+            for output in record.outputs:
+                run.texts.setdefault(self._order[output.id], []).extend(output.token_ids)
+            if run.details:
+                run.details.add(record)
+        run.wall_seconds = self.engine.now() - self.started
+        return record
+
+
+def draft_table_of(controller: Controller) -> dict[int, int] | None:
+    """How deep an engine that drafts ahead should run its drafter, so that no rule pays for more than it asks."""
+    if isinstance(controller, Rule):
+        return {size: max(s.depth, s.lookup_depth) for size, s in controller.settings.items()}
+    table = controller.summary.get("draft_table") if isinstance(controller, Policy) else None
+    return {int(size): depth for size, depth in table.items()} if table else None
+
+
+def hold_concurrency(
+    engine: Engine,
+    controller: Controller,
+    requests: Sequence[Request],
+    concurrency: int,
+    tokens: int,
+    details: Details | None = None,
+    deadline: float = math.inf,
+) -> Run:
+    """Keep `concurrency` requests running, cycling through `requests`, until `tokens` are delivered.
+
+    Reading a prompt into the draft model serves a whole answer. For answers still running at the
+    end, only the part that has been delivered is charged.
+    """
+    runner = _Runner(engine, controller, details)
+    supply: Iterator[Request] = itertools.cycle(requests)
+    run, record = runner.run, None
+    caught_up: dict[SequenceState, float] = {}
+    while run.tokens < tokens and (not run.tokens or time.monotonic() < deadline):
+        for _ in range(concurrency - engine.num_requests):
+            runner.submit(next(supply))
+        record = runner.advance(fill=True)
+        if record and record.draft_seconds:
+            for state, seconds in zip(
+                record.observation.sequences, record.catch_up_seconds.tolist(), strict=True
+            ):
+                if seconds:
+                    caught_up.setdefault(state, seconds)
+    ended = {done.state for done in run.finished}
+    for state in record.observation.sequences if record else ():
+        if state not in ended:
+            undelivered = state.tokens_left / (state.tokens_left + state.generated)
+            run.decode_seconds -= caught_up.get(state, 0.0) * undelivered
+            run.prompt_tokens -= (state.context - state.generated) * undelivered
+    engine.reset()
+    return runner.run
+
+
+def follow_arrivals(
+    engine: Engine, controller: Controller, requests: Sequence[Request], details: Details | None = None
+) -> Run:
+    """Submit each request at its `arrival`, in seconds from now, and run until all are done."""
+    runner = _Runner(engine, controller, details)
+    upcoming = deque(replace(r, arrival=runner.started + (r.arrival or 0.0)) for r in requests)
+    while upcoming or engine.num_requests:
+        if not engine.num_requests:
+            runner.run.idle_seconds += max(0.0, (upcoming[0].arrival or 0.0) - engine.now())
+            engine.wait_until(upcoming[0].arrival or 0.0)
+        while upcoming and (upcoming[0].arrival or 0.0) <= engine.now():
+            runner.submit(upcoming.popleft())
+        runner.advance(fill=False)
+    return runner.run

@@ -1,0 +1,110 @@
+"""An engine under endless load, paying each sequence its credit."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specrl.engine.control.actions import Actions
+from specrl.engine.control.features import features
+from specrl.engine.control.monitor import StepRecord
+from specrl.engine.control.observation import Priors
+from specrl.engine.control.plan import Controller
+from specrl.engine.costs import Costs, Floats, Ints
+from specrl.engine.interface import Engine
+from specrl.engine.requests import Request
+from specrl.envs.rewards import measured_credit, prices, step_with_exact_credit
+from specrl.envs.twin import Machine, Twin, Weather
+from specrl.envs.workloads import Targets, Traffic
+
+
+class World:
+    """Credit comes from measured time."""
+
+    def __init__(self, engine: Engine, traffic: Traffic, actions: Actions, objective: str) -> None:
+        self.engine = engine
+        self.capacity = engine.max_batch_size
+        self._traffic = traffic
+        self._actions = actions
+        self._objective = objective
+
+    def observe(self) -> NDArray[np.float32]:
+        """Features of at least one sequence."""
+        self._traffic.feed(self.engine)
+        while not (seen := self.engine.observe()):
+            pass  # a long prompt is still being read
+        self.seen = seen
+        self.prices = prices(seen, self._objective)
+        return features(seen)
+
+    def step(self, choices: Ints) -> tuple[StepRecord, Floats]:
+        record = self.engine.step(self._actions.to_plan(choices))
+        return record, measured_credit(record, self.prices)
+
+
+class TwinWorld(World):
+    """Credit is exact, against what `reference` would have chosen; the machine's speed keeps changing."""
+
+    STEPS_PER_WEATHER = 80
+    FEATURE_NOISE = 0.05
+    engine: Twin
+
+    def __init__(
+        self, twin: Twin, traffic: Traffic, actions: Actions, objective: str, reference: Controller
+    ) -> None:
+        super().__init__(twin, traffic, actions, objective)
+        self._reference = reference
+        self._profile = twin.priors
+
+    def _change_weather(self) -> None:
+        """Half the time a neighbour slows one model or both, and the whole machine may be another."""
+        twin, rng = self.engine, self.engine.rng
+        target, draft = np.exp(rng.uniform(-0.2, 0.9, 2) * (rng.random(2) < 0.4)).tolist()
+        twin.weather = Weather(target, draft, jitter=rng.uniform(0, 0.08))
+        if self._objective == "throughput":  # latency targets are in this machine's seconds
+            scale, costs = math.exp(rng.normal(0, 0.4)), self._profile.costs
+            twin.costs = Costs(costs.target.scaled(scale), costs.draft and costs.draft.scaled(scale))
+            twin.priors = Priors(twin.costs, self._profile.calibration)
+
+    def observe(self) -> NDArray[np.float32]:
+        if self.engine.rng.random() < 1 / self.STEPS_PER_WEATHER:
+            self._change_weather()
+        rows = super().observe()
+        # Recordings are replayed many times, and exact feature values would identify a position.
+        return rows + self.FEATURE_NOISE * self.engine.rng.standard_normal(rows.shape, np.float32)
+
+    def reference_choices(self) -> Ints:
+        return self._actions.nearest(self._reference.decide(self.seen))
+
+    def step(self, choices: Ints) -> tuple[StepRecord, Floats]:
+        size = len(choices)
+        stacked = np.tile(choices, (size + 1, 1, 1))
+        stacked[np.arange(1, size + 1), np.arange(size)] = self.reference_choices()
+        return step_with_exact_credit(self.engine, self._actions.to_plan(stacked), self.prices)
+
+
+def twin_worlds(
+    machine: Machine,
+    requests: Sequence[Request],
+    actions: Actions,
+    reference: Controller,
+    seed: int,
+    objective: str = "throughput",
+    targets: Targets | None = None,
+    draft_table: dict[int, int] | None = None,
+) -> list[TwinWorld]:
+    """Many small batches and a few large ones, so that no load drowns the others' decisions."""
+    worlds: list[TwinWorld] = []
+    for high in sorted({min(2**power, machine.max_batch_size) for power in range(11)}):
+        for _ in range({1: 5, 2: 4, 4: 3, 8: 2}.get(high, 1)):
+            rng = np.random.default_rng([seed, len(worlds)])
+            twin = Twin(replace(machine, max_batch_size=high), seed=int(rng.integers(2**32)))
+            twin.draft_table = draft_table
+            low = max(1, high // 2)
+            traffic = Traffic(
+                requests, low, high, rng, objective=objective, targets=targets, vary_lengths=True
+            )
+            worlds.append(TwinWorld(twin, traffic, actions, objective, reference))
+    return worlds

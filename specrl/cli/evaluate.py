@@ -1,0 +1,96 @@
+"""`specrl eval`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from specrl.cli.options import (
+    AsJson,
+    Hardware,
+    Objective,
+    PromptField,
+    PromptFile,
+    Recordings,
+    SloTpot,
+    SloTtft,
+    engine_flags,
+    numbers,
+    sampling_flags,
+    with_flags,
+)
+from specrl.cli.progress import show_progress
+from specrl.engine.control.rules import RULE_FORMS
+from specrl.engine.requests import SamplingParams
+
+
+@with_flags(settings=engine_flags, params=sampling_flags)
+def evaluate(
+    settings: dict[str, Any],
+    params: SamplingParams,
+    controller: Annotated[
+        list[str] | None, Option(help=f"A policy file, or {RULE_FORMS}. Repeatable.".replace("[", "\\["))
+    ] = None,
+    concurrency: Annotated[str | None, Option(help="Batch sizes to hold. Default: 1,4.")] = None,
+    arrivals: Annotated[
+        str | None, Option(help="poisson, bursty, or a trace file (Azure CSV, Mooncake JSONL).")
+    ] = None,
+    rate: Annotated[
+        str | None, Option(help="Requests a second, or a list. It rescales a trace's times.")
+    ] = None,
+    num_requests: Annotated[int | None, Option(help="Requests under each load.")] = None,
+    time_scale: Annotated[float, Option(help="Multiplies a trace's times.")] = 1.0,
+    input_scale: Annotated[float, Option(help="Multiplies a trace's prompt lengths.")] = 1.0,
+    output_scale: Annotated[float, Option(help="Multiplies a trace's answer lengths.")] = 1.0,
+    rounds: Annotated[int, Option(help="How often the controllers take turns, live.")] = 2,
+    objective: Objective = None,
+    slo_ttft: SloTtft = None,
+    slo_tpot: SloTpot = None,
+    prompt_file: PromptFile = None,
+    prompt_field: PromptField = None,
+    simulate: Annotated[
+        bool, Option("--simulate", help="Load no model: replay recordings in the twin.")
+    ] = False,
+    recordings: Recordings = None,
+    hardware: Hardware = None,
+    html: Annotated[Path | None, Option(help="Also write a report to this file.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare policies and rules on the same prompts. The verdict is about the first controller."""
+    from specrl.judge import run_evaluation
+    from specrl.reports.tables import print_evaluation
+
+    with show_progress() as status:
+        result = run_evaluation(
+            controller or (),
+            concurrency=numbers(concurrency, "--concurrency", int),
+            arrivals=arrivals,
+            rate=numbers(rate, "--rate"),
+            num_requests=num_requests,
+            time_scale=time_scale,
+            input_scale=input_scale,
+            output_scale=output_scale,
+            rounds=rounds,
+            objective=objective or "throughput",
+            slo_ttft=numbers(slo_ttft, "--slo-ttft"),
+            slo_tpot=numbers(slo_tpot, "--slo-tpot"),
+            prompts=prompt_file,
+            prompt_field=prompt_field,
+            params=params,
+            simulate=simulate,
+            recordings=recordings,
+            hardware=hardware,
+            html=html,
+            on_status=status,
+            **settings,
+        )
+    if as_json:
+        print(json.dumps(result.to_json()))
+    else:
+        print_evaluation(result)
+    if differing := sorted({row["controller"] for row in result.rows if row["differing_texts"]}):
+        typer.echo(
+            f"warning: the text of {', '.join(differing)} differed from that of {result.baseline}.", err=True
+        )

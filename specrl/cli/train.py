@@ -1,0 +1,209 @@
+"""`specrl train`."""
+
+import logging
+import random
+import shlex
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from specrl.api import config_for
+from specrl.cli.options import (
+    Hardware,
+    Objective,
+    PromptField,
+    PromptFile,
+    Recordings,
+    SloTpot,
+    SloTtft,
+    engine_flags,
+    numbers,
+    sampling_flags,
+    with_flags,
+)
+from specrl.cli.progress import show_progress
+from specrl.engine.control.policy import Policy
+from specrl.engine.errors import InputError
+from specrl.engine.files import write_atomically
+from specrl.engine.recordings import RecordingSet
+from specrl.engine.requests import SamplingParams
+from specrl.inputs.requests import prompts_or_bundled, usable_requests
+
+if TYPE_CHECKING:
+    from specrl.agents.run_folder import Checkpoint, RunFolder
+    from specrl.agents.training import Result
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_MINUTES = 5.0
+MAX_PROMPTS = 5000  # more than a run records; tokenising the rest would only spend the budget
+_DEFAULTS = asdict(SamplingParams()) | {"stop": []}
+
+
+@with_flags(settings=engine_flags, params=sampling_flags)
+def train(
+    settings: dict[str, Any],
+    params: SamplingParams,
+    out: Annotated[Path | None, typer.Option(help="The run folder. Default: a new one under runs/.")] = None,
+    minutes: Annotated[
+        float | None, typer.Option(help="The time budget, loading included. Default: 5.")
+    ] = None,
+    objective: Objective = None,
+    slo_ttft: SloTtft = None,
+    slo_tpot: SloTpot = None,
+    prompt_file: PromptFile = None,
+    prompt_field: PromptField = None,
+    recordings: Recordings = None,
+    start: Annotated[
+        Path | None, typer.Option("--from", help="Adapt this policy to the pair or machine.")
+    ] = None,
+    live_only: Annotated[bool, typer.Option("--live-only", help="Skip recording and the twin.")] = False,
+    simulate: Annotated[
+        bool, typer.Option("--simulate", help="Load no model: only the twin, on --recordings.")
+    ] = False,
+    hardware: Hardware = None,
+    decisions: Annotated[
+        int | None, typer.Option(min=1, help="Rehearse this many, whatever the clock says.")
+    ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on with the run in --out, or the latest.")
+    ] = False,
+) -> None:
+    """Train a depth policy against the running engine."""
+    started = time.monotonic()
+    from specrl.agents.run_folder import Checkpoint, RunFolder
+
+    paths = {"prompts": prompt_file, "recordings": recordings, "from": start}
+    flags = {
+        "objective": objective,
+        "slo_ttft": list(numbers(slo_ttft, "--slo-ttft")),
+        "slo_tpot": list(numbers(slo_tpot, "--slo-tpot")),
+        "prompt_field": prompt_field,
+        "live_only": live_only,
+        "simulate": simulate,
+        "hardware": hardware,
+        **{name: path and str(path.resolve()) for name, path in paths.items()},
+    }
+    options = {
+        "flags": {name: value for name, value in flags.items() if value},
+        "engine": settings,
+        "sampling": {
+            k: v for k, v in (asdict(params) | {"stop": list(params.stop)}).items() if v != _DEFAULTS[k]
+        },
+    }
+    if resume:
+        folder = RunFolder.to_resume(out)
+        state = folder.load_checkpoint()
+        _require_same_options(options, state.options, folder.path)
+    else:
+        folder, state = RunFolder.unused(out), Checkpoint(options | {"minutes": DEFAULT_MINUTES})
+        state.options["seed"] = random.randrange(2**31) if params.seed is None else params.seed % 2**63
+    if minutes is not None:
+        state.options["minutes"] = minutes
+    if decisions is not None:
+        state.options["decisions"] = decisions
+    try:
+        result = _run(folder, state, started)
+    except KeyboardInterrupt:
+        if folder.checkpoint.exists():
+            logger.info("Stopped. Go on with: specrl train --resume --out %s", shlex.quote(str(folder.path)))
+        raise typer.Exit(130) from None
+    _report(result, folder)
+
+
+def _require_same_options(given: dict[str, Any], stored: dict[str, Any], path: Path) -> None:
+    for group, values in given.items():
+        for name, value in values.items():
+            if stored[group].get(name) != value:
+                flag = "--" + name.replace("_", "-")
+                raise InputError(
+                    f"The run in {path} was started with another {flag}. Leave it out, or start a new run."
+                )
+
+
+def _run(folder: "RunFolder", state: "Checkpoint", started: float) -> "Result":
+    from specrl.agents.training import Recipe, Training
+    from specrl.envs.hardware import on_hardware
+    from specrl.envs.rewards import check_objective
+    from specrl.envs.workloads import Targets
+
+    options, flags = state.options, state.options["flags"]
+    if not 0 < options["minutes"] < 1e6:
+        raise InputError(f"--minutes must be a number above 0, not {options['minutes']}.")
+    if "simulate" in flags and "recordings" not in flags:
+        raise InputError(
+            "--simulate loads no model, so it needs --recordings DIR from a run or from `serve --record`."
+        )
+    if "hardware" in flags and "simulate" not in flags:
+        raise InputError("--hardware changes the twin's costs. Add --simulate.")
+    if "live_only" in flags and ("recordings" in flags or "decisions" in options):
+        raise InputError("--live-only skips the twin. Leave out --recordings and --decisions.")
+    start = Policy.load(flags["from"]) if "from" in flags else None
+    objective = flags.get("objective") or (start.objective if start else "throughput")
+    check_objective(objective)
+    given = (
+        on_hardware(RecordingSet.load(Path(flags["recordings"])), flags.get("hardware"))
+        if "recordings" in flags
+        else None
+    )
+    config = config_for(options["engine"], given.about if given else start.about if start else None)
+    engine_name = given.about.get("engine") if given and "simulate" in flags else config.engine
+    if start and (start.actions.depth_only, start.actions.max_depth) != (
+        engine_name == "vllm",
+        config.max_depth,
+    ):
+        raise InputError(
+            "The --from policy was trained with another --engine or --max-depth. Use the same ones."
+        )
+    prompts = prompts_or_bundled(
+        Path(flags["prompts"]) if "prompts" in flags else None, flags.get("prompt_field")
+    )
+    if "prompts" in flags:
+        random.Random(0).shuffle(prompts)  # files are often grouped by kind, and only the first get recorded
+    recipe = Recipe(
+        minutes=options["minutes"],
+        objective=objective,
+        seed=options["seed"],
+        live_only="live_only" in flags,
+        decisions=options.get("decisions"),
+        max_batch_size=config.max_batch_size,
+        max_depth=config.max_depth,
+        targets=Targets(tuple(flags.get("slo_ttft", ())), tuple(flags.get("slo_tpot", ()))),
+        start=start,
+    )
+    with show_progress(60 * recipe.minutes, state.spent_seconds + time.monotonic() - started) as status:
+        engine, requests = None, []
+        if "simulate" not in flags:
+            from specrl.engine.load import open_engine
+
+            status("Loading the models")
+            engine = open_engine(config)
+            params = SamplingParams(**options["sampling"] | {"seed": options["seed"]})
+            requests = usable_requests(prompts[:MAX_PROMPTS], engine, params)
+            if given and (given.about.get("target"), given.about.get("draft")) != (
+                config.target,
+                config.draft,
+            ):
+                raise InputError(
+                    f"The recordings are of {given.about.get('target')} with {given.about.get('draft')}, and hold for "
+                    "no other pair. Leave out --target and --draft, or --recordings."
+                )
+        return Training(recipe, folder, state, engine, requests, given, started, status).run()
+
+
+def _report(result: "Result", folder: "RunFolder") -> None:
+    from specrl.reports.evaluation import evaluation_page
+    from specrl.reports.tables import print_evaluation
+
+    checks = [check for check in (result.twin, result.live) if check]
+    write_atomically(folder.report, evaluation_page(checks, result.burst))
+    for check in checks:
+        print_evaluation(check, brief=True)
+    policy = shlex.quote(str(folder.policy))
+    print(f"Policy: {folder.policy} (checkpoint: {result.policy.summary['chosen']})")
+    print(f"Report: {folder.report}")
+    print(f"Try it: specrl generate --controller {policy} --prompt 'Why is the sky blue?'")
+    print(f"Curves: tensorboard --logdir {shlex.quote(str(folder.tensorboard))}")

@@ -1,0 +1,97 @@
+import json
+import pickle
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.numpy import save_file
+
+from specrl import InputError, Policy
+from specrl.agents.run_folder import RunFolder
+from specrl.engine.control.features import FEATURES
+from specrl.engine.recordings import RecordingSet
+from specrl.engine.storage import open_arrays, save_arrays
+
+SAMPLES = Path(__file__).parents[1] / "samples" / "v1"
+POLICY = SAMPLES / "policy.safetensors"
+ROWS = np.random.RandomState(0).randn(200, len(FEATURES)).astype(np.float32)
+
+
+def test_version_1_files_open_whole():
+    policy, recorded = Policy.load(POLICY), RecordingSet.load(SAMPLES)
+    expected = json.loads((SAMPLES / "expected.json").read_text())
+    assert policy.choose(ROWS[:20]).tolist() == expected["choices"]
+    assert [int(r.hits.sum()) for r in recorded.recordings] == expected["hits"]
+    assert policy.priors.costs == recorded.costs and policy.summary["twin"]["loads"] == [1, 2, 4]
+    assert RunFolder(SAMPLES).load_checkpoint().finished_stages == ["profile", "record", "tune", "rehearse"]
+
+
+def test_fault_18_a_moved_policy_decides_the_same_in_a_new_process(tmp_path):
+    policy = Policy.load(POLICY)
+    policy.save(tmp_path / "saved.safetensors")
+    moved = shutil.move(tmp_path / "saved.safetensors", tmp_path / "moved")
+    np.save(tmp_path / "rows.npy", ROWS)
+    script = (
+        "import sys, numpy; from specrl import Policy; p = Policy.load(sys.argv[1]); rows = numpy.load(sys.argv[2]);"
+        "print([p.choose(rows).tolist() for _ in range(2)]); assert 'torch' not in sys.modules"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script, moved, tmp_path / "rows.npy"])
+    assert json.loads(printed) == [policy.choose(ROWS).tolist()] * 2
+
+
+def test_fault_17_a_policy_with_nan_cannot_exist():
+    policy = Policy.load(POLICY)
+    with pytest.raises(ValueError, match="not finite"):
+        replace(policy, layers=[(weight * np.nan, bias) for weight, bias in policy.layers])
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"version": 2}, "Upgrade specrl"),
+        ({"kind": "recordings"}, "not a specrl policy"),
+        ({"features": ["moon_phase"]}, "moon_phase"),
+        ({"calibration": {}}, "damaged"),
+        ({"costs": {"target": {"tokens": [1, 2], "seconds": [0, 0]}, "draft": None}}, "cost curve"),
+        ({"actions": {"max_depth": 3, "floors": [0], "worths": [1]}}, "does not fit"),
+    ],
+)
+def test_a_well_formed_but_wrong_policy_is_refused(tmp_path, change, cause):
+    with open_arrays(POLICY, "policy", 1) as (header, arrays):
+        save_arrays(tmp_path / "policy", "policy", 1, header | change, arrays)
+    with pytest.raises(InputError, match=cause):
+        Policy.load(tmp_path / "policy")
+
+
+def test_foreign_files_are_refused_and_never_unpickled(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "sprung",)
+
+    (tmp_path / "pickle").write_bytes(pickle.dumps(Trap()))
+    save_file({"weight": np.zeros(3)}, tmp_path / "model")
+    for name in ("pickle", "model", "missing"):
+        with pytest.raises(InputError, match=name):
+            Policy.load(tmp_path / name)
+    assert not (tmp_path / "sprung").exists()
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(data=st.data(), name=st.sampled_from(["policy", "recordings"]), cut=st.booleans())
+def test_damage_anywhere_gives_a_clear_error(tmp_path_factory, data, name, cut):
+    content = bytearray((SAMPLES / f"{name}.safetensors").read_bytes())
+    at = data.draw(st.integers(0, len(content) - 1))
+    if cut:
+        del content[at:]
+    else:
+        content[at] ^= data.draw(st.sampled_from([1, 16, 64, 128]))
+    path = tmp_path_factory.getbasetemp() / "damaged.safetensors"
+    path.write_bytes(content)
+    with pytest.raises(InputError, match=r"damaged\.safetensors"):
+        (Policy if name == "policy" else RecordingSet).load(path)

@@ -1,0 +1,280 @@
+"""train, generate and eval, as a user runs them."""
+
+import json
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from specrl import LLM, Policy, SamplingParams, evaluate
+from specrl.agents.run_folder import RunFolder
+from specrl.engine.control.actions import Actions
+from specrl.engine.control.rules import RULE_NAMES
+from tests.cli import specrl
+from tests.synthetic import easy_and_hard, machine_and_requests, pinned_policy
+
+SMALL = ("--max-batch-size", 4, "--max-depth", 4, "--max-tokens", 24)
+
+
+@pytest.fixture(scope="module")
+def pair(tiny_target, tiny_draft):
+    return "--target", tiny_target, "--draft", tiny_draft, "--device", "cpu"
+
+
+@pytest.fixture(scope="module")
+def trained(pair, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    result = specrl("train", *pair, *SMALL, "--minutes", 0.12, "--out", folder)
+    assert result.code == 0, result.err
+    return folder, result
+
+
+@pytest.fixture(scope="module")
+def recordings(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("traffic")
+    easy_and_hard(10).save(folder / "recordings-1.safetensors")
+    return folder
+
+
+def simulate_training(recordings, out, *more):
+    flags = ("--max-batch-size", 2, "--max-depth", 3, "--minutes", 0.1, "--decisions", 1000)
+    result = specrl("train", "--simulate", "--recordings", recordings, *flags, "--out", out, *more)
+    assert result.code == 0, result.err
+    return Policy.load(out / "policy.safetensors")
+
+
+def test_training_runs_every_stage_and_writes_its_files(trained):
+    folder, result = trained
+    summary = json.loads((folder / "summary.json").read_text())
+    assert RunFolder(folder).load_checkpoint().finished_stages == [
+        "profile",
+        "record",
+        "tune",
+        "rehearse",
+        "live",
+    ]
+    assert summary["twin_decisions"] > 0 and summary["live_updates"] > 0
+    for check, loads in (("twin_check", {1, 2, 4}), ("live_check", {1, 4})):
+        rows = summary[check]["rows"]
+        assert {row["concurrency"] for row in rows} == loads
+        assert {row["controller"] for row in rows} >= {"policy", "off", "fixed", "table", "best-rule"}
+        assert {row["simulated"] for row in rows} == {check == "twin_check"}
+    assert "In the twin (simulated)" in result.out and "Every controller produced the same text" in result.out
+    assert "Training live" in result.err and "<svg" in (folder / "report.html").read_text()
+
+
+def test_tensorboard_has_what_the_docs_say(trained):
+    tags = EventAccumulator(str(trained[0] / "tensorboard")).Reload().Tags()["scalars"]
+    wanted = [
+        "twin/reward",
+        "live/reward",
+        "live/step_latency_ms",
+        "live/wasted_flops_share",
+        "train/approx_kl",
+    ]
+    wanted += [
+        "twin_tokens_per_second/policy",
+        "twin_tokens_per_second/best-rule",
+        "twin_acceptance_by_position/1",
+    ]
+    assert set(tags) >= {*wanted, "twin_depth_by_batch_size/4", "live_tokens_per_second_at_batch_1/off"}
+
+
+def test_live_only_training_moves_the_weights_with_no_twin(pair, trained, tmp_path):
+    start = trained[0] / "policy.safetensors"
+    result = specrl(
+        "train", *pair, *SMALL, "--live-only", "--from", start, "--minutes", 0.04, "--out", tmp_path
+    )
+    assert result.code == 0, result.err
+    before, after = Policy.load(start), Policy.load(tmp_path / "policy.safetensors")
+    assert after.summary["twin_decisions"] == 0 and not (tmp_path / "recordings.safetensors").exists()
+    first, second = before.layers[0][0].ravel(), after.layers[0][0].ravel()
+    assert (first != second).any() and np.corrcoef(first, second)[0, 1] > 0.5
+
+
+def test_lookup_alone_trains_for_goodput(tiny_target, tmp_path):
+    flags = (
+        "--draft",
+        "ngram",
+        "--objective",
+        "goodput",
+        "--max-batch-size",
+        2,
+        "--max-depth",
+        2,
+        "--minutes",
+        0.03,
+    )
+    result = specrl("train", "--target", tiny_target, *flags, "--out", tmp_path)
+    assert result.code == 0 and "met their targets" in result.out
+    assert Policy.load(tmp_path / "policy.safetensors").objective == "goodput"
+
+
+def test_fault_21_the_seed_decides_the_weights(recordings, tmp_path):
+    first, again, other = (
+        simulate_training(recordings, tmp_path / str(index), "--seed", seed).layers[0][0]
+        for index, seed in enumerate((3, 3, 4))
+    )
+    assert (first == again).all() and (first != other).any()
+
+
+def test_training_for_makespan_on_other_hardware(recordings, tmp_path):
+    policy = simulate_training(recordings, tmp_path, "--objective", "makespan", "--hardware", "h100:27b")
+    assert policy.objective == "makespan" and policy.priors.costs.target.knee_tokens > 100
+
+
+def test_an_interrupted_run_resumes(recordings, tmp_path):
+    flags = [
+        "--simulate",
+        "--recordings",
+        recordings,
+        "--max-batch-size",
+        "1",
+        "--max-depth",
+        "2",
+        "--out",
+        tmp_path,
+    ]
+    command = [
+        sys.executable,
+        "-m",
+        "specrl",
+        "train",
+        *flags,
+        "--minutes",
+        "0.1",
+        "--decisions",
+        "100000000",
+    ]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if "Rehearsing" in line)
+        time.sleep(1)
+        process.send_signal(signal.SIGINT)
+        rest = process.stderr.read()
+    assert process.returncode == 130 and "--resume" in rest and "Traceback" not in rest
+    folder = RunFolder(tmp_path)
+    stopped = folder.load_checkpoint()
+    assert stopped.network and "tune" in stopped.finished_stages and Policy.load(folder.policy)
+
+    assert "--max-depth" in specrl("train", "--resume", "--out", tmp_path, "--max-depth", 3).err
+    result = specrl("train", "--resume", "--out", tmp_path, "--decisions", stopped.twin_decisions + 1)
+    assert result.code == 0 and "Tuning" not in result.err and "Imitating" not in result.err
+    assert folder.load_checkpoint().twin_decisions > stopped.twin_decisions
+
+
+def test_a_policy_generates_plain_decodings_text_with_the_models_it_names(pair, trained, tmp_path):
+    prompts = tmp_path / "prompts.jsonl"
+    records = [{"prompt": "one"}, {"prompt": "x" * 5000}, {"turns": ["three", "more"]}]
+    prompts.write_text("".join(json.dumps(record) + "\n" for record in records))
+    flags = ("--prompts", prompts, "--json", "--max-tokens", 20, "--temperature", 1, "--seed", 7)
+    plain = specrl("generate", *pair, *flags)
+    steered = specrl("generate", "--controller", trained[0] / "policy.safetensors", *flags)
+    assert steered.out == plain.out and plain.code == 2 and "trained with" not in steered.err
+    first, too_long, last = plain.lines()
+    assert set(first) == {"text", "token_ids", "finish_reason"} and len(last["token_ids"]) == 20
+    assert "too long" in too_long["error"]
+
+
+def test_a_policy_warns_on_another_pair(trained):
+    result = specrl(
+        "generate", "--controller", trained[0], "--draft", "ngram", "--prompt", "hi", "--max-tokens", 4
+    )
+    assert result.code == 0 and "draft is ngram, but the policy was trained with" in result.err
+
+
+def test_the_python_snippet_in_the_docs(trained):
+    page = (Path(__file__).parents[2] / "docs" / "python.md").read_text()
+    names = {}
+    exec(re.findall(r"```python\n(.*?)```", page, re.S)[0].replace("runs/first", str(trained[0])), names)
+    settings = {key: names["llm"].engine.describe()[key] for key in ("target", "draft")}
+    tuned_here = LLM("dspark", max_batch_size=2, max_depth=2, **settings)
+    assert tuned_here.generate(names["prompts"], SamplingParams(max_tokens=64)) == names["completions"]
+    assert tuned_here.generate([" ", "fine"], SamplingParams(2))[0].error.startswith("The prompt is empty")
+
+
+def test_eval_scores_every_rule_offline_and_marks_it(recordings, tmp_path):
+    controllers = [flag for name in RULE_NAMES for flag in ("--controller", name)]
+    flags = ("--simulate", "--recordings", recordings, "--concurrency", "4,16", "--max-depth", 2)
+    (report,) = specrl("eval", *controllers, *flags, "--json", "--html", tmp_path / "report.html").lines()
+    rows = {(row["controller"], row["concurrency"]): row for row in report["rows"]}
+    assert set(rows) == {(name, size) for name in RULE_NAMES for size in (4, 16)}
+    assert all(row["simulated"] and row["goodput"] > 0 for row in rows.values())
+    assert rows["off", 4]["tokens_per_second"] == pytest.approx(40) and rows["table", 4]["speedup"] > 1.2
+    assert report["rules"]["table"] == "from batch 4: depth=1; from batch 16: depth=0"
+    assert "(simulated)" in (tmp_path / "report.html").read_text()
+
+
+def test_eval_runs_live_under_held_and_open_loads(trained, tmp_path):
+    policy, trace = str(trained[0] / "policy.safetensors"), tmp_path / "trace.csv"
+    rows = [f"2023-11-16 18:15:4{second}.0000000,{160 * (second + 1)},40" for second in range(6)]
+    trace.write_text("\r\n".join(["TIMESTAMP,ContextTokens,GeneratedTokens", *rows]))
+    common = {"params": SamplingParams(8, temperature=1), "rounds": 1, "max_batch_size": 4}
+    held = evaluate([policy, "fixed:2", "off"], concurrency=[2], num_requests=2, **common)
+    traced = evaluate(
+        [policy, "off"], arrivals=trace, time_scale=0.01, input_scale=1 / 16, output_scale=0.25, **common
+    )
+    bursty = evaluate(
+        ["fixed:1"],
+        arrivals="bursty",
+        rate=[200],
+        num_requests=5,
+        slo_ttft=[1e-9],
+        recordings=trained[0],
+        **common,
+    )
+    assert all(row["differing_texts"] == 0 and not row["simulated"] for row in held["rows"] + traced["rows"])
+    assert [row["requests"] for row in traced["rows"]] == [6, 6] and traced["rows"][0]["ttft_p99"] > 0
+    assert (bursty["rows"][0]["requests"], bursty["rows"][0]["goodput"]) == (5, 0)
+
+
+@pytest.mark.parametrize(("choice", "depth"), [(0, 2), (3, 5)])
+def test_fault_19_evaluation_uses_the_depth_meant(recordings, tmp_path, choice, depth):
+    path = tmp_path / "<b>policy.safetensors"
+    pinned_policy(machine_and_requests()[0], Actions(5, 2, depth_only=True), choice).save(path)
+    report = evaluate(
+        [str(path)], simulate=True, recordings=recordings, concurrency=[1], html=tmp_path / "page.html"
+    )
+    assert report["rows"][0]["mean_depth"] == depth
+    page = (tmp_path / "page.html").read_text()
+    assert "&lt;b&gt;policy" in page and "<b>" not in page
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("train --out {used}", "already in use"),
+        ("train --out {tmp}/new --target {tmp}/nowhere", "no such folder"),
+        ("train --out {tmp}/new --prompts {tmp}/empty.jsonl", "empty"),
+        ("train --out {tmp}/new --minutes 0", "--minutes"),
+        ("train --out {tmp}/new --objective fame", "--objective"),
+        ("train --out {tmp}/new --simulate", "--recordings"),
+        ("train --out {tmp}/new --from {tmp}/empty.jsonl", "damaged"),
+        ("train --out {tmp}/new --resume", "no run to resume"),
+        ("generate", "--prompt"),
+        ("generate --prompt hi --controller fastest", "neither a policy file nor a rule"),
+        ("generate --prompt hi --controller {tmp}/empty.jsonl", "damaged"),
+        ("generate --prompt hi --controller oracle", "only in the twin"),
+        ("generate --prompt hi --top-p 0", "top_p"),
+        ("generate --prompt hi --max-depth 99", "--max-depth"),
+        ("eval", "--controller"),
+        ("eval --controller off --concurrency 1,x", "--concurrency"),
+        ("eval --controller off --concurrency 64", "--max-batch-size"),
+        ("eval --controller off --arrivals poisson", "--rate"),
+        ("eval --controller oracle", "--simulate"),
+        ("eval --controller off --simulate", "--recordings"),
+        ("eval --controller off --simulate --recordings {used} --objective goodput", "latency targets"),
+    ],
+)
+def test_bad_input_exits_with_2_and_names_the_cause(recordings, tmp_path, arguments, cause):
+    (tmp_path / "empty.jsonl").touch()
+    used = shutil.copytree(recordings, tmp_path / "used")
+    result = specrl(*arguments.format(tmp=tmp_path, used=used).split())
+    assert (result.code, result.out) == (2, "") and cause in result.err
+    assert not (tmp_path / "new").exists() and len(list(used.iterdir())) == 1
