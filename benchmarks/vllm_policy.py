@@ -248,9 +248,7 @@ def show(report: dict[str, Any]) -> None:
         print(f"Concurrency {row['concurrency']}, {row['rounds']} rounds, tokens a second:")
         print("  " + ", ".join(f"{name} {rate:.1f}" for name, rate in row["tokens_per_second"].items()))
         for label, x in row["policy_over"].items():
-            print(
-                f"  policy over {label} ({x['is']}): {x['ratio']:.3f} ({x['min']:.2f} to {x['max']:.2f})"
-            )
+            print(f"  policy over {label} ({x['is']}): {x['ratio']:.3f} ({x['min']:.2f} to {x['max']:.2f})")
     print("Geometric mean: " + ", ".join(f"{k} {v:.3f}" for k, v in report["geometric_mean"].items()))
     print(
         f"At {OVERHEAD_REQUESTS} requests a step takes {report['policy_ms']:.3f} ms in the policy, and "

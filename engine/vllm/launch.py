@@ -81,3 +81,15 @@ def start_vllm(arguments: dict[str, Any]) -> tuple[Any, Any]:
                 f"vLLM cannot start: {error}\nCheck the models and each --engine-arg."
             ) from error
     return engine, engine.engine_core.engine_core.scheduler
+
+
+def samples_drafts_soundly() -> bool:
+    """For a started CPU engine. Without Triton, vLLM 0.32 verifies drafts at uninitialised temperatures."""
+    import torch
+
+    try:
+        from vllm.v1.sample.rejection_sampler import expand_batch_to_tokens
+    except ImportError:
+        return True
+    spread = expand_batch_to_tokens(torch.tensor([0.75]), torch.tensor([2], dtype=torch.int32), 2)
+    return bool((spread == 0.75).all())

@@ -23,7 +23,7 @@ from specrl.engine.recordings import Recording
 from specrl.engine.requests import Output, Request, TokenLogprobs
 from specrl.engine.teacher_forcing import MIN_TOKENS
 from specrl.engine.vllm.command import is_lookup
-from specrl.engine.vllm.launch import live_arguments, prepare_environment, start_vllm
+from specrl.engine.vllm.launch import live_arguments, prepare_environment, samples_drafts_soundly, start_vllm
 from specrl.engine.vllm.profiling import Shape, profile_steps
 from specrl.engine.vllm.steering import Steering, Step, Tracked
 
@@ -57,6 +57,7 @@ class VllmEngine(LiveEngine):
         )
         self.max_model_len = settings.model_config.max_model_len
         self._vocab_size = settings.model_config.get_vocab_size()
+        self._can_sample = device.type != "cpu" or samples_drafts_soundly()
         self._steering = Steering(self.priors, self.max_depth, self.max_model_len)
         self._ids = itertools.count()
         self._requests: dict[int, Tracked] = {}
@@ -95,6 +96,11 @@ class VllmEngine(LiveEngine):
         if min(request.prompt_ids) < 0 or max(request.prompt_ids) >= self._vocab_size:
             raise InputError(
                 "The prompt has a token id outside the model's vocabulary. Use the model's tokenizer."
+            )
+        if not (request.params.is_greedy or self._can_sample):
+            raise InputError(
+                "This CPU build of vLLM loses the temperature, top-k and top-p when it verifies drafts. "
+                "Use --temperature 0, a GPU, or --engine builtin."
             )
         self._sampling_params(request)
 

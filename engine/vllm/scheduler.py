@@ -1,13 +1,14 @@
 """vLLM's scheduler, with a policy choosing each request's depth."""
 
+import os
 from functools import partial
 from typing import Any
 
 from specrl.engine.config import NGRAM
 from specrl.engine.errors import InputError
 from specrl.engine.vllm.bases import SyncScheduler, build_scheduler, check_scheduler
-from specrl.engine.vllm.command import is_lookup
-from specrl.engine.vllm.serving import Serving
+from specrl.engine.vllm.command import RECORD_VARIABLE, is_lookup
+from specrl.engine.vllm.serving import Serving, logger
 
 
 class PolicyScheduler(SyncScheduler):  # type: ignore[misc]
@@ -20,6 +21,8 @@ class PolicyScheduler(SyncScheduler):  # type: ignore[misc]
             self.max_model_len,
             asynchronous=bool(vllm_config.scheduler_config.async_scheduling),
         )
+        if os.environ.get(RECORD_VARIABLE) and not getattr(vllm_config, "shutdown_timeout", None):
+            logger.warning("Add --shutdown-timeout 20, or stopping vLLM loses the last minute's recordings.")
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         return self.serving.schedule(self, partial(super().schedule, *args, **kwargs))

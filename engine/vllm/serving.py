@@ -32,6 +32,7 @@ LOG_SECONDS = 10.0
 SAVE_SECONDS = 60.0
 WHOLE_DRAFTS = Rule({1: Setting(DEPTH_LIMIT)})  # what vLLM does without us
 UNKNOWN_DRAFTER_COST = 0.1  # of the target's
+MATCH_FEATURES = frozenset({"lookup_match", "lookup_chance", "mean_lookup_chance"})
 Result = TypeVar("Result")
 
 
@@ -121,9 +122,10 @@ class Serving:
         costs = Costs(
             target, None if about["draft"] == NGRAM else draft or target.scaled(UNKNOWN_DRAFTER_COST)
         )
+        matches = not MATCH_FEATURES.isdisjoint(policy.feature_names)
         return cls(
             policy,
-            Steering(Priors(costs, policy.priors.calibration), max_depth, max_model_len),
+            Steering(Priors(costs, policy.priors.calibration), max_depth, max_model_len, matches=matches),
             about,
             asynchronous=asynchronous,
             record_folder=_writable_folder(environment.get(RECORD_VARIABLE)),

@@ -78,7 +78,9 @@ class Outcome(NamedTuple):
 class Steering:
     """Follows requests from step to step. Without draft costs in `priors`, drafts count as lookup."""
 
-    def __init__(self, priors: Priors, max_depth: int, max_model_len: int) -> None:
+    def __init__(self, priors: Priors, max_depth: int, max_model_len: int, *, matches: bool = True) -> None:
+        """Without `matches`, no lookup index is kept: it is the largest part of our work in a step."""
+        self.matches = matches
         self.priors = priors
         self.max_depth = max_depth
         self.max_model_len = max_model_len
@@ -95,7 +97,9 @@ class Steering:
             arrival=now - (time.time() - request.arrival_time),
             temperature=request.sampling_params.temperature,
         )
-        tracked = Tracked(request, state, indexed=max(0, prompt - LOOKUP_WINDOW))
+        tracked = Tracked(request, state, indexed=prompt)
+        if self.matches:
+            tracked.lookup.extend(request.all_token_ids[max(0, prompt - LOOKUP_WINDOW) : prompt])
         self.tracked[request.request_id] = tracked
         return tracked
 
@@ -104,7 +108,8 @@ class Steering:
         is_lookup = self.priors.costs.draft is None
         for tracked, draft in zip(ready, drafts, strict=True):
             state, lookup = tracked.state, tracked.lookup
-            if tracked.indexed < state.context:
+            # A request without a draft has nothing to decide, and its index can wait.
+            if draft and self.matches and tracked.indexed < state.context:
                 lookup.extend(tracked.request.all_token_ids[tracked.indexed : state.context])
                 tracked.indexed = state.context
             if is_lookup:  # vLLM's word on whether there is a proposal, and ours on the match's length

@@ -223,7 +223,8 @@ def test_serving_a_policy_keeps_the_text(models, method, plain_answers, tmp_path
     )
     policy.save(tmp_path / "policy.safetensors")
     variables = f"SPECRL_LOG_SECONDS=0 SPECRL_RECORD={tmp_path / 'traffic'}"
-    with serving(f"{variables} {serve_command(policy, tmp_path)}", tmp_path / "log") as client:
+    command = f"{variables} {serve_command(policy, tmp_path)} --shutdown-timeout 20"
+    with serving(command, tmp_path / "log") as client:
         assert answers(client) == plain_answers
     log = (tmp_path / "log").read_text()
     steps = [set(json.loads(depths)) for depths in re.findall(r"last step verified (\[.*?\])", log)]
