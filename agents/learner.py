@@ -1,6 +1,6 @@
 """stable-baselines3's PPO over slots, and the way in and out of its network."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,10 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.type_aliases import RolloutBufferSamples
 
 from specrl.engine.control.policy import Weights
-from specrl.engine.costs import Ints
 from specrl.envs.slots import SlotEnv
 
 HIDDEN = (64, 64)
+Loss = Callable[[Sequence[torch.Tensor], torch.Tensor], torch.Tensor]
 Layers = list[tuple[Weights, Weights]]
 
 
@@ -55,22 +55,17 @@ class Learner:
         self.ppo.ent_coef = entropy_bonus
         self.ppo.learn(1, reset_num_timesteps=False, log_interval=10**9)  # the caller dumps the log
 
-    def imitate(self, observations: NDArray[np.float32], choices: Ints, epochs: int = 12) -> None:
-        """Learn to choose as given, leaving other choices likely enough for PPO to try them."""
-        policy = self.ppo.policy
-        inputs, wanted = torch.from_numpy(observations), torch.from_numpy(choices).long()
+    def fit(self, rows: NDArray[np.float32], loss: Loss, updates: int, learning_rate: float) -> None:
+        """Supervised steps on the actor. `loss` gets each part's logits, and which rows they are for."""
+        policy, inputs = self.ppo.policy, torch.from_numpy(rows)
         sizes = self.env.action_space.nvec.tolist()  # type: ignore[attr-defined]
-        optimizer = torch.optim.Adam(policy.parameters(), lr=3e-3)
-        for _ in range(max(epochs, 400 * 256 // len(inputs) if len(inputs) > 256 else 400)):
-            for rows in torch.randperm(len(inputs)).split(256):
-                logits = policy.action_net(policy.mlp_extractor.forward_actor(inputs[rows])).split(sizes, 1)
-                losses = [
-                    torch.nn.functional.cross_entropy(part, wanted[rows, index], label_smoothing=0.4)
-                    for index, part in enumerate(logits)
-                ]
-                optimizer.zero_grad()
-                torch.stack(losses).sum().backward()
-                optimizer.step()
+        parameters = [parameter for module in self._actor() for parameter in module.parameters()]
+        optimizer = torch.optim.AdamW(parameters, lr=learning_rate, weight_decay=0.05, fused=True)
+        for batch in torch.randint(len(inputs), (updates, 512)):
+            logits = policy.action_net(policy.mlp_extractor.forward_actor(inputs[batch]))
+            optimizer.zero_grad()
+            loss(logits.split(sizes, 1), batch).backward()
+            optimizer.step()
 
     def _actor(self) -> list[Any]:
         policy = self.ppo.policy

@@ -1,13 +1,18 @@
-"""Learning in the twin: imitate the best rule, then let PPO improve on it."""
+"""Learning in the twin: imitate the best rule, study what-ifs, then run PPO."""
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from stable_baselines3.common.logger import Logger
+from torch import Tensor
 
 from specrl.agents.learner import Learner
 from specrl.agents.measure import draft_table_of
+from specrl.agents.what_ifs import WhatIfs, collect, expected_gain
 from specrl.engine.control.actions import Actions
 from specrl.engine.control.features import FEATURE_SETS, FEATURES
 from specrl.engine.control.plan import Controller
@@ -18,7 +23,10 @@ from specrl.envs.twin import Machine
 from specrl.envs.workloads import Targets
 from specrl.envs.worlds import twin_worlds
 
+KL = float(__import__("os").environ.get("KL", 0))
+STUDY_SHARE = 0.6
 ROLLOUT_STEPS = 64
+REMEMBERED_ROUNDS = 12  # older what-ifs assume neighbours that chose otherwise
 
 
 class Rehearsal:
@@ -33,29 +41,77 @@ class Rehearsal:
         seed: int,
         targets: Targets | None = None,
         logger: Logger | None = None,
+        round_samples: int = 4000,
     ) -> None:
         self._blank = blank
         self._worlds = twin_worlds(
             machine, requests, blank.actions, rule, seed, blank.objective, targets, draft_table_of(blank)
         )
+        self._columns = [FEATURES.index(name) for name in blank.feature_names]
+        self._rng = np.random.default_rng(seed)
+        self._round_samples = round_samples
+        self._studied: deque[WhatIfs] = deque(maxlen=REMEMBERED_ROUNDS)
+        self.what_ifs = 0  # decisions studied
         self.env = SlotEnv(self._worlds, blank.actions, blank.feature_names)
         self.learner = Learner(self.env, ROLLOUT_STEPS, seed, logger)
 
     def imitate(self, decisions: int) -> None:
-        observations, choices, count = [], [], 0
+        """Learn to choose as the rule does, leaving other choices likely enough to be found."""
+        rows, choices, count = [], [], 0
         while count < decisions:
             for world in self._worlds:
-                observations.append(world.observe())
+                rows.append(world.observe())
                 choices.append(world.reference_choices())
                 world.engine.step(self._blank.actions.to_plan(choices[-1]))
                 count += len(choices[-1])
-        columns = [FEATURES.index(name) for name in self._blank.feature_names]
-        self.learner.imitate(np.concatenate(observations)[:, columns], np.concatenate(choices))
+        wanted = torch.from_numpy(np.concatenate(choices)).long()
 
-    def improve(self, progress: float) -> None:
+        def loss(logits: Sequence[Tensor], batch: Tensor) -> Tensor:
+            parts = (
+                F.cross_entropy(part, wanted[batch, i], label_smoothing=0.5) for i, part in enumerate(logits)
+            )
+            return torch.stack(list(parts)).sum()
+
+        self.learner.fit(np.concatenate(rows)[:, self._columns], loss, min(count // 8, 600), 4e-3)
+
+    def study(self, progress: float) -> None:
+        """One round of what-ifs, `progress` of the way from 0 to 1."""
+        self._studied.append(collect(self._worlds, self.policy(), self._round_samples, self._rng))
+        self.what_ifs += len(self._studied[-1].rows)
+        rows, gains = (np.concatenate(parts) for parts in zip(*self._studied, strict=True))
+        if not hasattr(self, "_anchor"):
+            self._anchor = self.policy()
+        anchor = torch.from_numpy(self._anchor.logits(rows))
+        table, left = torch.from_numpy(gains), 1 - min(progress, 1)
+
+        def loss(logits: Sequence[Tensor], batch: Tensor) -> Tensor:
+            logs = [part.log_softmax(1) for part in logits]
+            entropy = -torch.cat([log.exp() * log for log in logs], 1).sum(1)
+            entropy = entropy + KL * (torch.cat(logs, 1).exp() * anchor[batch]).sum(1)
+            return -(
+                expected_gain([log.exp() for log in logs], table[batch]) + (0.004 + 0.016 * left) * entropy
+            ).mean()
+
+        self.learner.fit(rows[:, self._columns], loss, self._round_samples // 40, 3e-4 + 2e-3 * left)
+
+    @property
+    def decisions(self) -> int:
+        return self.what_ifs + self.env.decisions
+
+    def advance(self, progress: float) -> None:
+        """The next round of the whole schedule: what-ifs, then PPO."""
+        if progress < STUDY_SHARE:
+            self.study(progress / STUDY_SHARE)
+            return
+        if not self.env.decisions:
+            for world in self._worlds:  # credit against the policy as it stands leaves PPO the least noise
+                world.reference = self.policy()
+        self.improve((progress - STUDY_SHARE) / (1 - STUDY_SHARE))
+
+    def improve(self, progress: float, learning_rate: float = 2e-4) -> None:
         """One PPO update, `progress` of the way from 0 to 1. Steps and exploration both fade."""
         left = 1 - min(progress, 1)
-        self.learner.update(learning_rate=1e-4 + 1.4e-3 * left, entropy_bonus=0.002 + 0.02 * left)
+        self.learner.update(learning_rate * (0.1 + 0.9 * left), entropy_bonus=0.002 + 0.01 * left)
 
     def policy(self) -> Policy:
         return replace(self._blank, layers=self.learner.layers())

@@ -25,6 +25,7 @@ class Checkpoint:
     recorded: list[int] = field(default_factory=list)  # which prompts
     scores: dict[str, float] = field(default_factory=dict)  # the tuner's
     rules: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    rehearsed: float = 0.0  # from 0 to 1
     twin_decisions: int = 0
     live_decisions: int = 0
     live_updates: int = 0

@@ -1,5 +1,6 @@
 """`specrl train`: profile, record, rehearse in the twin, train live, then check and export."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +16,7 @@ from specrl.agents.final_check import check_in_twin, check_live, through_a_burst
 from specrl.agents.learner import Learner
 from specrl.agents.loads import batch_sizes, geometric_mean, is_held_out, loads_for
 from specrl.agents.measure import Details, draft_table_of
-from specrl.agents.rehearsal import Rehearsal, blank_policy
+from specrl.agents.rehearsal import STUDY_SHARE, Rehearsal, blank_policy
 from specrl.agents.run_folder import Checkpoint, RunFolder
 from specrl.agents.tuning import Tuner
 from specrl.engine.control.monitor import StepRecord
@@ -32,7 +33,7 @@ from specrl.envs.workloads import Targets, Traffic
 from specrl.envs.worlds import World
 
 SAVE_EVERY = 15.0  # seconds
-CANDIDATES = 6  # checkpoints scored during rehearsal
+CHECKPOINTS = (0.3, STUDY_SHARE, 0.8)  # where in the rehearsal the policy is scored, beside its two ends
 TIE = 0.998  # a later checkpoint wins from this share of the best score: it has seen more
 
 
@@ -268,9 +269,9 @@ class Training:
     def _rehearse(self) -> None:
         recipe, state = self.recipe, self.state
         rule = self.rules.get("best-rule") or self.rules["table"]
-        seed = recipe.seed + state.twin_decisions
+        seed, samples = recipe.seed + state.twin_decisions, min(4 * self._effort, 4000)
         rehearsal = Rehearsal(
-            self.machine, self.replays, self._blank(), rule, seed, self.targets, self.board.logger
+            self.machine, self.replays, self._blank(), rule, seed, self.targets, self.board.logger, samples
         )
         if state.network:
             rehearsal.learner.load_state(state.network)
@@ -278,28 +279,32 @@ class Training:
             rehearsal.learner.load_layers(recipe.start.layers)
         else:
             self._status("Imitating the best rule")
-            rehearsal.imitate(min(10 * self._effort, 30_000))
+            rehearsal.imitate(2 * samples)
         self._learner = rehearsal.learner
         if not state.candidates:
-            self._consider(rehearsal.policy(), "warm start")
+            self._consider(rehearsal.policy(), "imitation")
 
         begin, end = time.monotonic(), self._at(0.74 if self.engine else 0.85)
-        before, progress, scored, updates = state.twin_decisions, 0.0, 0, 0
-        while progress < 1:
+        decided_before, rehearsed_before, scored = state.twin_decisions, state.rehearsed, state.rehearsed
+        for round_index in itertools.count():
             self._status(f"Rehearsing in the twin: {state.twin_decisions:,} decisions")
-            watched = updates % 5 == 0  # watching slows the twin
+            # Watching slows the twin, so only some rollouts are logged.
+            watched = not rehearsal.env.decisions or round_index % 4 == 0
             rehearsal.env.on_step = self.board.notice if watched else lambda record, reward: None
-            rehearsal.improve(progress)
-            updates += 1
-            state.twin_decisions = before + rehearsal.env.decisions
+            rehearsal.advance(state.rehearsed)
+            state.twin_decisions = decided_before + rehearsal.decisions
             self.board.write_steps("twin", self._decisions)
             if recipe.decisions:
-                progress = state.twin_decisions / recipe.decisions
+                state.rehearsed = min(1, state.twin_decisions / recipe.decisions)
             else:
-                progress = (time.monotonic() - begin) / max(end - begin, 1e-9)
-            if int(progress * CANDIDATES) > scored:
-                scored = int(progress * CANDIDATES)
-                self._consider(rehearsal.policy(), f"twin, {state.twin_decisions:,} decisions")
+                share = (time.monotonic() - begin) / max(end - begin, 1e-9)
+                state.rehearsed = min(1, rehearsed_before + (1 - rehearsed_before) * share)
+            done = state.rehearsed == 1 and rehearsal.env.decisions > 0
+            if done or any(scored < point <= state.rehearsed for point in CHECKPOINTS):
+                scored, method = state.rehearsed, "PPO" if rehearsal.env.decisions else "what-ifs"
+                self._consider(rehearsal.policy(), f"{method}, {state.twin_decisions:,} decisions")
+            if done:
+                return
             self.save(now=False)
 
     # Stage 4: the real engine.

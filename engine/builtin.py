@@ -20,12 +20,12 @@ from specrl.engine.interface import PREFILL_CHUNK, LiveEngine
 from specrl.engine.models.runner import Runner, Segment, to_device
 from specrl.engine.pages import PagePool, PageTable
 from specrl.engine.profiling import guess_pass, profile_pass
-from specrl.engine.teacher_forcing import record_requests
 from specrl.engine.recordings import Recording
 from specrl.engine.requests import Output, Request
 from specrl.engine.sampling import sample, token_logprobs
 from specrl.engine.scheduler import Scheduler
 from specrl.engine.sequence import LiveSequence
+from specrl.engine.teacher_forcing import record_requests
 from specrl.engine.tokenizer import Tokenizer
 from specrl.kernels.layout import PAGE_SIZE
 

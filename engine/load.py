@@ -21,6 +21,7 @@ from specrl.kernels.reference import Backend
 from specrl.kernels.select import select_backend
 
 CACHE_SHARE = {"cpu": 0.6, "cuda": 0.85}  # of the memory left after the weights
+GRAPH_BYTES = 2 * 10**9  # the graphs' buffers and pool, which come after the cache
 QUANTIZE_FROM = 20_000_000  # parameters; a smaller drafter is read from the CPU's cache anyway
 
 
@@ -122,7 +123,8 @@ def _load_model(
 def _cache_pages(config: EngineConfig, models: list[Model], device: torch.device) -> int:
     """Both models get the same number."""
     page_bytes = sum(model.page_bytes for model in models)
-    affordable = int(CACHE_SHARE[device.type] * free_bytes(device)) // page_bytes
+    reserve = GRAPH_BYTES if device.type == "cuda" else 0
+    affordable = int(CACHE_SHARE[device.type] * (free_bytes(device) - reserve)) // page_bytes
     useful = config.max_batch_size * pages_for(models[0].shape.max_length)
     pages = (
         config.kv_cache_tokens // PAGE_SIZE if config.kv_cache_tokens else min(useful, max(affordable, 16))

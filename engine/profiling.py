@@ -1,6 +1,7 @@
 """Measures what a forward pass costs, at the sizes that really run."""
 
 import time
+from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
@@ -72,7 +73,9 @@ def profile_pass(
         tokens = next(n for n in range(min(size, 32, max_length), 0, -1) if size % n == 0)
         return _Shape(size // tokens, tokens)
 
-    sizes = [size for size in SIZES if size < 2 * max(max_tokens, 8)]
+    stairs = runner.padded_sizes
+    sizes = [*stairs, *(size for size in SIZES if size > max(stairs, default=0))]
+    sizes = [size for size in sizes if size < 2 * max(max_tokens, 8)]
     narrow, far, far_wide = _Shape(batch, 1), _Shape(batch, 1, context), _Shape(batch, wide, context)
     near_wide, prefill = _Shape(batch, wide), of_size(64)._replace(logits=False)
     essential = [
@@ -90,6 +93,11 @@ def profile_pass(
             for shape in dict.fromkeys([*essential, *map(of_size, sizes)]):
                 if time.perf_counter() < deadline or (round_index == 0 and shape in essential):
                     times.setdefault(shape, []).append(_time(runner, table.pages, shape))
+                    # Larger passes lie on the same line, and would eat the time for repeats.
+                    if shape not in essential and min(times[shape]) > seconds / 40 + 4 * min(
+                        times[of_size(1)]
+                    ):
+                        break
     finally:
         table.keep(0)
 
@@ -98,9 +106,11 @@ def profile_pass(
     # More tokens never take less time; where they seem to, the smaller size met a slow spell.
     curve = np.minimum.accumulate([typical[of_size(size)] for size in reversed(sizes)])[::-1]
     reading = max(0.0, typical[far] - typical[narrow])
+    knots = dict(zip(sizes, curve.tolist(), strict=True))
+    knots |= {below + 1: knots[size] for below, size in pairwise(sizes) if size in stairs}
     return PassCost(
-        tokens=tuple(sizes),
-        seconds=tuple(curve),
+        tokens=tuple(sorted(knots)),
+        seconds=tuple(knots[size] for size in sorted(knots)),
         per_sequence=max(0.0, typical[narrow] - float(np.interp(batch, sizes, curve))) / batch,
         per_context=reading / (batch * context),
         per_pair=max(0.0, typical[far_wide] - typical[near_wide] - reading)

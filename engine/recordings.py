@@ -1,6 +1,8 @@
 """Where the drafters hit a text. It holds for every controller, and contains no text."""
 
 import math
+import time
+import uuid
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -70,6 +72,11 @@ class RecordingSet:
         arrays = {name: np.concatenate([getattr(r, name) for r in self.recordings]) for name in _ARRAYS}
         header = {"requests": facts, "costs": asdict(self.costs), "about": self.about}
         save_arrays(path, "recordings", FORMAT_VERSION, header, arrays)
+
+    def add_to(self, folder: Path) -> None:
+        """As a new file, named so that files sort by time and several writers never collide."""
+        stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
+        self.save(folder / f"recordings-{stamp}-{uuid.uuid4().hex[:8]}.safetensors")
 
     @classmethod
     def load(cls, path: Path) -> "RecordingSet":

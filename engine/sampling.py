@@ -5,6 +5,7 @@ token that plain decoding would have produced.
 """
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -50,9 +51,12 @@ def sample(backend: Backend, logits: Tensor, groups: Sequence[Rows]) -> tuple[Te
         keys += [NO_NOISE if params.is_greedy else noise_key(seed, choice, p) for p in positions]
         temperatures += [1.0 if params.is_greedy else params.temperature] * group.size
     scores /= to_device(np.array(temperatures, np.float32), scores.device)[:, None]
-    for group, block in zip(groups, scores.split([g.size for g in groups]), strict=True):
-        if not group.sampling.params.is_greedy:
-            _filter(block, group.sampling.params)
+    start = 0
+    # Neighbours with the same filters go together: on a GPU, each call is a sort of the vocabulary.
+    for filters, alike in groupby(groups, key=lambda group: _filters(group.sampling.params)):
+        end = start + sum(group.size for group in alike)
+        _filter(scores[start:end], *filters)
+        start = end
     return backend.sample(scores, to_device(keys, scores.device))
 
 
@@ -74,19 +78,23 @@ def _penalise(block: Tensor, group: Rows) -> None:
         row[to_device(ids, row.device)] -= to_device(penalty, row.device)
 
 
-def _filter(block: Tensor, params: SamplingParams) -> None:
+def _filters(params: SamplingParams) -> tuple[int, float]:
+    return (0, 1.0) if params.is_greedy else (params.top_k, params.top_p)
+
+
+def _filter(block: Tensor, top_k: int, top_p: float) -> None:
     vocab = block.shape[1]
-    if 0 < params.top_k < vocab:
-        block.masked_fill_(block < block.topk(params.top_k).values[:, -1:], -torch.inf)
-    if params.top_p == 1:
+    if 0 < top_k < vocab:
+        block.masked_fill_(block < block.topk(top_k).values[:, -1:], -torch.inf)
+    if top_p == 1:
         return
     chances = block.softmax(-1)
     if block.is_cpu:
         for row, row_chances in zip(block.numpy(), chances.numpy(), strict=True):
-            np.putmask(row, row_chances < _least_in_nucleus(row_chances, params.top_p), -np.inf)
+            np.putmask(row, row_chances < _least_in_nucleus(row_chances, top_p), -np.inf)
         return
     ranked = chances.sort(descending=True).values
-    last = (ranked.cumsum(-1) < params.top_p).sum(-1, keepdim=True).clamp(max=vocab - 1)
+    last = (ranked.cumsum(-1) < top_p).sum(-1, keepdim=True).clamp(max=vocab - 1)
     block.masked_fill_(chances < ranked.gather(1, last), -torch.inf)
 
 

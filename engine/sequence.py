@@ -50,17 +50,15 @@ class LiveSequence:
 
     def append(self, candidates: list[int]) -> tuple[list[int], str, FinishReason | None]:
         """Take tokens up to the end of the text, checking each as plain decoding would."""
-        text, reason = "", None
+        text = ""
         for count, token in enumerate(candidates, 1):
             self.tokens.append(token)
-            if token not in self._eos_ids:
+            is_eos = token in self._eos_ids
+            if not is_eos:
                 text += self._text.push(token)
-            if token in self._eos_ids or self._text.stopped:
-                reason = "stop"
-            elif count == self.state.tokens_left:
-                reason = "length"
-            if reason:
-                return candidates[:count], text + self._text.flush(), "stop" if reason == "stop" else "length"
+            if is_eos or self._text.stopped or count == self.state.tokens_left:
+                text += self._text.flush()
+                return candidates[:count], text, "stop" if is_eos or self._text.stopped else "length"
         return candidates, text, None
 
     def release(self) -> None:

@@ -12,12 +12,12 @@ import numpy as np
 from specrl.engine.control.features import PAYBACK_TOKENS, slack
 from specrl.engine.control.monitor import StepRecord
 from specrl.engine.control.observation import Observation
-from specrl.engine.control.plan import Plan
-from specrl.engine.costs import Floats
+from specrl.engine.costs import Floats, Ints
 from specrl.engine.errors import InputError
-from specrl.envs.twin import Outcome, Twin
+from specrl.envs.twin import Outcome
 
 OBJECTIVES = ("throughput", "goodput", "makespan")
+_LAG_IN_USE = 16  # tokens
 _DOUBT = 0.35  # how unsure a sequence's future pace is, in log units
 _BACKGROUND_WORTH = 0.1  # a request that is safe or lost still frees a slot by finishing
 
@@ -49,41 +49,49 @@ def prices(observation: Observation, objective: str) -> Prices:
     return Prices(np.ones(size), rate)
 
 
+def credit_prices(observation: Observation, objective: str) -> Prices:
+    """`prices`, knowing that a sequence which advances slowly holds its slot for more steps a token.
+
+    Paid the same for every token, a policy would hurry the easy texts and end up with a batch of hard ones.
+    """
+    at = prices(observation, objective)
+    if objective != "throughput" or len(observation) == 1:
+        return at
+    usual = observation.pace.tokens_per_sequence
+    paces = np.array([(s.generated + 4 * usual) / (s.steps + 4) for s in observation.sequences])
+    return Prices((usual / paces) ** float(__import__("os").environ.get("EXP", 0.6)), at.rate)
+
+
 def step_reward(record: StepRecord, at: Prices) -> float:
     """For throughput, `delivered tokens - rate * step seconds`."""
     return float(at.worths @ record.delivered - at.rate * record.seconds)
 
 
-def _amortised(catch_up_seconds: Floats, observation: Observation) -> Floats:
-    """This step's share of catching up, which serves all the tokens still to come.
+def _reading_charge(catch_up_seconds: Floats, undrafted: Ints, observation: Observation) -> Floats:
+    """What this step should pay for the draft model's reading of tokens that it did not write.
 
-    Charged in full, resuming the drafter always looks like a loss and a policy stops drafting for
-    good. Left out, it drafts too readily under load.
+    A long catch-up serves all the tokens still to come, so a step pays its share. Charged in full,
+    resuming the drafter always looks like a loss and a policy stops drafting for good; left out, it
+    drafts too readily under load. A drafter that is in use will soon read whatever it is skipping,
+    so there the step that creates the lag pays for it.
     """
     horizon = np.minimum(observation.tokens_left, PAYBACK_TOKENS)
-    share: Floats = np.minimum(1, max(2.0, observation.pace.tokens_per_sequence) / horizon)
-    return catch_up_seconds * share
+    share = np.minimum(1, max(2.0, observation.pace.tokens_per_sequence) / horizon)
+    draft = observation.priors.costs.draft
+    owed = np.maximum(undrafted, 0) * (
+        draft.per_prefill_token * observation.pace.draft_ratio if draft else 0.0
+    )
+    return np.where(observation.draft_lag <= _LAG_IN_USE, owed, catch_up_seconds * share)
 
 
 def outcome_values(outcome: Outcome, observation: Observation, at: Prices) -> Floats:
     """The reward of each what-if."""
-    catch_up = _amortised(outcome.catch_up_seconds, observation).sum(-1)
+    undrafted = outcome.delivered - outcome.drafted * ~outcome.use_lookup
+    reading = _reading_charge(outcome.catch_up_seconds, undrafted, observation).sum(-1)
     values: Floats = outcome.delivered @ at.worths - at.rate * (
-        outcome.drafting_seconds + outcome.verify_seconds + catch_up
+        outcome.drafting_seconds + outcome.verify_seconds + reading
     )
     return values
-
-
-def step_with_exact_credit(twin: Twin, plans: Plan, at: Prices) -> tuple[StepRecord, Floats]:
-    """Run the first of N + 1 stacked plans. Plan i + 1 has a reference choice for sequence i.
-
-    A sequence's credit is what the whole batch gained by its choice over that reference. The same
-    hits resolve both, so luck cancels.
-    """
-    outcomes = twin.what_if(plans)
-    values = outcome_values(outcomes, twin.observation, at)
-    record = twin.commit(plans.depths[0], Outcome(*(part[0] for part in outcomes)))
-    return record, values[0] - values[1:]
 
 
 def measured_credit(record: StepRecord, at: Prices) -> Floats:
@@ -98,6 +106,6 @@ def measured_credit(record: StepRecord, at: Prices) -> Floats:
     seconds = (1 - verifying[1:] / verifying[0]) * (record.verify_seconds + record.other_seconds)
     if drafting[0] > 0:
         seconds += (1 - drafting[1:] / drafting[0]) * (record.draft_seconds - record.catch_up_seconds.sum())
-    seconds += _amortised(record.catch_up_seconds, observation)
+    seconds += _reading_charge(record.catch_up_seconds, record.delivered - record.model_drafted, observation)
     credit: Floats = at.worths * (record.delivered - 1) - at.rate * seconds
     return credit

@@ -12,11 +12,12 @@ from specrl.engine.control.features import features
 from specrl.engine.control.monitor import StepRecord
 from specrl.engine.control.observation import Priors
 from specrl.engine.control.plan import Controller
+from specrl.engine.control.policy import Policy
 from specrl.engine.costs import Costs, Floats, Ints
 from specrl.engine.interface import Engine
 from specrl.engine.requests import Request
-from specrl.envs.rewards import measured_credit, prices, step_with_exact_credit
-from specrl.envs.twin import Machine, Twin, Weather
+from specrl.envs.rewards import credit_prices, measured_credit, outcome_values
+from specrl.envs.twin import Machine, Outcome, Twin, Weather
 from specrl.envs.workloads import Targets, Traffic
 
 
@@ -36,7 +37,7 @@ class World:
         while not (seen := self.engine.observe()):
             pass  # a long prompt is still being read
         self.seen = seen
-        self.prices = prices(seen, self._objective)
+        self.prices = credit_prices(seen, self._objective)
         return features(seen)
 
     def step(self, choices: Ints) -> tuple[StepRecord, Floats]:
@@ -55,7 +56,7 @@ class TwinWorld(World):
         self, twin: Twin, traffic: Traffic, actions: Actions, objective: str, reference: Controller
     ) -> None:
         super().__init__(twin, traffic, actions, objective)
-        self._reference = reference
+        self.reference = reference
         self._profile = twin.priors
 
     def _change_weather(self) -> None:
@@ -73,16 +74,28 @@ class TwinWorld(World):
             self._change_weather()
         rows = super().observe()
         # Recordings are replayed many times, and exact feature values would identify a position.
-        return rows + self.FEATURE_NOISE * self.engine.rng.standard_normal(rows.shape, np.float32)
+        self._rows = rows + self.FEATURE_NOISE * self.engine.rng.standard_normal(rows.shape, np.float32)
+        return self._rows
 
     def reference_choices(self) -> Ints:
-        return self._actions.nearest(self._reference.decide(self.seen))
+        if isinstance(self.reference, Policy):
+            return self.reference.choose(self._rows)
+        return self._actions.nearest(self.reference.decide(self.seen))
+
+    def step_first_of(self, stacked: Ints) -> tuple[StepRecord, Floats]:
+        """Resolve [what-ifs, N, parts] against the same hits, run the first, and return each one's reward."""
+        plans = self._actions.to_plan(stacked)
+        outcomes = self.engine.what_if(plans)
+        values = outcome_values(outcomes, self.seen, self.prices)
+        return self.engine.commit(plans.depths[0], Outcome(*(part[0] for part in outcomes))), values
 
     def step(self, choices: Ints) -> tuple[StepRecord, Floats]:
+        """A sequence's credit is what the whole batch gained by its choice over the reference's."""
         size = len(choices)
         stacked = np.tile(choices, (size + 1, 1, 1))
         stacked[np.arange(1, size + 1), np.arange(size)] = self.reference_choices()
-        return step_with_exact_credit(self.engine, self._actions.to_plan(stacked), self.prices)
+        record, values = self.step_first_of(stacked)
+        return record, values[0] - values[1:]
 
 
 def twin_worlds(

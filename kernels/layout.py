@@ -13,7 +13,8 @@ class RaggedBatch:
     """Where each of T packed tokens belongs among S sequences. All tensors are int32, on the device.
 
     Sequence s owns tokens `query_starts[s]:query_starts[s + 1]`, which are the last of its
-    `context_lengths[s]` tokens. A sequence may own none.
+    `context_lengths[s]` tokens. A sequence may own none. Tokens past the last start are padding,
+    and attend to nothing. Only the CPU back end needs `page_table` to be contiguous.
     """
 
     positions: Tensor  # [T]

@@ -7,14 +7,12 @@ import torch
 
 from specrl.kernels.reference import Backend
 
-BACKEND_NAMES = ("reference", "cpu", "triton")
-
 
 def select_backend(device: torch.device, dtype: torch.dtype) -> Backend:
     """The fastest back end here, or the one that SPECRL_BACKEND names."""
     name = os.environ.get("SPECRL_BACKEND")
     if not name and device.type == "cuda" and importlib.util.find_spec("triton"):
-        name = "triton"
+        name = "triton" if torch.cuda.get_device_capability(device) >= (8, 0) else "reference"
     if not name and device.type == "cpu":
         name = "cpu"
     if name == "triton":

@@ -77,7 +77,7 @@ class Guard:
         if self.reason:
             return
         profiled = record.observation.profiled_plain_seconds
-        if not record.drafted.any():
+        if self._steps % PROBE_EVERY == 0:
             self._plain_ratios.append(record.seconds / profiled)
         # What plain decoding would need for these tokens, by the profile; and what they took.
         self._window.append((profiled * float(record.delivered.mean()), record.seconds))

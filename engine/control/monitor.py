@@ -88,6 +88,7 @@ def settle(record: StepRecord, now: float, *, acceptance: bool = True) -> None:
             elif state.slo_tpot < math.inf:
                 state.deadline = now + state.slo_tpot * (state.tokens_left - 1)
         state.generated += delivered
+        state.steps += 1
         state.context += delivered
         state.tokens_left -= delivered
     _update_pace(observation.pace, record)

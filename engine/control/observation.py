@@ -60,6 +60,7 @@ class SequenceState:
     draft_confidence: float = 0.5
 
     generated: int = 0
+    steps: int = 0
     first_token_at: float = math.inf
     deadline: float = math.inf  # for the last token; -inf once a target is missed for good
     model: Acceptance = field(default_factory=Acceptance)

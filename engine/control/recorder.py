@@ -2,7 +2,6 @@
 
 import math
 import time
-import uuid
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -39,6 +38,7 @@ class Explorer:
             plan,
             depths=np.where(chosen, observation.max_depth, plan.depths),
             use_lookup=plan.use_lookup & ~chosen,
+            min_confidence=0.0,
             floors=np.where(chosen, 0.0, plan.floors),
             worths=None if plan.worths is None else np.where(chosen, 1e3, plan.worths),
         )
@@ -82,7 +82,7 @@ class Recorder:
             if accepted < tried:
                 trace.after_miss[first + accepted] = confidence[tried : tried + AFTER_MISS]
         for done in record.finished:
-            self._finish(done, observation.now)
+            self._finish(done, observation.now + record.seconds)
 
     def forget(self, request_id: int | str) -> None:
         """For a request that was aborted."""
@@ -104,16 +104,18 @@ class Recorder:
         )
         self.finished[state.id] = recording
 
-    def save(self, folder: Path) -> None:
-        """Move the finished requests into a new file, with the profile scaled to the latencies seen."""
+    def take(self) -> RecordingSet | None:
+        """Hand over the finished requests, with the profile scaled to the latencies seen meanwhile."""
         if not self.finished or self._costs is None:
-            return
+            return None
         target, draft = np.exp(self._log_ratios / self._steps).tolist()
         costs = Costs(
             self._costs.target.scaled(target), self._costs.draft and self._costs.draft.scaled(draft)
         )
-        name = (
-            f"recordings-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:8]}.safetensors"
-        )
-        RecordingSet(list(self.finished.values()), costs, self.about).save(folder / name)
+        taken = RecordingSet(list(self.finished.values()), costs, self.about)
         self.finished, self._steps, self._log_ratios = {}, 0, np.zeros(2)
+        return taken
+
+    def save(self, folder: Path) -> None:
+        if taken := self.take():
+            taken.add_to(folder)

@@ -64,6 +64,8 @@ class _Bucket:
 class GraphRunner(Runner):
     """Pads each pass to a bucket and replays its graph. On the CPU the padded pass runs eagerly."""
 
+    padded_sizes = BUCKETS
+
     def __init__(self, model: Model, num_pages: int) -> None:
         super().__init__(model, num_pages)
         max_pages = min(-(-model.shape.max_length // PAGE_SIZE), num_pages + 1)

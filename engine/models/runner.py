@@ -65,6 +65,8 @@ def to_device(values: NDArray[Any] | Sequence[int], device: torch.device) -> Ten
 class Runner:
     """A model with its cache: `num_pages` pages for sequences, then a scratch page for padding."""
 
+    padded_sizes: tuple[int, ...] = ()  # a pass costs as much as the first of these that holds it
+
     def __init__(self, model: Model, num_pages: int) -> None:
         self.model = model
         self.num_pages = num_pages

@@ -1,6 +1,5 @@
 """Keeps recordings of the traffic in a folder. Nothing that goes wrong here stops the serving."""
 
-import copy
 import logging
 import tempfile
 import threading
@@ -11,6 +10,7 @@ from typing import Any
 from specrl.engine.control.monitor import StepRecord
 from specrl.engine.control.recorder import Recorder
 from specrl.engine.errors import InputError
+from specrl.engine.recordings import RecordingSet
 from specrl.server.metrics import Metrics
 
 logger = logging.getLogger(__name__)
@@ -67,20 +67,18 @@ class Archive:
 
     def _start_saving(self) -> None:
         self._saved_at = time.monotonic()
-        if not self._recorder.finished:
+        if (batch := self._recorder.take()) is None:
             return
-        batch = copy.copy(self._recorder)
-        self._recorder.finished = {}
         if self._writer and self._writer.is_alive():
-            self._lose(len(batch.finished), "The last file is still being written.")
+            self._lose(len(batch.recordings), "The last file is still being written.")
             return
         self._writer = threading.Thread(target=self._save, args=[batch], name="recordings", daemon=True)
         self._writer.start()
 
-    def _save(self, batch: Recorder) -> None:
-        count = len(batch.finished)
+    def _save(self, batch: RecordingSet) -> None:
+        count = len(batch.recordings)
         try:
-            batch.save(self._folder)
+            batch.add_to(self._folder)
         except Exception as error:
             self._lose(count, str(error))
         else:

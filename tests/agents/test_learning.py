@@ -34,7 +34,7 @@ def learned():
     )
     rehearsal = Rehearsal(machine, requests, blank, Rule({1: Setting(2), 5: Setting(0)}), seed=0)
     for update in range(40):
-        rehearsal.improve(update / 40)
+        rehearsal.improve(update / 40, learning_rate=3e-3)
     return machine, rehearsal
 
 
