@@ -14,9 +14,8 @@ class Board:
     """The x axis is decisions: one for each sequence in each step."""
 
     def __init__(self, folder: Path) -> None:
-        self.logger = Logger(
-            str(folder), [TensorBoardOutputFormat(str(folder))]
-        )  # PPO writes its curves here
+        # PPO writes its own curves to this logger too.
+        self.logger = Logger(str(folder), [TensorBoardOutputFormat(str(folder))])
         self._forget()
 
     def _forget(self) -> None:

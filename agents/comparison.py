@@ -200,8 +200,9 @@ class Evaluation:
         low, high = closest["interval"]
         outcome = "beats" if low > 1 else "loses to" if high < 1 else "cannot be told from"
         return (
-            f"{prefix}{self.subject} {outcome} its strongest rival, {closest['against']}: {closest['ratio']:.3f} times "
-            f"its throughput (95% interval {low:.3f} to {high:.3f}; geometric mean over loads)."
+            f"{prefix}{self.subject} {outcome} its strongest rival, {closest['against']}: "
+            f"{closest['ratio']:.3f} times its throughput (95% interval {low:.3f} to {high:.3f}; "
+            "geometric mean over loads)."
         )
 
     def _verdict_on_objective(self, rivals: list[str]) -> str:
@@ -214,7 +215,10 @@ class Evaluation:
         ratio = math.exp(score(self.subject) - score(rival))
         outcome = "is ahead of" if ratio > 1.01 else "loses to" if ratio < 0.99 else "is level with"
         measure = "goodput" if self.objective == "goodput" else "speed at finishing a job"
-        return f"{self.subject} {outcome} its strongest rival, {rival}: {ratio:.3f} times its {measure} (no interval)."
+        return (
+            f"{self.subject} {outcome} its strongest rival, {rival}: "
+            f"{ratio:.3f} times its {measure} (no interval)."
+        )
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -20,12 +20,12 @@ Layers = list[tuple[Weights, Weights]]
 
 
 class OccupiedSlots(RolloutBuffer):
-    """Leaves empty slots out of the update, and splits the rest evenly: a tiny last minibatch is all noise."""
+    """Leaves empty slots out of the update, and splits the rest evenly: a tiny minibatch is all noise."""
 
     def get(self, batch_size: int | None = None) -> Generator[RolloutBufferSamples, None, None]:
         if not self.generator_ready:
             next(super().get(1))  # flattens the buffer
-        rows = np.random.permutation(self.observations.any(-1).nonzero()[0])
+        rows = np.random.permutation(np.flatnonzero(self.observations.any(-1)))
         for part in np.array_split(rows, max(1, len(rows) // (batch_size or len(rows)))):
             yield self._get_samples(part)
 

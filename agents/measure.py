@@ -30,9 +30,8 @@ class Details:
     tried: Any = field(default_factory=lambda: np.zeros(DEPTH_LIMIT + 1))  # drafts that reached each position
     hit: Any = field(default_factory=lambda: np.zeros(DEPTH_LIMIT + 1))
     depth_map: dict[tuple[int, int], list[int]] = field(default_factory=dict)  # (size, band): [depths, count]
-    timeline: list[tuple[float, int, float, float]] = field(
-        default_factory=list
-    )  # (time, batch, depth, seconds)
+    # (time, batch size, mean depth, step seconds)
+    timeline: list[tuple[float, int, float, float]] = field(default_factory=list)
 
     def add(self, record: StepRecord) -> None:
         seen, positions = record.observation, np.arange(DEPTH_LIMIT + 1)[:, None]
@@ -89,7 +88,7 @@ class Run:
     def score(self, objective: str) -> float:
         """Higher is better. For goodput, throughput only breaks ties."""
         if objective == "goodput":
-            return (self.share_met + 1e-3) * self.tokens_per_second**1e-3
+            return (self.share_met + 1e-3) * math.pow(self.tokens_per_second, 1e-3)
         return (
             1 / (self.wall_seconds - self.idle_seconds) if objective == "makespan" else self.tokens_per_second
         )
@@ -126,7 +125,7 @@ class _Runner:
 
 
 def draft_table_of(controller: Controller) -> dict[int, int] | None:
-    """How deep an engine that drafts ahead should run its drafter, so that no rule pays for more than it asks."""
+    """How deep an engine that drafts ahead should go, so that no rule pays for more than it asks."""
     if isinstance(controller, Rule):
         return {size: max(s.depth, s.lookup_depth) for size, s in controller.settings.items()}
     table = controller.summary.get("draft_table") if isinstance(controller, Policy) else None

@@ -55,10 +55,11 @@ class Scenario:
         rounds = 1 if simulated else self.rounds
         if self.is_open:
             count = self.num_requests or (500 if simulated else 24)
+            rates: Sequence[float | None] = self.rates
             return {
                 "trace" if rate is None else f"{rate:g} requests/s": [self.open_load(requests, rate, count)]
                 * rounds
-                for rate in self.rates or [None]
+                for rate in rates or [None]
             }
         return {
             f"batch {size}": self._closed_rounds(requests, size, rounds, simulated)

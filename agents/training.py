@@ -21,6 +21,7 @@ from specrl.agents.run_folder import Checkpoint, RunFolder
 from specrl.agents.tuning import Tuner
 from specrl.engine.control.monitor import StepRecord
 from specrl.engine.control.observation import Priors
+from specrl.engine.control.plan import Controller
 from specrl.engine.control.policy import Policy
 from specrl.engine.control.rules import OFF, Rule, RuleSpec, Setting
 from specrl.engine.costs import Costs
@@ -379,7 +380,7 @@ class Training:
     def _check(self) -> Result:
         recipe, state = self.recipe, self.state
         policy = Policy.load(self.folder.policy)
-        controllers = {"policy": policy, **self.rules}
+        controllers: dict[str, Controller] = {"policy": policy, **self.rules}
         summary = policy.summary | {
             key: getattr(state, key) for key in ("twin_decisions", "live_decisions", "live_updates")
         }
@@ -437,5 +438,5 @@ class Training:
             }
         )
         return Result(
-            policy, twin, live, twin and through_a_burst(self.machine, policy, self.held_out_replays)
+            policy, twin, live, through_a_burst(self.machine, policy, self.held_out_replays) if twin else None
         )

@@ -77,13 +77,13 @@ class BuiltinEngine(LiveEngine):
             raise InputError("The prompt is empty. Give it some text.")
         if length >= self.max_model_len:
             raise InputError(
-                f"The prompt is too long: {length} tokens, and the context holds {self.max_model_len} with the "
-                "answer. Shorten it, or raise --max-model-len if the model allows."
+                f"The prompt is too long: {length} tokens, and the context holds {self.max_model_len} "
+                "with the answer. Shorten it, or raise --max-model-len if the model allows."
             )
         if length + self._max_tokens(request) > capacity:
             raise InputError(
-                f"The request needs {length + self._max_tokens(request)} tokens of cache, and there are {capacity}. "
-                "Shorten the prompt, lower max_tokens or raise --kv-cache-tokens."
+                f"The request needs {length + self._max_tokens(request)} tokens of cache, and there are "
+                f"{capacity}. Shorten the prompt, lower max_tokens or raise --kv-cache-tokens."
             )
         if min(request.prompt_ids) < 0 or max(request.prompt_ids) >= self.target.model.shape.vocab_size:
             raise InputError(

@@ -85,7 +85,8 @@ class RecordingSet:
             parts = [cls.load(file) for file in sorted(path.glob("recordings*.safetensors"))]
             if not parts:
                 raise InputError(
-                    f"{path} holds no recordings. Name a folder from `specrl train` or `specrl serve --record`."
+                    f"{path} holds no recordings. "
+                    "Name a folder from `specrl train` or `specrl serve --record`."
                 )
             models = {(part.about.get("target"), part.about.get("draft")) for part in parts}
             if len(models) > 1:
@@ -101,7 +102,9 @@ class RecordingSet:
                 raise ValueError("a lookup match is out of range")
             if not math.isfinite(sum(arrays[name].sum() for name in _ARRAYS)):
                 raise ValueError("a confidence is not finite")
-            pieces = {name: np.split(arrays[name], np.cumsum(lengths)[:-1]) for name in _ARRAYS}
+            pieces: dict[str, Any] = {
+                name: np.split(arrays[name], np.cumsum(lengths)[:-1]) for name in _ARRAYS
+            }
             recordings = [
                 Recording(**facts, **{name: pieces[name][index] for name in _ARRAYS})
                 for index, facts in enumerate(header["requests"])

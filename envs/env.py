@@ -56,7 +56,7 @@ class DepthEnv(gymnasium.Env[Arrays, NDArray[np.int64]]):
         self._num_requests = num_requests
         slots = engine.max_batch_size
         self.action_space = spaces.MultiDiscrete(self._actions.sizes * slots)
-        self.observation_space = spaces.Dict(
+        self.observation_space: spaces.Space[Any] = spaces.Dict(
             batch=spaces.Box(-FEATURE_BOUND, FEATURE_BOUND, (len(BATCH_FEATURES),)),
             mask=spaces.Box(0, 1, (slots,)),
             sequences=spaces.Box(-FEATURE_BOUND, FEATURE_BOUND, (slots * len(SEQUENCE_FEATURES),)),

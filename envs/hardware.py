@@ -44,7 +44,7 @@ def _saved_costs(path: Path) -> Costs:
 
 
 def on_hardware(recorded: RecordingSet, hardware: str | None) -> RecordingSet:
-    """The same texts under the costs of GPU:TARGET[:DRAFT] (as in h100:27b), a saved profile or a run folder."""
+    """The same texts at the costs of GPU:TARGET[:DRAFT] (as in h100:27b), a saved profile or a run."""
     if hardware is None:
         return recorded
     named = re.fullmatch(r"(\w+):(\d{1,4}(?:\.\d+)?)b(?::(\d{1,4}(?:\.\d+)?)b)?", hardware.lower())

@@ -94,7 +94,7 @@ class Traffic:
     def _draw(self) -> Iterator[Request]:
         rng = self._rng
         while True:
-            request = self._requests[rng.integers(len(self._requests))]
+            request = self._requests[int(rng.integers(len(self._requests)))]
             if self._vary_lengths:
                 # Longer prompts than were recorded, and answers that end at the cap, as in real traces.
                 length = len(request.prompt_ids) * self._prompt_scale ** rng.uniform(0, 1.3)

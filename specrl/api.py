@@ -67,7 +67,8 @@ def check_fit(policy: Policy, engine: LiveEngine) -> None:
         )
     if differences := policy.differences(about):
         logger.warning(
-            "The policy may be slower here (the text is unaffected): %s. `specrl train --from POLICY` adapts it.",
+            "The policy may be slower here (the text is unaffected): %s. "
+            "`specrl train --from POLICY` adapts it.",
             "; ".join(differences),
         )
 

@@ -99,7 +99,8 @@ def run_evaluation(
     if simulate:
         if folder is None or recorded is None or prompts:
             raise InputError(
-                "--simulate replays recordings, not --prompts. Give --recordings DIR, or a policy in its run folder."
+                "--simulate replays recordings, not --prompts. "
+                "Give --recordings DIR, or a policy in its run folder."
             )
         recorded, scored = _split_recordings(on_hardware(recorded, hardware), RunFolder(folder))
         machine = Machine.of(recorded, config.max_batch_size, config.max_depth)

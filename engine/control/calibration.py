@@ -32,7 +32,8 @@ class Curves:
     def _lookup_survival(self) -> Floats:
         # Each accepted token makes the match one longer.
         lengths = np.minimum(np.arange(MAX_MATCH + 1)[:, None] + np.arange(MAX_MATCH), MAX_MATCH)
-        return np.array(self.lookup)[lengths].cumprod(-1)
+        survival: Floats = np.array(self.lookup)[lengths].cumprod(-1)
+        return survival
 
     def lookup_survival(self, match: int | Ints, depth: int) -> Floats:
         """The chance that the first 1, 2, ... `depth` proposed tokens are all accepted."""

@@ -73,7 +73,8 @@ def slack(observation: Observation) -> NDArray[np.float64]:
     """Log of the time to the deadline over plain decoding's time to finish: under 0, drafts are needed."""
     needed = observation.tokens_left * observation.plain_seconds
     ratio = (observation.deadline - observation.now) / needed
-    return np.log(np.minimum(np.maximum(ratio, math.exp(-2)), math.exp(2)))
+    margin: NDArray[np.float64] = np.log(np.minimum(np.maximum(ratio, math.exp(-2)), math.exp(2)))
+    return margin
 
 
 def features(observation: Observation) -> NDArray[np.float32]:

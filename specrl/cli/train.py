@@ -40,7 +40,7 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_MINUTES = 5.0
 MAX_PROMPTS = 5000  # more than a run records; tokenising the rest would only spend the budget
-_DEFAULTS = asdict(SamplingParams()) | {"stop": []}
+_DEFAULTS: dict[str, Any] = asdict(SamplingParams()) | {"stop": []}
 
 
 @with_flags(settings=engine_flags, params=sampling_flags)
@@ -188,8 +188,8 @@ def _run(folder: "RunFolder", state: "Checkpoint", started: float) -> "Result":
                 config.draft,
             ):
                 raise InputError(
-                    f"The recordings are of {given.about.get('target')} with {given.about.get('draft')}, and hold for "
-                    "no other pair. Leave out --target and --draft, or --recordings."
+                    f"The recordings are of {given.about.get('target')} with {given.about.get('draft')}, "
+                    "and hold for no other pair. Leave out --target and --draft, or --recordings."
                 )
         return Training(recipe, folder, state, engine, requests, given, started, status).run()
 

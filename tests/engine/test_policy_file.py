@@ -38,7 +38,8 @@ def test_fault_18_a_moved_policy_decides_the_same_in_a_new_process(tmp_path):
     moved = shutil.move(tmp_path / "saved.safetensors", tmp_path / "moved")
     np.save(tmp_path / "rows.npy", ROWS)
     script = (
-        "import sys, numpy; from specrl import Policy; p = Policy.load(sys.argv[1]); rows = numpy.load(sys.argv[2]);"
+        "import sys, numpy; from specrl import Policy; p = Policy.load(sys.argv[1]);"
+        "rows = numpy.load(sys.argv[2]);"
         "print([p.choose(rows).tolist() for _ in range(2)]); assert 'torch' not in sys.modules"
     )
     printed = subprocess.check_output([sys.executable, "-c", script, moved, tmp_path / "rows.npy"])

@@ -51,7 +51,7 @@ def test_the_observation_shows_batch_size_acceptance_and_latency():
         env.engine.weather = weather
         env.reset(seed=1)
         for _ in range(8):
-            observation, *_, info = env.step(np.full(16, 4))
+            observation, *_ = env.step(np.full(16, 4))
         return (
             observation,
             dict(zip(BATCH_FEATURES, observation["batch"], strict=True)),

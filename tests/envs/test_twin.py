@@ -122,9 +122,10 @@ def test_live_credit_falls_with_measured_time():
         twin.submit(replay_request(recording(1.0, prompt_tokens=1)))
     at = prices(twin.observe(), "throughput")
     record = twin.step(Plan.of_depths([3, 0]))
-    assert measured_credit(record, at) == pytest.approx([3 - 20 * 3 * 0.008, 0])
+    owed = 20 * 0.001  # each leaves the drafter one token to read later
+    assert measured_credit(record, at) == pytest.approx([3 - 20 * 3 * 0.008 - owed, -owed])
     record.draft_seconds *= 2
-    assert measured_credit(record, at) == pytest.approx([3 - 20 * 6 * 0.008, 0])
+    assert measured_credit(record, at) == pytest.approx([3 - 20 * 6 * 0.008 - owed, -owed])
 
 
 def test_objectives_value_the_sequences_at_stake():
@@ -140,9 +141,16 @@ def test_objectives_value_the_sequences_at_stake():
 
 def test_fault_21_worlds_see_different_workloads():
     machine, requests = machine_and_requests(1)
-    first, second, *_ = twin_worlds(machine, requests, Actions(), OFF, seed=3)
-    first.observe(), second.observe()
-    assert first.seen.counts.tolist() != second.seen.counts.tolist()
+
+    def workload(index):
+        world, seen = twin_worlds(machine, requests, Actions(), OFF, seed=3)[index], []
+        for _ in range(200):
+            world.observe()
+            seen.append(world.seen.counts.tolist())
+            world.step(world.reference_choices())
+        return seen
+
+    assert workload(0) == workload(0) != workload(1)
 
 
 def test_hardware_swaps_the_costs_and_nothing_else(tmp_path):
