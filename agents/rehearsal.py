@@ -23,7 +23,6 @@ from specrl.envs.twin import Machine
 from specrl.envs.workloads import Targets
 from specrl.envs.worlds import twin_worlds
 
-KL = float(__import__("os").environ.get("KL", 0))
 STUDY_SHARE = 0.6
 ROLLOUT_STEPS = 64
 REMEMBERED_ROUNDS = 12  # older what-ifs assume neighbours that chose otherwise
@@ -79,15 +78,11 @@ class Rehearsal:
         self._studied.append(collect(self._worlds, self.policy(), self._round_samples, self._rng))
         self.what_ifs += len(self._studied[-1].rows)
         rows, gains = (np.concatenate(parts) for parts in zip(*self._studied, strict=True))
-        if not hasattr(self, "_anchor"):
-            self._anchor = self.policy()
-        anchor = torch.from_numpy(self._anchor.logits(rows))
         table, left = torch.from_numpy(gains), 1 - min(progress, 1)
 
         def loss(logits: Sequence[Tensor], batch: Tensor) -> Tensor:
             logs = [part.log_softmax(1) for part in logits]
             entropy = -torch.cat([log.exp() * log for log in logs], 1).sum(1)
-            entropy = entropy + KL * (torch.cat(logs, 1).exp() * anchor[batch]).sum(1)
             return -(
                 expected_gain([log.exp() for log in logs], table[batch]) + (0.004 + 0.016 * left) * entropy
             ).mean()

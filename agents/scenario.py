@@ -92,7 +92,7 @@ class Scenario:
             chosen = cycled(requests, count)
         else:
             rows = self.trace[:count]
-            times = np.array([row.time for row in rows]) * self.time_scale
+            times = np.array([row.time - rows[0].time for row in rows]) * self.time_scale
             if rate and times[-1] > 0:
                 times *= len(rows) / rate / times[-1]
             chosen = [self._as_traced(*pair) for pair in zip(cycled(requests, len(rows)), rows, strict=True)]

@@ -3,52 +3,34 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 
-import numpy as np
 import torch
 
 from specrl.agents.board import Board
 from specrl.agents.comparison import Evaluation
 from specrl.agents.final_check import check_in_twin, check_live, through_a_burst, twin_summary
-from specrl.agents.learner import Learner
+from specrl.agents.live_stages import record, recording_keeper, train_live
 from specrl.agents.loads import batch_sizes, geometric_mean, is_held_out, loads_for
-from specrl.agents.measure import Details, draft_table_of
+from specrl.agents.measure import Details
 from specrl.agents.rehearsal import STUDY_SHARE, Rehearsal, blank_policy
-from specrl.agents.run_folder import Checkpoint, RunFolder
+from specrl.agents.run import TrainingRun
 from specrl.agents.tuning import Tuner
-from specrl.engine.control.monitor import StepRecord
 from specrl.engine.control.observation import Priors
 from specrl.engine.control.plan import Controller
 from specrl.engine.control.policy import Policy
 from specrl.engine.control.rules import OFF, Rule, RuleSpec, Setting
 from specrl.engine.costs import Costs
 from specrl.engine.interface import LiveEngine
-from specrl.engine.recordings import Recording, RecordingSet
+from specrl.engine.recordings import RecordingSet
 from specrl.engine.requests import Request
-from specrl.envs.slots import SlotEnv
 from specrl.envs.twin import Machine, replay_request
-from specrl.envs.workloads import Targets, Traffic
-from specrl.envs.worlds import World
+from specrl.envs.workloads import Targets
 
-SAVE_EVERY = 15.0  # seconds
 CHECKPOINTS = (0.3, STUDY_SHARE, 0.8)  # where in the rehearsal the policy is scored, beside its two ends
 TIE = 0.998  # a later checkpoint wins from this share of the best score: it has seen more
-
-
-@dataclass(frozen=True)
-class Recipe:
-    minutes: float = 5.0
-    objective: str = "throughput"
-    seed: int = 0
-    live_only: bool = False
-    decisions: int | None = None  # rehearse this many, whatever the clock says
-    max_batch_size: int = 32
-    max_depth: int = 8
-    targets: Targets = field(default_factory=Targets)
-    start: Policy | None = None  # adapt this, in place of imitating a rule
 
 
 @dataclass
@@ -71,71 +53,43 @@ def _one_thread() -> Iterator[None]:
 
 
 class Training:
-    """Give it a live engine and requests, or recordings, or both. `state` says what is already done."""
+    """Give it a live engine and requests, or recordings, or both."""
 
     def __init__(
         self,
-        recipe: Recipe,
-        folder: RunFolder,
-        state: Checkpoint,
+        run: TrainingRun,
         engine: LiveEngine | None,
         requests: Sequence[Request] = (),
         given: RecordingSet | None = None,
-        started: float | None = None,
-        on_status: Callable[[str], None] = lambda _: None,
     ) -> None:
-        self.recipe, self.folder, self.state, self.engine = recipe, folder, state, engine
+        self._run, self._status, self.engine = run, run.status, engine
+        self.recipe, self.folder, self.state = run.recipe, run.folder, run.state
         self._requests = requests
         self._given = given
-        self._origin = (started or time.monotonic()) - state.spent_seconds
-        self._status = on_status
-        self._saved_at = 0.0
-        self._learner: Learner | None = None
-        self._effort = int(min(max(250 * recipe.minutes, 60), 6000))  # twin tokens behind each score
+        self._effort = int(min(max(250 * run.recipe.minutes, 60), 6000))  # twin tokens behind each score
         if engine:
             self.about = engine.describe() | {"traits": asdict(engine.traits)}
         elif given:
             self.about = given.about
 
-    def _at(self, share: float) -> float:
-        """When this share of the budget is spent, on time.monotonic."""
-        return self._origin + share * 60 * self.recipe.minutes
-
-    def _until(self, share: float) -> float:
-        return max(0.0, self._at(share) - time.monotonic())
-
-    def save(self, *, now: bool = True) -> None:
-        if now or time.monotonic() - self._saved_at > SAVE_EVERY:
-            self._saved_at = time.monotonic()
-            self.state.spent_seconds = self._saved_at - self._origin
-            if self._learner:
-                self.state.network = self._learner.state()
-            self.folder.save_checkpoint(self.state)
-
-    def _stage(self, name: str, work: Callable[[], None]) -> None:
-        if name not in self.state.finished_stages:
-            work()
-            self.state.finished_stages.append(name)
-            self.save()
-
     def run(self) -> Result:
-        self.save()
+        self._run.save()
         self.board = Board(self.folder.tensorboard)
         try:
-            self._stage("profile", self._profile)
+            self._run.stage("profile", self._profile)
             self._adopt_profile()
             if not self.recipe.live_only:
-                self._stage("record", self._record)
+                self._run.stage("record", self._record)
             self._set_up()
             if not self.recipe.live_only:
-                self._stage("tune", self._tune)
+                self._run.stage("tune", self._tune)
                 with _one_thread():
-                    self._stage("rehearse", self._rehearse)
+                    self._run.stage("rehearse", self._rehearse)
             if self.engine:
-                self._stage("live", self._train_live)
+                self._run.stage("live", self._train_live)
             return self._check()
         except KeyboardInterrupt:
-            self.save()
+            self._run.save()
             raise
         finally:
             self.board.close()
@@ -155,36 +109,11 @@ class Training:
             self.engine.priors = Priors(self.costs)
 
     def _record(self) -> None:
-        paths = {False: self.folder.recordings, True: self.folder.held_out}
-        earlier = {
-            held: RecordingSet.load(path).recordings if path.exists() else [] for held, path in paths.items()
-        }
-        done_before = set(self.state.recorded)
-        todo = [index for index in range(len(self._requests)) if index not in done_before]
-
-        def keep(new: dict[int, Recording]) -> None:
-            for held, path in paths.items():
-                if recordings := earlier[held] + [
-                    r for index, r in sorted(new.items()) if is_held_out(index) == held
-                ]:
-                    RecordingSet(recordings, self.costs, self.about).save(path)
-            self.state.recorded = sorted(done_before | set(new))
-            self.save()
-
-        def on_progress(found: dict[int, Recording]) -> None:
-            self._status(f"Recording generations: {len(done_before) + len(found)}")
-            if time.monotonic() - self._saved_at > SAVE_EVERY:
-                keep({todo[index]: recording for index, recording in found.items()})
-
+        empty = RecordingSet([], self.costs, self.about)
         if self._given:
-            earlier = {False: [], True: []}
-            keep(dict(enumerate(self._given.recordings)))
-        elif self.engine and todo:
-            self._status("Recording generations")
-            found = self.engine.record(
-                [self._requests[index] for index in todo], self._until(0.45), on_progress
-            )
-            keep({todo[index]: recording for index, recording in found.items()})
+            recording_keeper(self._run, empty)(dict(enumerate(self._given.recordings)))
+        elif self.engine:
+            record(self._run, self.engine, self._requests, empty, self._run.until(0.45))
 
     def _set_up(self) -> None:
         recipe = self.recipe
@@ -207,9 +136,7 @@ class Training:
         loads = loads_for(
             recipe.objective, self.replays, batch_sizes(recipe.max_batch_size), self._effort, self.targets
         )
-        self.tuner = Tuner(
-            self.machine, loads, recipe.objective, self.state.scores, lambda: self.save(now=False)
-        )
+        self.tuner = Tuner(self.machine, loads, recipe.objective, self.state.scores, self._run.save_if_due)
 
     # Stage 3: the twin.
 
@@ -217,7 +144,7 @@ class Training:
         names = ["off", "fixed", "table"]
         if self.machine.traits.sees_logits:
             names += ["best-rule", "lookup", "confidence"]  # the last two are what other engines can export
-        self.tuner.deadline = math.inf if self.recipe.decisions else self._at(0.62)
+        self.tuner.deadline = math.inf if self.recipe.decisions else self._run.at(0.62)
         for name in names:
             self._status(f"Tuning the rule {name} in the twin")
             self.state.rules[name] = self.tuner.tune(RuleSpec(name)).to_json()
@@ -260,12 +187,8 @@ class Training:
         means = {name: self.tuner.overall(rule) for name, rule in self.rules.items()} | {"policy": score}
         self.board.record(f"twin_{'tokens_per_second' if objective == 'throughput' else objective}", means)
         self.board.record("twin_score_by_batch_size", scores)
-        self.board.write_steps("twin", self._decisions)
-        self.save()
-
-    @property
-    def _decisions(self) -> int:
-        return self.state.twin_decisions + self.state.live_decisions
+        self.board.write_steps("twin", self._run.decisions)
+        self._run.save()
 
     def _rehearse(self) -> None:
         recipe, state = self.recipe, self.state
@@ -274,18 +197,14 @@ class Training:
         rehearsal = Rehearsal(
             self.machine, self.replays, self._blank(), rule, seed, self.targets, self.board.logger, samples
         )
-        if state.network:
-            rehearsal.learner.load_state(state.network)
-        elif recipe.start:
-            rehearsal.learner.load_layers(recipe.start.layers)
-        else:
+        if not self._run.restore(rehearsal.learner):
             self._status("Imitating the best rule")
             rehearsal.imitate(2 * samples)
-        self._learner = rehearsal.learner
+        self._run.learner = rehearsal.learner
         if not state.candidates:
             self._consider(rehearsal.policy(), "imitation")
 
-        begin, end = time.monotonic(), self._at(0.74 if self.engine else 0.85)
+        begin, end = time.monotonic(), self._run.at(0.74 if self.engine else 0.85)
         decided_before, rehearsed_before, scored = state.twin_decisions, state.rehearsed, state.rehearsed
         for round_index in itertools.count():
             self._status(f"Rehearsing in the twin: {state.twin_decisions:,} decisions")
@@ -294,7 +213,7 @@ class Training:
             rehearsal.env.on_step = self.board.notice if watched else lambda record, reward: None
             rehearsal.advance(state.rehearsed)
             state.twin_decisions = decided_before + rehearsal.decisions
-            self.board.write_steps("twin", self._decisions)
+            self.board.write_steps("twin", self._run.decisions)
             if recipe.decisions:
                 state.rehearsed = min(1, state.twin_decisions / recipe.decisions)
             else:
@@ -306,7 +225,7 @@ class Training:
                 self._consider(rehearsal.policy(), f"{method}, {state.twin_decisions:,} decisions")
             if done:
                 return
-            self.save(now=False)
+            self._run.save_if_due()
 
     # Stage 4: the real engine.
 
@@ -318,60 +237,11 @@ class Training:
 
     def _train_live(self) -> None:
         assert self.engine is not None
-        engine, recipe, state, blank = self.engine, self.recipe, self.state, self._blank()
-        end = self._at(0.8 if recipe.live_only else 0.82)
-        engine.reset()
-        engine.priors, engine.draft_table = self.machine.priors, draft_table_of(blank)
-        # Short answers from few prompts, where time is so dear that the load would hardly change otherwise.
-        steps = (end - time.monotonic()) / float(self.costs.target.curve(min(8, recipe.max_batch_size)))
-        prompts = self._prompts(held_out=False)[: max(8, int(steps / 20))]
-        longest = max(16, int(steps / 20))
-        prompts = [
-            replace(r, params=replace(r.params, max_tokens=min(r.params.max_tokens, longest)))
-            for r in prompts
-        ]
-        traffic = Traffic(
-            prompts,
-            1,
-            recipe.max_batch_size,
-            np.random.default_rng([recipe.seed, state.live_decisions]),
-            objective=recipe.objective,
-            targets=self.targets,
-            steps_per_level=int(np.clip(steps / 30, 8, 60)),
-        )
-
-        def on_step(record: StepRecord, reward: float) -> None:
-            self.board.notice(record, reward)
-            self._status(f"Training live: {state.live_decisions + env.decisions - counted:,} decisions")
-            self.save(now=False)
-
-        env = SlotEnv(
-            [World(engine, traffic, blank.actions, recipe.objective)],
-            blank.actions,
-            blank.feature_names,
-            on_step,
-        )
-        env.deadline, counted = end, 0
-        learner = Learner(env, int(np.clip(steps / 12, 8, 64)), recipe.seed, self.board.logger)
-        if state.network:
-            learner.load_state(state.network)
-        elif recipe.start:
-            learner.load_layers(recipe.start.layers)
-        if not state.live_updates and not recipe.live_only:
-            learner.load_layers(Policy.load(self.folder.policy).layers)
-        self._learner = learner
-        while not counted or env.is_running:
-            # After rehearsal, a few hundred noisy steps should adjust the policy, not undo it.
-            learner.update(*((1.5e-3, 0.005) if recipe.live_only else (3e-5, 0.0)))
-            state.live_decisions += env.decisions - counted
-            state.live_updates += 1
-            counted = env.decisions
-            self.board.write_steps("live", self._decisions)
-        env.close()
-        policy = replace(blank, layers=learner.layers())
-        if recipe.live_only:
+        prompts, end = self._prompts(held_out=False), 0.8 if self.recipe.live_only else 0.82
+        policy = train_live(self._run, self.engine, prompts, self._blank(), self.targets, self.board, end)
+        if self.recipe.live_only:
             policy.save(self.folder.policy)
-            state.chosen = "live"
+            self.state.chosen = "live"
         else:
             self._consider(policy, "live")
 
@@ -408,7 +278,7 @@ class Training:
                 self.engine,
                 {name: c for name, c in controllers.items() if name not in ("lookup", "confidence")},
                 self._prompts(held_out=True),
-                min(12 * recipe.minutes, max(self._until(0.98), 3 * recipe.minutes)),
+                min(12 * recipe.minutes, max(self._run.until(0.98), 3 * recipe.minutes)),
                 self.targets,
                 self._status,
             )
@@ -417,7 +287,7 @@ class Training:
                 self.board.record(
                     f"live_tokens_per_second_at_batch_{comparison.rounds[0].concurrency}", rates
                 )
-            self.board.write_steps("live", self._decisions)
+            self.board.write_steps("live", self._run.decisions)
         depths = {
             str(size): depth
             for comparison in (twin or live).comparisons  # type: ignore[union-attr]
@@ -425,7 +295,7 @@ class Training:
         }
         policy = replace(policy, summary=summary | {"depth_by_batch_size": depths})
         policy.save(self.folder.policy)
-        self.save()
+        self._run.save()
         self.folder.save_summary(
             {
                 "objective": recipe.objective,

@@ -55,7 +55,7 @@ def collect(worlds: list[TwinWorld], policy: Policy, samples: int, rng: np.rando
             stacked = np.tile(choices, (1 + len(picked) * len(changes), 1, 1))
             for block, index in zip(np.split(stacked[1:], len(picked)), picked, strict=True):
                 block[:, index] = np.where(changes < 0, choices[index], changes)
-            _, values = world.step_first_of(stacked)
+            _, values = world.step_first_of(stacked, luck=not world.engine.traits.sees_logits)
             rows.append(seen[picked])
             gains.append((values[1:] - values[0]).reshape(len(picked), -1))
             count += len(picked)

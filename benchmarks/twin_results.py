@@ -187,7 +187,7 @@ def main():
     parser.add_argument("run", type=Path)
     parser.add_argument("prompts", type=Path, nargs="?")
     parser.add_argument("--trace", type=Path)
-    parser.add_argument("--decisions", type=int, default=150_000, help="for each policy")
+    parser.add_argument("--decisions", type=int, default=120_000, help="for each policy")
     args = parser.parse_args()
     if args.study != "record":
         torch.set_num_threads(1)

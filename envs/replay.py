@@ -10,7 +10,7 @@ from specrl.engine.costs import Bools, Floats
 from specrl.engine.recordings import AFTER_MISS, UNKNOWN, Recording
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Replay:
     """Positions wrap around, so a recording can stand for a longer text."""
 

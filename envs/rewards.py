@@ -14,10 +14,11 @@ from specrl.engine.control.monitor import StepRecord
 from specrl.engine.control.observation import Observation
 from specrl.engine.costs import Floats, Ints
 from specrl.engine.errors import InputError
-from specrl.envs.twin import Outcome
+from specrl.envs.twin import Outcome, TwinObservation
 
 OBJECTIVES = ("throughput", "goodput", "makespan")
 _LAG_IN_USE = 16  # tokens
+_CATCH_UP_MARGIN = 1.3  # the step that tempts a catch-up is better than the average one that repays it
 _DOUBT = 0.35  # how unsure a sequence's future pace is, in log units
 _BACKGROUND_WORTH = 0.1  # a request that is safe or lost still frees a slot by finishing
 
@@ -41,7 +42,9 @@ def prices(observation: Observation, objective: str) -> Prices:
         chance = 1 / (1 + np.exp(-(margin + np.log(hoped_speedup) - 0.2) / _DOUBT))
         at_stake = 4 * chance * (1 - chance) * np.sqrt(32 / np.maximum(observation.tokens_left, 8))
         pace_needed = np.exp(-margin) / observation.plain_seconds  # tokens a second
-        return Prices(at_stake + _BACKGROUND_WORTH, float(at_stake @ pace_needed) + _BACKGROUND_WORTH * rate)
+        worths = at_stake + _BACKGROUND_WORTH
+        price = float(at_stake @ pace_needed) + _BACKGROUND_WORTH * rate
+        return Prices(worths / worths.mean(), price / float(worths.mean()))  # so that calm steps teach too
     if objective == "makespan" and not observation.queue_length:
         # With nothing queued, the job ends with its longest sequence: the others get a free ride.
         worths = (observation.tokens_left / observation.tokens_left.max()) ** 2 + _BACKGROUND_WORTH
@@ -50,16 +53,9 @@ def prices(observation: Observation, objective: str) -> Prices:
 
 
 def credit_prices(observation: Observation, objective: str) -> Prices:
-    """`prices`, knowing that a sequence which advances slowly holds its slot for more steps a token.
-
-    Paid the same for every token, a policy would hurry the easy texts and end up with a batch of hard ones.
-    """
+    """`prices`, knowing that a long context is read again in every step that its sequence still needs."""
     at = prices(observation, objective)
-    if objective != "throughput" or len(observation) == 1:
-        return at
-    usual = observation.pace.tokens_per_sequence
-    paces = np.array([(s.generated + 4 * usual) / (s.steps + 4) for s in observation.sequences])
-    return Prices((usual / paces) ** float(__import__("os").environ.get("EXP", 0.6)), at.rate)
+    return Prices(observation.relative_cost, at.rate) if objective == "throughput" else at
 
 
 def step_reward(record: StepRecord, at: Prices) -> float:
@@ -81,16 +77,26 @@ def _reading_charge(catch_up_seconds: Floats, undrafted: Ints, observation: Obse
     owed = np.maximum(undrafted, 0) * (
         draft.per_prefill_token * observation.pace.draft_ratio if draft else 0.0
     )
-    return np.where(observation.draft_lag <= _LAG_IN_USE, owed, catch_up_seconds * share)
+    return np.where(observation.draft_lag <= _LAG_IN_USE, owed, catch_up_seconds * share * _CATCH_UP_MARGIN)
 
 
-def outcome_values(outcome: Outcome, observation: Observation, at: Prices) -> Floats:
-    """The reward of each what-if."""
+def outcome_values(
+    outcome: Outcome, observation: TwinObservation, at: Prices, progress: Floats, *, luck: bool = True
+) -> Floats:
+    """The reward of each what-if. `progress` [N, max depth + 1] weighs each sequence's next tokens.
+
+    Without `luck`, a model's draft is paid what its calibrated confidences promise, which is far less noisy.
+    """
+    rows = np.arange(len(observation))
+    gained = progress.cumsum(-1)[rows, outcome.delivered - 1]
+    if not luck:
+        promised = np.hstack([progress[:, :1], observation.drafts[:, 0, :-1] * progress[:, 1:]]).cumsum(-1)
+        useful = np.minimum(outcome.used, observation.remaining - 1)
+        gained = np.where(outcome.use_lookup, gained, promised[rows, useful])
     undrafted = outcome.delivered - outcome.drafted * ~outcome.use_lookup
     reading = _reading_charge(outcome.catch_up_seconds, undrafted, observation).sum(-1)
-    values: Floats = outcome.delivered @ at.worths - at.rate * (
-        outcome.drafting_seconds + outcome.verify_seconds + reading
-    )
+    seconds = outcome.drafting_seconds + outcome.verify_seconds + reading
+    values: Floats = gained @ at.worths - at.rate * seconds
     return values
 
 

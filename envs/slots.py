@@ -38,9 +38,8 @@ class SlotEnv(VecEnv):
         self.worlds = worlds
         self.on_step = on_step
         self.decisions = 0
-        self.deadline = (
-            math.inf
-        )  # past it, the rest of a rollout is empty, so that it can still be learned from
+        # Past it, the rest of a rollout is empty, so that it can still be learned from.
+        self.deadline = math.inf
         self._columns = [FEATURES.index(name) for name in feature_names]
         observation_space = spaces.Box(-FEATURE_BOUND, FEATURE_BOUND, (len(feature_names),))
         super().__init__(

@@ -97,6 +97,7 @@ class Twin(Engine):
         super().__init__(machine.priors, machine.max_batch_size, machine.max_depth)
         self.traits = machine.traits
         self.costs = machine.priors.costs  # the truth, whatever priors a controller brings
+        self.cache_tokens = 1024.0 * machine.max_batch_size  # only for the observation
         self.weather = weather or Weather()
         self.rng = np.random.default_rng(seed)
         self.reset()
@@ -168,13 +169,17 @@ class Twin(Engine):
         self._prefill(math.inf if fill else PREFILL_CHUNK)
         ready = self._ready = [sequence for sequence in self._running if not sequence.unread]
         states = [sequence.state for sequence in ready]
-        kv_use = min(1.0, sum(state.context for state in states) / (1024 * self.max_batch_size))
+        kv_use = min(1.0, sum(state.context for state in states) / self.cache_tokens)
         queued = self.num_requests - len(ready)
         seen = TwinObservation(states, self.priors, self.pace, self.max_depth, self._clock, queued, kv_use)
         seen.drafts = np.array([s.replay.drafts[s.state.generated % len(s.recording)] for s in ready])
         seen.remaining = np.array([s.length - s.state.generated for s in ready])
         self.observation = seen
         return seen
+
+    def places(self) -> list[tuple[Replay, int]]:
+        """Where each observed sequence stands in its recording."""
+        return [(s.replay, s.state.generated % len(s.recording)) for s in self._ready]
 
     def what_if(self, plan: Plan) -> Outcome:
         """Resolve a plan, or a stack of them, for the last observation. Nothing changes."""

@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 
 from specrl.engine.control.actions import Actions
 from specrl.engine.control.features import features
-from specrl.engine.control.monitor import StepRecord
+from specrl.engine.control.monitor import PACE_WEIGHT, StepRecord
 from specrl.engine.control.observation import Priors
 from specrl.engine.control.plan import Controller
 from specrl.engine.control.policy import Policy
 from specrl.engine.costs import Costs, Floats, Ints
 from specrl.engine.interface import Engine
 from specrl.engine.requests import Request
+from specrl.envs.progress import steps_saved
 from specrl.envs.rewards import credit_prices, measured_credit, outcome_values
 from specrl.envs.twin import Machine, Outcome, Twin, Weather
 from specrl.envs.workloads import Targets, Traffic
@@ -49,7 +50,7 @@ class TwinWorld(World):
     """Credit is exact, against what `reference` would have chosen; the machine's speed keeps changing."""
 
     STEPS_PER_WEATHER = 80
-    FEATURE_NOISE = 0.05
+    FEATURE_NOISE = 0.07
     engine: Twin
 
     def __init__(
@@ -58,12 +59,14 @@ class TwinWorld(World):
         super().__init__(twin, traffic, actions, objective)
         self.reference = reference
         self._profile = twin.priors
+        self._usual_saving = 0.5  # steps saved by a recent token
 
     def _change_weather(self) -> None:
         """Half the time a neighbour slows one model or both, and the whole machine may be another."""
         twin, rng = self.engine, self.engine.rng
         target, draft = np.exp(rng.uniform(-0.2, 0.9, 2) * (rng.random(2) < 0.4)).tolist()
         twin.weather = Weather(target, draft, jitter=rng.uniform(0, 0.08))
+        twin.cache_tokens = 512 * self.capacity * 2 ** rng.uniform(0, 7)
         if self._objective == "throughput":  # latency targets are in this machine's seconds
             scale, costs = math.exp(rng.normal(0, 0.4)), self._profile.costs
             twin.costs = Costs(costs.target.scaled(scale), costs.draft and costs.draft.scaled(scale))
@@ -73,6 +76,8 @@ class TwinWorld(World):
         if self.engine.rng.random() < 1 / self.STEPS_PER_WEATHER:
             self._change_weather()
         rows = super().observe()
+        source = int(self.engine.costs.draft is None)
+        self._savings = np.array([steps_saved(replay, source)[at] for replay, at in self.engine.places()])
         # Recordings are replayed many times, and exact feature values would identify a position.
         self._rows = rows + self.FEATURE_NOISE * self.engine.rng.standard_normal(rows.shape, np.float32)
         return self._rows
@@ -82,12 +87,24 @@ class TwinWorld(World):
             return self.reference.choose(self._rows)
         return self._actions.nearest(self.reference.decide(self.seen))
 
-    def step_first_of(self, stacked: Ints) -> tuple[StepRecord, Floats]:
+    def values(self, outcomes: Outcome, *, luck: bool = True) -> Floats:
+        """The reward of each what-if for the last observation."""
+        # The fewer tokens a step delivers, the less easy stretches differ from hard ones.
+        weight = min((self.seen.pace.tokens_per_sequence - 1) / 2, 0.8)
+        progress = 1 + weight * (self._savings / self._usual_saving - 1)
+        return outcome_values(outcomes, self.engine.observation, self.prices, progress, luck=luck)
+
+    def step_first_of(self, stacked: Ints, *, luck: bool = True) -> tuple[StepRecord, Floats]:
         """Resolve [what-ifs, N, parts] against the same hits, run the first, and return each one's reward."""
         plans = self._actions.to_plan(stacked)
         outcomes = self.engine.what_if(plans)
-        values = outcome_values(outcomes, self.seen, self.prices)
-        return self.engine.commit(plans.depths[0], Outcome(*(part[0] for part in outcomes))), values
+        values = self.values(outcomes, luck=luck)
+        record = self.engine.commit(plans.depths[0], Outcome(*(part[0] for part in outcomes)))
+        # Averaged over the same steps as the rate, so that a recent token is worth 1.
+        delivered = np.arange(self._savings.shape[1]) < record.delivered[:, None]
+        surplus = float(((self._savings - self._usual_saving) * delivered).sum()) / len(delivered)
+        self._usual_saving += PACE_WEIGHT * surplus / self.engine.pace.tokens_per_sequence
+        return record, values
 
     def step(self, choices: Ints) -> tuple[StepRecord, Floats]:
         """A sequence's credit is what the whole batch gained by its choice over the reference's."""

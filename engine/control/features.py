@@ -33,6 +33,7 @@ SEQUENCE_FEATURES = (
     "share_of_longest",
     "slack",
     "is_pressed",
+    "relative_cost",
 )
 BATCH_FEATURES = (
     "batch_size",
@@ -94,10 +95,11 @@ def features(observation: Observation) -> NDArray[np.float32]:
     margin = slack(observation)
     out[20] = margin - 2  # 0 without a target, so policies that never saw one are not surprised
     out[21] = abs(margin + 0.5) < 1  # needs drafts, and can still make it
+    out[22] = 3 * np.log(observation.relative_cost)
 
     doubled, quadrupled = (costs.target.curve(size * _WIDER) + observation.reading_seconds).tolist()
     draft_round = float(costs.draft.curve(size)) * pace.draft_ratio if costs.draft else 0.0
-    out[22:35] = np.array(
+    out[23:36] = np.array(
         [
             math.log2(size) / 2 - 1,
             2 / size - 1,
@@ -114,5 +116,5 @@ def features(observation: Observation) -> NDArray[np.float32]:
             2 * math.log(quadrupled / observation.profiled_plain_seconds) - 1.5,
         ]
     )[:, None]
-    out[35:] = out[_POOLED].sum(1, keepdims=True) / size
+    out[36:] = out[_POOLED].sum(1, keepdims=True) / size
     return np.minimum(np.maximum(out.T, -FEATURE_BOUND), FEATURE_BOUND).astype(np.float32, order="C")

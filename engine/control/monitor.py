@@ -10,6 +10,8 @@ from specrl.engine.control.observation import Observation, Pace, SequenceState
 from specrl.engine.costs import Bools, Floats, Ints
 from specrl.engine.requests import Output
 
+PACE_WEIGHT = 0.05  # of the latest step, in the averages behind the rate
+
 
 @dataclass(frozen=True)
 class Finished:
@@ -88,7 +90,6 @@ def settle(record: StepRecord, now: float, *, acceptance: bool = True) -> None:
             elif state.slo_tpot < math.inf:
                 state.deadline = now + state.slo_tpot * (state.tokens_left - 1)
         state.generated += delivered
-        state.steps += 1
         state.context += delivered
         state.tokens_left -= delivered
     _update_pace(observation.pace, record)
@@ -121,7 +122,7 @@ def _update_pace(pace: Pace, record: StepRecord) -> None:
     pace.verify_ratio = _follow(pace.verify_ratio, record.verify_seconds / profiled)
     pace.last_verify_seconds, pace.last_draft_seconds = record.verify_seconds, record.draft_seconds
     stretch = (record.seconds - float(record.catch_up_seconds.sum())) / observation.plain_seconds
-    pace.stretch += 0.05 * (min(stretch, 4 * pace.stretch) - pace.stretch)
-    pace.tokens_per_sequence += 0.05 * (
+    pace.stretch += PACE_WEIGHT * (min(stretch, 4 * pace.stretch) - pace.stretch)
+    pace.tokens_per_sequence += PACE_WEIGHT * (
         float(record.delivered.sum()) / len(drafted) - pace.tokens_per_sequence
     )

@@ -43,7 +43,7 @@ class Acceptance:
 
 @dataclass(slots=True, eq=False)
 class SequenceState:
-    """One request. The engine sets the first two groups; `Monitor.settle` keeps the counts."""
+    """One request. The engine sets the first two groups; `monitor.settle` keeps the counts."""
 
     id: int | str
     context: int  # prompt and output so far
@@ -60,7 +60,6 @@ class SequenceState:
     draft_confidence: float = 0.5
 
     generated: int = 0
-    steps: int = 0
     first_token_at: float = math.inf
     deadline: float = math.inf  # for the last token; -inf once a target is missed for good
     model: Acceptance = field(default_factory=Acceptance)
@@ -145,3 +144,11 @@ class Observation:
     def rate(self) -> float:
         """Decode tokens per busy second at this batch size: the price of time."""
         return len(self) * self.pace.speedup / self.plain_seconds
+
+    @property
+    def relative_cost(self) -> Floats:
+        """Each sequence's share of a step's time over an equal share: a long context takes more."""
+        size, seconds = len(self), self.profiled_plain_seconds * max(self.pace.stretch, 1.0)
+        extra = self.context * size - self.context.sum()
+        cost: Floats = 1 + extra * (self.priors.costs.target.per_context / seconds)
+        return cost

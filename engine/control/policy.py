@@ -63,17 +63,13 @@ class Policy:
     def _parts(self) -> list[tuple[int, int]]:
         return list(pairwise(accumulate(self.actions.sizes, initial=0)))
 
-    def logits(self, rows: Weights) -> Weights:
-        """[N, sum of the parts' sizes] for rows of `features`."""
+    def choose(self, rows: Weights) -> Ints:
+        """The most likely choices, [N, parts], for rows of `features`."""
         x = rows[:, self._columns]
         for weight, bias in self.layers[:-1]:
             x = np.tanh(x @ weight.T + bias)
         weight, bias = self.layers[-1]
-        return x @ weight.T + bias
-
-    def choose(self, rows: Weights) -> Ints:
-        """The most likely choices, [N, parts]."""
-        logits = self.logits(rows)
+        logits = x @ weight.T + bias
         return np.array([logits[:, start:end].argmax(1) for start, end in self._parts]).T
 
     def decide(self, observation: Observation) -> Plan:

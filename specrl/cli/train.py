@@ -125,7 +125,8 @@ def _require_same_options(given: dict[str, Any], stored: dict[str, Any], path: P
 
 
 def _run(folder: "RunFolder", state: "Checkpoint", started: float) -> "Result":
-    from specrl.agents.training import Recipe, Training
+    from specrl.agents.run import Recipe, TrainingRun
+    from specrl.agents.training import Training
     from specrl.envs.hardware import on_hardware
     from specrl.envs.rewards import check_objective
     from specrl.envs.workloads import Targets
@@ -191,7 +192,7 @@ def _run(folder: "RunFolder", state: "Checkpoint", started: float) -> "Result":
                     f"The recordings are of {given.about.get('target')} with {given.about.get('draft')}, "
                     "and hold for no other pair. Leave out --target and --draft, or --recordings."
                 )
-        return Training(recipe, folder, state, engine, requests, given, started, status).run()
+        return Training(TrainingRun(recipe, folder, state, started, status), engine, requests, given).run()
 
 
 def _report(result: "Result", folder: "RunFolder") -> None:

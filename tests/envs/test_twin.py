@@ -5,6 +5,7 @@ import pytest
 
 from specrl.agents.measure import follow_arrivals, hold_concurrency
 from specrl.engine.control.actions import Actions
+from specrl.engine.control.calibration import KNOTS, Curves
 from specrl.engine.control.observation import Priors
 from specrl.engine.control.plan import Plan
 from specrl.engine.control.rules import OFF, Rule, Setting
@@ -14,7 +15,9 @@ from specrl.engine.interface import Traits
 from specrl.engine.recordings import UNKNOWN, RecordingSet
 from specrl.engine.requests import Request, SamplingParams
 from specrl.envs.hardware import on_hardware
-from specrl.envs.rewards import measured_credit, outcome_values, prices
+from specrl.envs.progress import steps_saved
+from specrl.envs.replay import replay_of
+from specrl.envs.rewards import credit_prices, measured_credit, prices
 from specrl.envs.twin import Machine, Twin, replay_request
 from specrl.envs.workloads import Traffic, resized
 from specrl.envs.worlds import TwinWorld, twin_worlds
@@ -107,13 +110,32 @@ def test_stacked_what_ifs_equal_single_ones_and_credit_is_their_difference():
         choices, expected = rng.integers(actions.sizes, size=(size, 4)), []
 
         def value(choices):
-            return outcome_values(world.engine.what_if(actions.to_plan(choices)), world.seen, world.prices)
+            return world.values(world.engine.what_if(actions.to_plan(choices)))
 
         for index in range(size):
             other = choices.copy()
             other[index] = world.reference_choices()[index]
             expected.append(value(choices) - value(other))
         assert world.step(choices)[1] == pytest.approx(expected, abs=1e-9)
+
+
+def test_a_token_in_an_easy_stretch_saves_fewer_steps():
+    text = recording(0.5, length=120)
+    text.hits[:60], text.confidence[:60], text.confidence[60:] = 1, 1.0, 0.0
+    curves = Curves(model=tuple(KNOTS))
+    saved = steps_saved(replay_of(text, curves, 8), source=0)[:, 0]
+    # Sure drafts deliver five tokens a step, and hopeless ones a single token.
+    assert saved[:40].mean() == pytest.approx(1 / 5) and saved[70:110] == pytest.approx(1)
+
+
+def test_a_long_context_makes_a_token_worth_more():
+    costs = replace(KNEE, target=replace(KNEE.target, per_context=1e-4))
+    twin = Twin(Machine(Priors(costs)))
+    for length in (10, 1000):
+        twin.submit(replay_request(recording(0.5, prompt_tokens=length)))
+    worths = credit_prices(twin.observe(fill=True), "throughput").worths
+    # Each pays for half of the weights, and for its own context.
+    assert worths == pytest.approx(np.array([0.05 + 0.001, 0.05 + 0.1]) / (0.201 / 2))
 
 
 def test_live_credit_falls_with_measured_time():

@@ -1,0 +1,83 @@
+"""A training run in progress: what was asked for, its clock, and its saved state."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from specrl.agents.learner import Learner
+from specrl.agents.run_folder import Checkpoint, RunFolder
+from specrl.engine.control.policy import Policy
+from specrl.envs.workloads import Targets
+
+SAVE_EVERY = 15.0  # seconds
+
+
+@dataclass(frozen=True)
+class Recipe:
+    minutes: float = 5.0
+    objective: str = "throughput"
+    seed: int = 0
+    live_only: bool = False
+    decisions: int | None = None  # rehearse this many, whatever the clock says
+    max_batch_size: int = 32
+    max_depth: int = 8
+    targets: Targets = field(default_factory=Targets)
+    start: Policy | None = None  # adapt this, in place of imitating a rule
+
+
+class TrainingRun:
+    """`state` says what is already done. `started` is on time.monotonic, like every moment here."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        folder: RunFolder,
+        state: Checkpoint,
+        started: float,
+        on_status: Callable[[str], None],
+    ) -> None:
+        self.recipe, self.folder, self.state = recipe, folder, state
+        self.status = on_status
+        self.learner: Learner | None = None  # saved with the state
+        self._origin = started - state.spent_seconds
+        self._saved_at = 0.0
+
+    def at(self, share: float) -> float:
+        """The moment when this share of the budget is spent."""
+        return self._origin + share * 60 * self.recipe.minutes
+
+    def until(self, share: float) -> float:
+        return max(0.0, self.at(share) - time.monotonic())
+
+    @property
+    def decisions(self) -> int:
+        return self.state.twin_decisions + self.state.live_decisions
+
+    @property
+    def is_save_due(self) -> bool:
+        return time.monotonic() - self._saved_at > SAVE_EVERY
+
+    def save(self) -> None:
+        self._saved_at = time.monotonic()
+        self.state.spent_seconds = self._saved_at - self._origin
+        if self.learner:
+            self.state.network = self.learner.state()
+        self.folder.save_checkpoint(self.state)
+
+    def save_if_due(self) -> None:
+        if self.is_save_due:
+            self.save()
+
+    def stage(self, name: str, work: Callable[[], None]) -> None:
+        if name not in self.state.finished_stages:
+            work()
+            self.state.finished_stages.append(name)
+            self.save()
+
+    def restore(self, learner: Learner) -> bool:
+        """Give it the latest network, or that of `--from`. False if there is neither."""
+        if self.state.network:
+            learner.load_state(self.state.network)
+        elif self.recipe.start:
+            learner.load_layers(self.recipe.start.layers)
+        return bool(self.state.network or self.recipe.start)
