@@ -17,6 +17,7 @@ from specrl.agents.run_folder import RunFolder
 from specrl.engine.control.features import FEATURES
 from specrl.engine.recordings import RecordingSet
 from specrl.engine.storage import open_arrays, save_arrays
+from specrl.envs.hardware import on_hardware
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "v1"
 POLICY = SAMPLES / "policy.safetensors"
@@ -26,7 +27,12 @@ ROWS = np.random.RandomState(0).randn(200, len(FEATURES)).astype(np.float32)
 def test_version_1_files_open_whole():
     policy, recorded = Policy.load(POLICY), RecordingSet.load(SAMPLES)
     expected = json.loads((SAMPLES / "expected.json").read_text())
-    assert policy.choose(ROWS[:20]).tolist() == expected["choices"]
+    rows = np.zeros((20, len(FEATURES)), np.float32)  # by name, so that later features change nothing
+    columns = [FEATURES.index(name) for name in policy.feature_names]
+    rows[:, columns] = np.random.RandomState(0).randn(20, len(columns))
+    assert policy.choose(rows).tolist() == expected["choices"]
+    assert on_hardware(recorded, str(SAMPLES / "profile.json")).costs == recorded.costs
+    assert len(RecordingSet.load(RunFolder(SAMPLES).held_out).recordings) == 1
     assert [int(r.hits.sum()) for r in recorded.recordings] == expected["hits"]
     assert policy.priors.costs == recorded.costs and policy.summary["twin"]["loads"] == [1, 2, 4]
     assert RunFolder(SAMPLES).load_checkpoint().finished_stages == ["profile", "record", "tune", "rehearse"]
