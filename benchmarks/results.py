@@ -1,23 +1,27 @@
-"""The simulated tables of docs/results.md. Each study uses one core and prints one JSON object.
+"""The tables of docs/results.md. Each study prints one JSON object; the simulated ones use one core.
 
-    python -m benchmarks.twin_results record RUN held-out.jsonl     # once; loads the models
-    python -m benchmarks.twin_results throughput RUN                # also drift
-    python -m benchmarks.twin_results ablations|makespan|h100 RUN
-    python -m benchmarks.twin_results goodput RUN --trace azure_conv.csv
+    python -m benchmarks.results record RUN held-out.jsonl    # first; loads the models
+    python -m benchmarks.results throughput RUN               # also drift; tunes the rules for `live`
+    python -m benchmarks.results live RUN held-out.jsonl --plot speedup.svg
+    python -m benchmarks.results ablations|makespan|h100 RUN
+    python -m benchmarks.results goodput RUN --trace azure_conv.csv
 
 Policies and rules learn from RUN's recordings, and are scored on those of held-out.jsonl.
 """
 
 import argparse
 import json
+import sys
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from specrl.agents.comparison import Evaluation, compare
 from specrl.agents.evaluation import tune_rules
-from specrl.agents.loads import batch_sizes, geometric_mean, loads_for
+from specrl.agents.loads import Load, batch_sizes, geometric_mean, loads_for
 from specrl.agents.rehearsal import Rehearsal, blank_policy
 from specrl.agents.scenario import Scenario
 from specrl.agents.tuning import Tuner
@@ -34,8 +38,12 @@ from specrl.envs.workloads import Targets
 from specrl.inputs.arrivals import read_arrivals
 from specrl.inputs.prompts import read_prompts
 from specrl.inputs.requests import usable_requests
+from specrl.reports.evaluation import speedup_chart
 
 SEEDS = (1, 2, 3)
+LIVE_RULES = ("fixed", "best-rule")
+# For each batch size: rounds, and the most tokens for a sequence. A step of 32 takes a second on a CPU.
+LIVE_LOADS = {1: (7, 128), 2: (4, 128), 4: (3, 128), 8: (2, 96), 16: (2, 48), 32: (2, 40)}
 HISTORY = ("_rate", "_last_accepted", "_last_was_whole", "_trials", "speedup", "draft_confidence")
 LATENCY = ("_latency", "_drift", "tokens_per_second", "draft_round_cost")
 
@@ -100,10 +108,14 @@ class OneDepth:
         return replace(plan, depths=np.full(len(observation), int(np.median(plan.depths))))
 
 
+def open_live(args):
+    engine = open_engine(config_for({}, RecordingSet.load(args.run).about))
+    return engine, usable_requests(read_prompts(args.prompts), engine, SamplingParams(seed=0))
+
+
 def record(args):
-    trained = RecordingSet.load(args.run)
-    engine = open_engine(config_for({}, trained.about))
-    found = engine.record(usable_requests(read_prompts(args.prompts), engine, SamplingParams()))
+    trained, (engine, requests) = RecordingSet.load(args.run), open_live(args)
+    found = engine.record(requests)
     replace(trained, recordings=list(found.values())).save(args.run / "scored.safetensors")
     return {"recorded": len(found)}
 
@@ -115,6 +127,8 @@ def throughput(args):
         {"run": Policy.load(args.run / "policy.safetensors")} if (args.run / "summary.json").exists() else {}
     )
     policies |= {f"seed {seed}": study.train(teacher, seed) for seed in SEEDS}
+    tuned = {name: rules[name].to_json() for name in LIVE_RULES}
+    (args.run / "live-rules.json").write_text(json.dumps(tuned))
     drifting = policies | {name: rules[name] for name in ("fixed", "table", "dspark", "best-rule")}
     return {
         "rules": {name: str(rule) for name, rule in rules.items()},
@@ -122,6 +136,33 @@ def throughput(args):
         "draft twice as slow": study.speedups(drifting, Weather(draft=2)),
         "target twice as slow": study.speedups(drifting, Weather(target=2)),
     }
+
+
+def live(args):
+    """The same loads on the engine and in the twin, whose error follows."""
+    study, (engine, requests) = Study(args.run, 0), open_live(args)
+    tuned = json.loads((args.run / "live-rules.json").read_text())
+    controllers = {"policy": Policy.load(args.run / "policy.safetensors"), "off": OFF}
+    controllers |= {name: Rule.from_json(rows, study.machine.priors) for name, rows in tuned.items()}
+
+    def evaluate(engine, pool):
+        comparisons = []
+        for size, (rounds, longest) in LIVE_LOADS.items():
+            parts = [[(turn * size + i) % 32 for i in range(size)] for turn in range(rounds)]
+            lengths = [sum(min(longest, len(study.scored[i].recording)) for i in part) for part in parts]
+            loads = [Load([pool[i] for i in part], size, n) for part, n in zip(parts, lengths, strict=True)]
+            comparisons.append(
+                compare(engine, controllers, f"batch {size}", loads, on_run=partial(print, file=sys.stderr))
+            )
+        return Evaluation(comparisons, controllers, engine.describe())
+
+    simulated, measured = evaluate(Twin(study.machine), study.scored), evaluate(engine, requests)
+    if args.plot:
+        opening = '<svg xmlns="http://www.w3.org/2000/svg" font-family="sans-serif" style="background:#fff"'
+        args.plot.write_text(str(speedup_chart(measured)).replace("<svg", opening, 1) + "\n")
+    pairs = zip(simulated.rows, measured.rows, strict=True)
+    errors = [twin["tokens_per_second"] / real["tokens_per_second"] - 1 for twin, real in pairs]
+    return {"live": measured.to_json(), "twin": simulated.to_json(), "twin errors": errors}
 
 
 def ablations(args):
@@ -163,15 +204,15 @@ def goodput(args):
         return scenario.open_load(study.scored, rate, 2000).run(Twin(study.machine), controller).share_met
 
     def rate_at_70_percent(rule, low, high):
-        for _ in range(5):
+        for _ in range(4):
             middle = (low * high) ** 0.5
             low, high = (middle, high) if share_met(rule, middle) > 0.7 else (low, middle)
         return (low * high) ** 0.5
 
     teacher = study.teacher()
-    rate = rate_at_70_percent(teacher, 0.01 / plain, 0.06 / plain)
+    rate = rate_at_70_percent(teacher, 0.01 / plain, 0.03 / plain)
     rule: Rule = study.rules(["best-rule"], replace(scenario, rates=[rate]), 600)["best-rule"]
-    rate = rate_at_70_percent(rule, 0.9 * rate, 1.4 * rate)
+    rate = rate_at_70_percent(rule, 0.9 * rate, 1.2 * rate)
     controllers = {f"seed {seed}": study.train(teacher, seed, "goodput", targets) for seed in SEEDS}
     controllers |= {"best-rule": rule, "best-rule for throughput": teacher, "off": OFF}
     shares = {name: share_met(controller, rate) for name, controller in controllers.items()}
@@ -179,17 +220,20 @@ def goodput(args):
 
 
 def main():
-    studies = {study.__name__: study for study in (record, throughput, ablations, h100, makespan, goodput)}
+    studies = {
+        study.__name__: study for study in (record, throughput, live, ablations, h100, makespan, goodput)
+    }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("study", choices=studies)
     parser.add_argument("run", type=Path)
     parser.add_argument("prompts", type=Path, nargs="?")
+    parser.add_argument("--plot", type=Path)
     parser.add_argument("--trace", type=Path)
     parser.add_argument("--decisions", type=int, default=120_000, help="for each policy")
     args = parser.parse_args()
-    if args.study != "record":
+    if args.study not in ("record", "live"):
         torch.set_num_threads(1)
     print(json.dumps(studies[args.study](args)))
 
