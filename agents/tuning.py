@@ -125,6 +125,8 @@ class Tuner:
                 starts += [replace(setting, depth=0) for setting in starts]
             for rule in simpler:  # it must never lose to a rule that it contains
                 starts += [rule[size], replace(rule[size], trim=True, lookup_depth=start.lookup_depth)]
+            if simpler:  # both drafters together: long matches are rare, so a walk from none finds no slope
+                starts += [replace(simpler[1][size], lookup_from=n, lookup_depth=start.depth) for n in (2, 4)]
             settings[size] = self._climb(starts, axes, lambda s, size=size: self._score_at(size, s, settings))  # type: ignore[misc]
         return settings
 
