@@ -19,6 +19,7 @@ from specrl.envs.workloads import resized
 
 MIN_BLOCKS = 8  # paired stretches of work that the bootstrap draws from
 RESAMPLES = 2000
+STEADY = 1.25  # the most that the machine's speed may differ between runs without a warning
 
 
 @dataclass
@@ -56,6 +57,12 @@ class Comparison:
 
     def tokens_per_second(self, name: str) -> float:
         return sum(run.tokens for run in self.runs[name]) / sum(run.decode_seconds for run in self.runs[name])
+
+    @property
+    def unsteadiness(self) -> float:
+        """The slowest run's verify time against the profile, over the fastest's."""
+        ratios = [r.verify_seconds / r.profiled_verify_seconds for runs in self.runs.values() for r in runs]
+        return max(ratios) / min(ratios) if min(ratios) > 0 else 1.0
 
     def differing_texts(self, name: str, baseline: str) -> int:
         """Texts cut off by the end of a run are compared as far as both go."""
@@ -190,6 +197,16 @@ class Evaluation:
         return [overall_ratio(self.comparisons, self.subject, name) for name in list(self.controllers)[1:]]
 
     def verdict(self) -> str:
+        """The bootstrap cannot see a slow spell that covers one controller's whole run, so this names it."""
+        worst = max(comparison.unsteadiness for comparison in self.comparisons)
+        if worst <= STEADY:
+            return self._outcome()
+        return (
+            f"{self._outcome()} But the machine's speed differed by {worst - 1:.0%} between runs, so these "
+            "figures may mislead. Stop other work, or use `specrl eval` with more --rounds."
+        )
+
+    def _outcome(self) -> str:
         rivals = [ratio for ratio in self.ratios if ratio["against"] != "oracle"]
         prefix = "Simulated: " if self.simulated else ""
         if not rivals:

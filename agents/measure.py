@@ -76,6 +76,8 @@ class Run:
     texts: dict[int, list[int]] = field(default_factory=dict)  # token ids by order of submission; live only
     steps: list[tuple[int, float]] = field(default_factory=list)  # (tokens, seconds)
     details: Details | None = None
+    verify_seconds: float = 0.0  # measured; like the next, kept only with details
+    profiled_verify_seconds: float = 0.0
 
     @property
     def tokens_per_second(self) -> float:
@@ -120,6 +122,11 @@ class _Runner:
                 run.texts.setdefault(self._order[output.id], []).extend(output.token_ids)
             if run.details:
                 run.details.add(record)
+                seen = record.observation
+                run.verify_seconds += record.verify_seconds
+                run.profiled_verify_seconds += float(
+                    seen.priors.costs.verify_seconds(seen.context, record.used)
+                )
         run.wall_seconds = self.engine.now() - self.started
         return record
 
