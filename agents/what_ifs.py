@@ -17,7 +17,7 @@ from specrl.engine.control.policy import Policy
 from specrl.engine.costs import Ints
 from specrl.envs.worlds import TwinWorld
 
-SEQUENCES_PER_STEP = 3
+SEQUENCES_PER_STEP = 3  # or one in 24, so that very large batches are studied too
 WANDER = 0.03  # of sequences take a random depth and source, so that unusual states are seen too
 
 
@@ -51,7 +51,7 @@ def collect(worlds: list[TwinWorld], policy: Policy, samples: int, rng: np.rando
             choices = policy.choose(seen)
             for index in (rng.random(len(seen)) < WANDER).nonzero()[0]:
                 choices[index, :2] = rng.integers(policy.actions.sizes[:2])
-            picked = rng.permutation(len(seen))[:SEQUENCES_PER_STEP]
+            picked = rng.permutation(len(seen))[: max(SEQUENCES_PER_STEP, len(seen) // 24)]
             stacked = np.tile(choices, (1 + len(picked) * len(changes), 1, 1))
             for block, index in zip(np.split(stacked[1:], len(picked)), picked, strict=True):
                 block[:, index] = np.where(changes < 0, choices[index], changes)

@@ -128,11 +128,13 @@ def twin_worlds(
     """Many small batches and a few large ones, so that no load drowns the others' decisions."""
     worlds: list[TwinWorld] = []
     for high in sorted({min(2**power, machine.max_batch_size) for power in range(11)}):
-        for _ in range({1: 5, 2: 4, 4: 3, 8: 2}.get(high, 1)):
+        lows = [max(1, high // 2)] * {1: 5, 2: 4, 4: 3, 8: 2}.get(high, 1)
+        if high == machine.max_batch_size > 32:
+            lows.append(high)  # a saturated server stays full, which a wide range rarely is
+        for low in lows:
             rng = np.random.default_rng([seed, len(worlds)])
             twin = Twin(replace(machine, max_batch_size=high), seed=int(rng.integers(2**32)))
             twin.draft_table = draft_table
-            low = max(1, high // 2)
             traffic = Traffic(
                 requests, low, high, rng, objective=objective, targets=targets, vary_lengths=True
             )
