@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from specrl.agents.comparison import Evaluation, compare
-from specrl.agents.loads import batch_sizes, cycled, loads_for
+from specrl.agents.loads import cycled, loads_for
 from specrl.agents.scenario import Scenario
 from specrl.agents.tuning import Tuner
 from specrl.engine.control.observation import Priors
@@ -17,7 +17,7 @@ from specrl.engine.interface import Engine, LiveEngine
 from specrl.engine.recordings import RecordingSet
 from specrl.engine.requests import Request
 from specrl.envs.twin import Machine, replay_request
-from specrl.envs.workloads import bundled_prompts, resized
+from specrl.envs.workloads import batch_sizes, bundled_prompts, resized
 
 logger = logging.getLogger(__name__)
 

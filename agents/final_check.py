@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from specrl.agents.comparison import Evaluation, compare
-from specrl.agents.loads import Load, batch_sizes, cycled, loads_for
+from specrl.agents.loads import Load, cycled, loads_for
 from specrl.agents.measure import Details
 from specrl.engine.control.plan import Controller
 from specrl.engine.control.rules import Rule
 from specrl.engine.interface import LiveEngine
 from specrl.engine.requests import Request
 from specrl.envs.twin import Machine, Twin
-from specrl.envs.workloads import Targets, resized
+from specrl.envs.workloads import Targets, batch_sizes, resized
 
 BUSY_BATCH = 8  # the second live load: past the knee on a CPU, and still quick to prefill
 MAX_LIVE_TOKENS = 4096  # in one run; more would add nothing to a check

@@ -19,14 +19,6 @@ def is_held_out(index: int) -> bool:
     return index % HELD_OUT_EVERY == 1
 
 
-def batch_sizes(max_batch_size: int) -> list[int]:
-    return sorted({min(2**power, max_batch_size) for power in range(11)})
-
-
-def geometric_mean(values: Sequence[float]) -> float:
-    return math.exp(sum(map(math.log, values)) / len(values))
-
-
 @dataclass(frozen=True)
 class Load:
     """With `tokens`, `concurrency` is held until that many are delivered. Otherwise the requests

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from statistics import geometric_mean
 
 import torch
 
@@ -13,7 +14,7 @@ from specrl.agents.board import Board
 from specrl.agents.comparison import Evaluation
 from specrl.agents.final_check import check_in_twin, check_live, through_a_burst, twin_summary
 from specrl.agents.live_stages import record, recording_keeper, train_live
-from specrl.agents.loads import batch_sizes, geometric_mean, is_held_out, loads_for
+from specrl.agents.loads import is_held_out, loads_for
 from specrl.agents.measure import Details
 from specrl.agents.rehearsal import STUDY_SHARE, Rehearsal, blank_policy
 from specrl.agents.run import TrainingRun
@@ -27,7 +28,7 @@ from specrl.engine.interface import LiveEngine
 from specrl.engine.recordings import RecordingSet
 from specrl.engine.requests import Request
 from specrl.envs.twin import Machine, replay_request
-from specrl.envs.workloads import Targets
+from specrl.envs.workloads import Targets, batch_sizes
 
 CHECKPOINTS = (0.3, STUDY_SHARE, 0.8)  # where in the rehearsal the policy is scored, beside its two ends
 TIE = 0.998  # a later checkpoint wins from this share of the best score: it has seen more
@@ -231,7 +232,8 @@ class Training:
 
     def _prompts(self, *, held_out: bool) -> list[Request]:
         """Those already recorded come first: their prefill may still be cached."""
-        order = sorted(range(len(self._requests)), key=lambda index: index not in self.state.recorded)
+        recorded = set(self.state.recorded)
+        order = sorted(range(len(self._requests)), key=lambda index: index not in recorded)
         chosen = [self._requests[index] for index in order if is_held_out(index) == held_out]
         return chosen or list(self._requests)
 

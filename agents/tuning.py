@@ -4,9 +4,10 @@ import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from statistics import geometric_mean
 from typing import Any
 
-from specrl.agents.loads import Load, geometric_mean
+from specrl.agents.loads import Load
 from specrl.engine.control.actions import FLOORS
 from specrl.engine.control.plan import Controller
 from specrl.engine.control.rules import Rule, RuleSpec, Setting

@@ -15,13 +15,14 @@ import sys
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from statistics import geometric_mean
 
 import numpy as np
 import torch
 
 from specrl.agents.comparison import Evaluation, compare
 from specrl.agents.evaluation import tune_rules
-from specrl.agents.loads import Load, batch_sizes, geometric_mean, loads_for
+from specrl.agents.loads import Load, loads_for
 from specrl.agents.rehearsal import Rehearsal, blank_policy
 from specrl.agents.scenario import Scenario
 from specrl.agents.tuning import Tuner
@@ -34,7 +35,7 @@ from specrl.engine.recordings import RecordingSet
 from specrl.engine.requests import SamplingParams
 from specrl.envs.hardware import on_hardware
 from specrl.envs.twin import Machine, Twin, Weather, replay_request
-from specrl.envs.workloads import Targets
+from specrl.envs.workloads import Targets, batch_sizes
 from specrl.inputs.arrivals import read_arrivals
 from specrl.inputs.prompts import read_prompts
 from specrl.inputs.requests import usable_requests

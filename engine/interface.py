@@ -90,6 +90,11 @@ class Engine(ABC):
         plan = controller.decide(observation)
         return self.step(plan, self.now() - started)
 
+    def depth_drafted_ahead(self, batch_size: int) -> int:
+        """What `draft_table` says for this batch size."""
+        table = self.draft_table or {1: self.max_depth}
+        return table[max((size for size in table if size <= batch_size), default=min(table))]
+
     def share_prompts(self, share: bool) -> None:  # noqa: B027 (optional)
         """Whether the target may skip the prefill of a prompt that it has seen. On to begin with."""
 

@@ -188,7 +188,7 @@ class Twin(Engine):
         chosen = np.where(use_lookup[..., None], seen.drafts[:, 1], seen.drafts[:, 0])
         survival, runs = chosen[..., :depth], chosen[..., depth].astype(np.int64)
         if self.traits.drafts_ahead:
-            ahead = self._depth_drafted_ahead(len(seen))
+            ahead = self.depth_drafted_ahead(len(seen))
             used = np.minimum(depths, ahead)
             drafted = np.where(use_lookup, used, ahead)
         else:
@@ -210,10 +210,6 @@ class Twin(Engine):
             self.costs.catch_up_seconds(seen.context, seen.draft_lag) * (by_model > 0) * self.weather.draft,
             self.costs.verify_seconds(seen.context, used) * self.weather.target,
         )
-
-    def _depth_drafted_ahead(self, batch_size: int) -> int:
-        table = self.draft_table or {1: self.max_depth}
-        return table[max((size for size in table if size <= batch_size), default=min(table))]
 
     def step(self, plan: Plan, decide_seconds: float = 0.0) -> StepRecord:
         return self.commit(plan.depths, self.what_if(plan))

@@ -20,6 +20,10 @@ def bundled_prompts() -> list[str]:
     return [json.loads(line)["prompt"] for line in lines]
 
 
+def batch_sizes(max_batch_size: int) -> list[int]:
+    return sorted({min(2**power, max_batch_size) for power in range(11)})
+
+
 def resized(request: Request, prompt_tokens: int | None = None, output_tokens: int | None = None) -> Request:
     """A prompt keeps its end, where the chat template opens the answer, and grows by repeating."""
     prompt, params = request.prompt_ids, request.params

@@ -19,7 +19,7 @@ from specrl.engine.requests import Request
 from specrl.envs.progress import steps_saved
 from specrl.envs.rewards import credit_prices, measured_credit, outcome_values
 from specrl.envs.twin import Machine, Outcome, Twin, Weather
-from specrl.envs.workloads import Targets, Traffic
+from specrl.envs.workloads import Targets, Traffic, batch_sizes
 
 
 class World:
@@ -127,7 +127,7 @@ def twin_worlds(
 ) -> list[TwinWorld]:
     """Many small batches and a few large ones, so that no load drowns the others' decisions."""
     worlds: list[TwinWorld] = []
-    for high in sorted({min(2**power, machine.max_batch_size) for power in range(11)}):
+    for high in batch_sizes(machine.max_batch_size):
         lows = [max(1, high // 2)] * {1: 5, 2: 4, 4: 3, 8: 2}.get(high, 1)
         if high == machine.max_batch_size > 32:
             lows.append(high)  # a saturated server stays full, which a wide range rarely is

@@ -186,9 +186,7 @@ class VllmEngine(LiveEngine):
         return bool(self._scheduler.scheduled_tokens)
 
     def _draft_depth(self, batch_size: int) -> int:
-        table = self.draft_table or {1: self.max_depth}
-        size = max((size for size in table if size <= batch_size), default=min(table))
-        return min(table[size], self.max_depth)
+        return min(self.depth_drafted_ahead(batch_size), self.max_depth)
 
     def _run(self, decoding: Container[str] | None, draft_depth: int) -> float:
         """One pass of vLLM's, drafting included, and its seconds."""
