@@ -7,7 +7,7 @@ import numpy as np
 from stable_baselines3.common.logger import Logger, TensorBoardOutputFormat
 
 from specrl.agents.measure import Details
-from specrl.engine.control.monitor import StepRecord
+from specrl.engine.control.record import StepRecord
 
 
 class Board:
@@ -25,7 +25,13 @@ class Board:
     def notice(self, record: StepRecord, reward: float) -> None:
         self.details.add(record)
         self._steps.append(
-            (reward, record.delivered.sum(), record.seconds, record.draft_seconds, record.verify_seconds)
+            (
+                reward,
+                record.delivered.sum(),
+                record.decode_seconds,
+                record.draft_seconds,
+                record.verify_seconds,
+            )
         )
 
     def write_steps(self, stage: str, decisions: int) -> None:

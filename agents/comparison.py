@@ -95,7 +95,7 @@ class Comparison:
             "requests": len(finished),
             "busy_seconds": busy,
             **_percentiles("ttft", [done.ttft for done in finished]),
-            **_percentiles("tpot", [done.tpot for done in finished if done.state.generated > 1]),
+            **_percentiles("tpot", [done.tpot for done in finished if done.generated > 1]),
             "mean_depth": float(np.mean([depth for _, _, depth, _ in details.timeline])),
             "acceptance_by_position": details.acceptance_by_position(),
             "wasted_flops_share": details.wasted_flops / max(details.flops, 1),

@@ -28,7 +28,7 @@ REFINING_REQUESTS = 200
 def measure_for_tuning(engine: LiveEngine, requests: Sequence[Request], seconds: float) -> RecordingSet:
     """A profile and a few recordings, for when there is no run to take them from."""
     costs = engine.profile(seconds / 4)
-    engine.priors = Priors(costs)
+    engine.adopt(Priors(costs))
     recordings = engine.record(requests, seconds * 3 / 4)
     return RecordingSet(
         list(recordings.values()), costs, engine.describe() | {"traits": asdict(engine.traits)}

@@ -8,10 +8,9 @@ import numpy as np
 from specrl.agents.board import Board
 from specrl.agents.learner import Learner
 from specrl.agents.loads import is_held_out
-from specrl.agents.measure import draft_table_of
 from specrl.agents.run import TrainingRun
-from specrl.engine.control.monitor import StepRecord
 from specrl.engine.control.policy import Policy
+from specrl.engine.control.record import StepRecord
 from specrl.engine.interface import LiveEngine
 from specrl.engine.recordings import Recording, RecordingSet
 from specrl.engine.requests import Request
@@ -72,7 +71,7 @@ def train_live(
     """At least one update, from the best checkpoint so far."""
     recipe, state = run.recipe, run.state
     engine.reset()
-    engine.priors, engine.draft_table = blank.priors, draft_table_of(blank)
+    engine.adopt(blank.priors)
     # Short answers from few prompts, where time is so dear that the load would hardly change otherwise.
     steps = run.until(end_share) / float(blank.priors.costs.target.curve(min(8, recipe.max_batch_size)))
     longest = max(16, int(steps / 20))
@@ -96,7 +95,7 @@ def train_live(
         run.status(f"Training live: {decided_before + env.decisions:,} decisions")
         run.save_if_due()
 
-    world = World(engine, traffic, blank.actions, recipe.objective)
+    world = World(engine, traffic, blank)
     env = SlotEnv([world], blank.actions, blank.feature_names, on_step)
     env.deadline = run.at(end_share)
     learner = Learner(env, int(np.clip(steps / 12, 8, 64)), recipe.seed, board.logger)

@@ -39,11 +39,7 @@ class Load:
             return hold_concurrency(
                 engine, controller, self.requests, self.concurrency, self.tokens, details, deadline
             )
-        largest, engine.max_batch_size = engine.max_batch_size, self.concurrency
-        try:
-            return follow_arrivals(engine, controller, self.requests, details)
-        finally:
-            engine.max_batch_size = largest
+        return follow_arrivals(engine, controller, self.requests, details, self.concurrency)
 
 
 def cycled(requests: Sequence[Request], count: int, first: int = 0) -> list[Request]:

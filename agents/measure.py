@@ -10,11 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from specrl.engine.control.monitor import Finished, StepRecord
-from specrl.engine.control.observation import SequenceState
 from specrl.engine.control.plan import DEPTH_LIMIT, Controller
-from specrl.engine.control.policy import Policy
-from specrl.engine.control.rules import Rule
+from specrl.engine.control.record import Finished, StepRecord
 from specrl.engine.interface import Engine
 from specrl.engine.requests import Request
 
@@ -37,19 +34,16 @@ class Details:
         seen, positions = record.observation, np.arange(DEPTH_LIMIT + 1)[:, None]
         self.flops += record.flops
         self.wasted_flops += record.wasted_flops
-        self.tried += (
-            positions < np.minimum(record.used, np.minimum(record.accepted + 1, record.delivered))
-        ).sum(1)
+        self.tried += (positions < record.tried).sum(1)
         self.hit += (positions < record.accepted).sum(1)
-        bands = np.digitize(
-            (seen.hits[1] + seen.hits[3] + 1.3) / (seen.trials[1] + seen.trials[3] + 2), ACCEPTANCE_EDGES
-        )
+        history = seen.acceptance
+        bands = np.digitize((history.hits.sum(1) + 1.3) / (history.trials.sum(1) + 2), ACCEPTANCE_EDGES)
         size = 1 << (len(seen) - 1).bit_length()
         for band, used in zip(bands.tolist(), record.used.tolist(), strict=True):
             cell = self.depth_map.setdefault((size, band), [0, 0])
             cell[0] += used
             cell[1] += 1
-        self.timeline.append((seen.now, len(seen), float(record.used.mean()), record.seconds))
+        self.timeline.append((seen.now, len(seen), float(record.used.mean()), record.decode_seconds))
 
     def acceptance_by_position(self) -> list[float]:
         """Of the drafts that survived to each position, the share accepted there."""
@@ -97,9 +91,14 @@ class Run:
 
 
 class _Runner:
-    def __init__(self, engine: Engine, controller: Controller, details: Details | None) -> None:
-        engine.reset()
-        engine.draft_table = draft_table_of(controller)
+    def __init__(
+        self,
+        engine: Engine,
+        controller: Controller,
+        details: Details | None,
+        max_batch_size: int | None = None,
+    ) -> None:
+        engine.reset(max_batch_size)
         if controller.priors is not None:
             engine.adopt(controller.priors)
         self.engine, self.controller = engine, controller
@@ -111,12 +110,12 @@ class _Runner:
         self._order[self.engine.submit(request)] = len(self._order)
         self.run.prompt_tokens += len(request.prompt_ids)
 
-    def advance(self, *, fill: bool) -> StepRecord | None:
-        record, run = self.engine.advance(self.controller, fill=fill), self.run
-        if record:
-            run.steps.append((int(record.delivered.sum()), record.seconds))
+    def advance(self) -> StepRecord:
+        record, run = self.engine.advance(self.controller), self.run
+        if len(record.observation):
+            run.steps.append((int(record.delivered.sum()), record.decode_seconds))
             run.tokens += run.steps[-1][0]
-            run.decode_seconds += record.seconds
+            run.decode_seconds += record.decode_seconds
             run.finished += record.finished
             for output in record.outputs:
                 run.texts.setdefault(self._order[output.id], []).extend(output.token_ids)
@@ -129,14 +128,6 @@ class _Runner:
                 )
         run.wall_seconds = self.engine.now() - self.started
         return record
-
-
-def draft_table_of(controller: Controller) -> dict[int, int] | None:
-    """How deep an engine that drafts ahead should go, so that no rule pays for more than it asks."""
-    if isinstance(controller, Rule):
-        return {size: max(s.depth, s.lookup_depth) for size, s in controller.settings.items()}
-    table = controller.summary.get("draft_table") if isinstance(controller, Policy) else None
-    return {int(size): depth for size, depth in table.items()} if table else None
 
 
 def hold_concurrency(
@@ -155,33 +146,37 @@ def hold_concurrency(
     """
     runner = _Runner(engine, controller, details)
     supply: Iterator[Request] = itertools.cycle(requests)
-    run, record = runner.run, None
-    caught_up: dict[SequenceState, float] = {}
+    run = runner.run
+    first_catch_up: dict[int, float] = {}  # seconds, by request id
     while run.tokens < tokens and (not run.tokens or time.monotonic() < deadline):
         for _ in range(concurrency - engine.num_requests):
             runner.submit(next(supply))
-        record = runner.advance(fill=True)
-        if record and record.draft_seconds:
-            for state, seconds in zip(
-                record.observation.sequences, record.catch_up_seconds.tolist(), strict=True
-            ):
-                if seconds:
-                    caught_up.setdefault(state, seconds)
-    ended = {done.state for done in run.finished}
-    for state in record.observation.sequences if record else ():
-        if state not in ended:
-            undelivered = state.tokens_left / (state.tokens_left + state.generated)
-            run.decode_seconds -= caught_up.get(state, 0.0) * undelivered
-            run.prompt_tokens -= (state.context - state.generated) * undelivered
+        engine.fill()
+        record = runner.advance()
+        seen = record.observation
+        if record.draft_seconds:
+            for index in (seen.draft_lag * record.main_drafted).nonzero()[0].tolist():
+                if (request_id := int(seen.ids[index])) not in first_catch_up:
+                    first_catch_up[request_id] = float(record.catch_up_seconds[index])
+    unfinished = engine.observe().sequences
+    columns = (unfinished[name].tolist() for name in ("id", "tokens_left", "generated", "context"))
+    for request_id, tokens_left, generated, context in zip(*columns, strict=True):
+        undelivered = tokens_left / (tokens_left + generated)
+        run.decode_seconds -= first_catch_up.get(request_id, 0.0) * undelivered
+        run.prompt_tokens -= (context - generated) * undelivered
     engine.reset()
     return runner.run
 
 
 def follow_arrivals(
-    engine: Engine, controller: Controller, requests: Sequence[Request], details: Details | None = None
+    engine: Engine,
+    controller: Controller,
+    requests: Sequence[Request],
+    details: Details | None = None,
+    max_batch_size: int | None = None,
 ) -> Run:
     """Submit each request at its `arrival`, in seconds from now, and run until all are done."""
-    runner = _Runner(engine, controller, details)
+    runner = _Runner(engine, controller, details, max_batch_size)
     upcoming = deque(replace(r, arrival=runner.started + (r.arrival or 0.0)) for r in requests)
     while upcoming or engine.num_requests:
         if not engine.num_requests:
@@ -189,5 +184,5 @@ def follow_arrivals(
             engine.wait_until(upcoming[0].arrival or 0.0)
         while upcoming and (upcoming[0].arrival or 0.0) <= engine.now():
             runner.submit(upcoming.popleft())
-        runner.advance(fill=False)
+        runner.advance()
     return runner.run

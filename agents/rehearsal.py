@@ -11,7 +11,6 @@ from stable_baselines3.common.logger import Logger
 from torch import Tensor
 
 from specrl.agents.learner import Learner
-from specrl.agents.measure import draft_table_of
 from specrl.agents.what_ifs import WhatIfs, collect, expected_gain
 from specrl.engine.control.actions import Actions
 from specrl.engine.control.features import FEATURE_SETS, FEATURES
@@ -43,9 +42,7 @@ class Rehearsal:
         round_samples: int = 4000,
     ) -> None:
         self._blank = blank
-        self._worlds = twin_worlds(
-            machine, requests, blank.actions, rule, seed, blank.objective, targets, draft_table_of(blank)
-        )
+        self._worlds = twin_worlds(machine, requests, blank, rule, seed, targets)
         self._columns = [FEATURES.index(name) for name in blank.feature_names]
         self._rng = np.random.default_rng(seed)
         self._round_samples = round_samples
@@ -61,7 +58,7 @@ class Rehearsal:
             for world in self._worlds:
                 rows.append(world.observe())
                 choices.append(world.reference_choices())
-                world.engine.step(self._blank.actions.to_plan(choices[-1]))
+                world.engine.step(world.seen, world.plan(choices[-1]))
                 count += len(choices[-1])
         wanted = torch.from_numpy(np.concatenate(choices)).long()
 

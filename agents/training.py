@@ -100,14 +100,14 @@ class Training:
     def _profile(self) -> None:
         self._status("Profiling the engine")
         if self.engine:
-            self.state.costs = asdict(self.engine.profile(min(3 * self.recipe.minutes, 50)))
+            self.state.costs = self.engine.profile(min(3 * self.recipe.minutes, 50)).to_json()
         elif self._given:
-            self.state.costs = asdict(self._given.costs)
+            self.state.costs = self._given.costs.to_json()
 
     def _adopt_profile(self) -> None:
         self.costs = Costs.from_json(self.state.costs or {})
         if self.engine:
-            self.engine.priors = Priors(self.costs)
+            self.engine.adopt(Priors(self.costs))
 
     def _record(self) -> None:
         empty = RecordingSet([], self.costs, self.about)

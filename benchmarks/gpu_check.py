@@ -26,7 +26,7 @@ from torch import Tensor
 from specrl.engine.builtin import BuiltinEngine
 from specrl.engine.clock import Stopwatch
 from specrl.engine.config import EngineConfig
-from specrl.engine.control.monitor import StepRecord
+from specrl.engine.control.record import StepRecord
 from specrl.engine.control.rules import Rule, Setting
 from specrl.engine.hardware import hardware_name
 from specrl.engine.load import load_engine

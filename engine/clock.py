@@ -22,8 +22,7 @@ class Stopwatch:
             self._times.append(time.perf_counter())
 
     def laps(self) -> list[float]:
-        """Seconds between marks, the last lap ending now."""
-        self.mark()
+        """Seconds between marks."""
         if self._events:
             self._events[-1].synchronize()
             self._times = [self._events[0].elapsed_time(event) / 1e3 for event in self._events]

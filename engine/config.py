@@ -24,6 +24,7 @@ class EngineConfig:
     max_depth: int = 8
     kv_cache_tokens: int | None = None  # None to size it from free memory
     quantize_draft: bool | None = None  # None: when it is large enough to gain, and is not the target itself
+    exact: bool = False  # batch-invariant arithmetic in the target
     random_weights: bool = False
     engine_args: dict[str, Any] = field(default_factory=dict)  # passed to vLLM
 
@@ -39,5 +40,9 @@ class EngineConfig:
         for name, (holds, wanted) in checks.items():
             if not holds:
                 raise InputError(f"--{name.replace('_', '-')} must be {wanted}, not {getattr(self, name)!r}.")
+        if self.quantize_draft and (self.engine == "vllm" or self.draft == NGRAM):
+            raise InputError("--quantize-draft is for a draft model in the built-in engine. Leave it out.")
+        if self.exact and self.engine == "vllm":
+            raise InputError("--exact is for the built-in engine. Leave it out, or use --engine builtin.")
         if self.engine_args and self.engine != "vllm":
             raise InputError("--engine-arg is for vLLM. Add --engine vllm, or leave it out.")

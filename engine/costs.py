@@ -1,9 +1,9 @@
 """What a step costs on one machine: the model that the trim, the features and the twin share."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,51 @@ from numpy.typing import NDArray
 Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.integer[Any]]
 Bools = NDArray[np.bool_]
+
+KNEE_STRETCH = 1.3  # a pass at the knee takes this many one-token passes
+RATES = ("per_sequence", "per_context", "per_pair", "per_prefill_token")
+
+
+class Prefill(NamedTuple):
+    """The prompt chunks that ride in one pass, summed."""
+
+    tokens: int = 0
+    chunks: int = 0
+    context: float = 0.0  # cached tokens that they read
+    pairs: float = 0.0  # of a new token and one that it attends to
+
+
+NO_PREFILL = Prefill()
+
+
+class Work(NamedTuple):
+    """What a model does in a step. After `passes`, each field is the amount that one of RATES prices."""
+
+    passes: Any  # [..., passes]: the tokens in each
+    sequences: Any
+    context: Any
+    pairs: Any
+    prefill_tokens: Any
+
+
+def verify_work(context: Ints, used: Ints, prefill: Prefill = NO_PREFILL) -> Work:
+    """`context` is [N]; `used` [..., N] counts the draft tokens that are verified."""
+    return Work(
+        used.sum(-1, keepdims=True) + (len(context) + prefill.tokens),
+        len(context) + prefill.chunks,
+        float(context.sum()) + prefill.context,
+        used @ context + prefill.pairs,
+        0.0,
+    )
+
+
+def draft_work(context: Ints, drafted: Ints, lag: Ints | None = None) -> Work:
+    """A round for each position of `drafted` [..., N], after catching up on `lag` [N] if that is given."""
+    in_round = (drafted[..., None] > np.arange(drafted.max(initial=0))).sum(-2)
+    if lag is None:
+        return Work(in_round, drafted.sum(-1), drafted @ context, 0.0, 0.0)
+    read = lag * (drafted > 0)
+    return Work(in_round, drafted.sum(-1), drafted @ context, read @ (context - lag / 2), read.sum(-1))
 
 
 @dataclass(frozen=True)
@@ -25,18 +70,23 @@ class PassCost:
     per_prefill_token: float = 0.0  # a token in a large pass that needs no logits
     flops_per_token: float = 0.0
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "tokens", tuple(map(int, self.tokens)))
-        object.__setattr__(self, "seconds", tuple(map(float, self.seconds)))
-        rates = (self.per_sequence, self.per_context, self.per_pair, self.per_prefill_token)
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "PassCost":
+        sizes, times = tuple(map(int, data["tokens"])), tuple(map(float, data["seconds"]))
+        cost = replace(cls(**data), tokens=sizes, seconds=times)
         if not (
-            len(self.tokens) == len(self.seconds) >= 2
-            and self.tokens[0] == 1
-            and (np.diff(self.tokens) > 0).all()
-            and min(self.seconds) > 0
-            and all(0 <= x < math.inf for x in (*self.seconds, *rates, self.flops_per_token))
+            len(sizes) == len(times) >= 2
+            and sizes[0] == 1
+            and (np.diff(sizes) > 0).all()
+            and min(times) > 0
+            and all(0 <= x < math.inf for x in (*times, *cost.rates, cost.flops_per_token))
         ):
             raise ValueError("a cost curve needs rising sizes from 1, and finite positive times")
+        return cost
+
+    @property
+    def rates(self) -> tuple[float, float, float, float]:
+        return self.per_sequence, self.per_context, self.per_pair, self.per_prefill_token
 
     @cached_property
     def _knots(self) -> tuple[Floats, Floats]:
@@ -52,56 +102,65 @@ class PassCost:
         """Seconds for this many tokens (a number or an array), attention aside."""
         return np.interp(tokens, *self._knots)
 
-    def reading(self, context: Any) -> Any:
-        """What a sequence with this much context adds to a pass."""
-        return self.per_sequence + self.per_context * context
-
-    def prefill(self, tokens: Any, context: Any) -> Any:
-        """Reading the last `tokens` of a `context`, within a larger pass."""
-        return tokens * (self.per_prefill_token + self.per_pair * (context - tokens / 2))
+    def seconds_for(self, work: Work) -> Any:
+        return (
+            self.curve(work.passes).sum(-1)
+            + self.per_sequence * work.sequences
+            + self.per_context * work.context
+            + self.per_pair * work.pairs
+            + self.per_prefill_token * work.prefill_tokens
+        )
 
     def scaled(self, factor: float) -> "PassCost":
-        names = ("per_sequence", "per_context", "per_pair", "per_prefill_token")
-        rates: dict[str, Any] = {name: getattr(self, name) * factor for name in names}
+        rates: dict[str, Any] = {name: getattr(self, name) * factor for name in RATES}
         return replace(self, seconds=tuple(s * factor for s in self.seconds), **rates)
 
-    @property
+    @cached_property
     def knee_tokens(self) -> int:
-        """The largest pass that takes at most 1.3 times a one-token pass."""
-        sizes = np.arange(1, self.tokens[-1] + 1)
-        return int(sizes[self.curve(sizes) <= 1.3 * self.seconds[0]].max())
+        """The largest pass that takes at most KNEE_STRETCH times a one-token pass."""
+        limit = KNEE_STRETCH * self.seconds[0]
+        last = max(index for index, seconds in enumerate(self.seconds) if seconds <= limit)
+        return int(np.interp(limit, self.seconds[last : last + 2], self.tokens[last : last + 2]) + 1e-9)
+
+    @cached_property
+    def per_prompt_token(self) -> float:
+        """Seconds, in a pass well past the knee."""
+        tokens = 16 * self.knee_tokens
+        return float(self.curve(tokens)) / tokens
 
 
 @dataclass(frozen=True)
 class Costs:
-    """A machine's profile for one model pair. Leading axes of `used` and `drafted` are what-ifs."""
+    """A machine's costs for one model pair. Leading axes of `used` and `drafted` are what-ifs."""
 
     target: PassCost
-    draft: PassCost | None  # None when lookup is the only drafter
+    draft: PassCost | None  # the main drafter's; None when lookup, which is free, is the only one
+    is_thin: bool = field(default=False, compare=False)  # profiled with too few timings to trust
 
-    def verify_seconds(self, context: Floats, used: Ints) -> Any:
-        """`context` is [N]; `used` [..., N] counts the draft tokens that are verified."""
-        tokens = len(context) + used.sum(-1)
-        return (
-            self.target.curve(tokens)
-            + self.target.reading(context).sum()
-            + used @ context * self.target.per_pair
-        )
+    def verify_seconds(self, context: Ints, used: Ints, prefill: Prefill = NO_PREFILL) -> Any:
+        return self.target.seconds_for(verify_work(context, used, prefill))
 
-    def drafting_seconds(self, context: Floats, drafted: Ints) -> Any:
-        """The draft model's rounds, without catching up. `drafted` is 0 for lookup."""
+    def drafting_seconds(self, context: Ints, drafted: Ints) -> Any:
+        """The main drafter's rounds, without catching up."""
         if self.draft is None:
             return np.zeros(drafted.shape[:-1])
-        in_round = (drafted[..., None] > np.arange(drafted.max(initial=0))).sum(-2)
-        return self.draft.curve(in_round).sum(-1) + drafted @ self.draft.reading(context)
+        return self.draft.seconds_for(draft_work(context, drafted))
 
-    def catch_up_seconds(self, context: Floats, lag: Floats) -> Any:
-        """For each sequence, reading the tokens that the draft model has not seen."""
-        return np.zeros(len(lag)) if self.draft is None else self.draft.prefill(lag, context)
+    def catch_up_seconds(self, context: Ints, lag: Ints) -> Any:
+        """For each sequence, reading the tokens that the main drafter has not seen."""
+        if self.draft is None:
+            return np.zeros(len(lag))
+        return lag * (self.draft.per_prefill_token + self.draft.per_pair * (context - lag / 2))
+
+    def scaled(self, target: float, draft: float) -> "Costs":
+        return Costs(self.target.scaled(target), self.draft and self.draft.scaled(draft))
+
+    def to_json(self) -> dict[str, Any]:
+        return {"target": asdict(self.target), "draft": self.draft and asdict(self.draft)}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Costs":
-        return cls(PassCost(**data["target"]), data["draft"] and PassCost(**data["draft"]))
+        return cls(PassCost.from_json(data["target"]), data["draft"] and PassCost.from_json(data["draft"]))
 
 
 def roofline(

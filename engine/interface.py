@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from specrl.engine.control.monitor import StepRecord
+from specrl.engine.control.monitor import Monitor
 from specrl.engine.control.observation import Observation, Pace, Priors
 from specrl.engine.control.plan import Controller, Plan
+from specrl.engine.control.record import StepRecord
 from specrl.engine.costs import Costs
 from specrl.engine.recordings import Recording
 from specrl.engine.requests import Request
@@ -17,32 +18,60 @@ from specrl.engine.requests import Request
 if TYPE_CHECKING:
     from specrl.engine.tokenizer import Tokenizer
 
-PREFILL_CHUNK = 256  # tokens read between two steps
+Chore = Callable[[], object]
+STALE = "A step needs a fresh observation, and a depth for each of its sequences."
 
 
 @dataclass(frozen=True)
 class Traits:
     """How an engine differs from the built-in one, so that the twin can play it."""
 
-    sees_logits: bool = True  # without them there is no floor, no trim and no choice of source
-    drafts_ahead: bool = False  # the drafter has already run, to the depth of a table, when depths are picked
+    sees_logits: bool = True  # without them there is no floor, no trim and no choice of drafter
+    drafts_ahead: bool = False  # the drafter has already run all of its rounds when depths are picked
     feedback_delay: int = 0  # steps, beyond the next, before a step's outcome is seen
 
 
 class Engine(ABC):
-    """Call `observe`, and if it shows any sequences, `step`; or `advance`, which does both."""
+    """Call `observe` and then `step`; or `advance`, which does both. Only methods change an engine."""
 
     simulated = False
-    traits = Traits()
 
-    def __init__(self, priors: Priors, max_batch_size: int, max_depth: int) -> None:
-        self.priors = priors
-        self.max_batch_size = max_batch_size
-        self.max_depth = max_depth
-        self.pace = Pace()
-        # Where `traits.drafts_ahead`: how deep the drafter runs, from each batch size up. None for max_depth.
-        self.draft_table: dict[int, int] | None = None
-        self.prefill_seconds = 0.0  # the target's, in total
+    def __init__(self, priors: Priors, max_batch_size: int, max_depth: int, traits: Traits) -> None:
+        self._monitor = Monitor(
+            priors, max_depth, drafts_ahead=traits.drafts_ahead, feedback_delay=traits.feedback_delay
+        )
+        self._max_batch_size = max_batch_size
+        self._traits = traits
+
+    @property
+    def traits(self) -> Traits:
+        return self._traits
+
+    @property
+    def max_batch_size(self) -> int:
+        return self._max_batch_size
+
+    @property
+    def max_depth(self) -> int:
+        return self._monitor.max_depth
+
+    @property
+    def priors(self) -> Priors:
+        return self._monitor.priors
+
+    @property
+    def costs(self) -> Costs:
+        """The priors' costs, fitted to the steps since."""
+        return self._monitor.costs
+
+    @property
+    def pace(self) -> Pace:
+        return self._monitor.pace
+
+    @property
+    def num_requests(self) -> int:
+        """Waiting and running."""
+        return len(self._monitor.ledger.row_of)
 
     @abstractmethod
     def submit(self, request: Request) -> int:
@@ -53,21 +82,26 @@ class Engine(ABC):
         """Drop a request, if it is still here. Not between `observe` and `step`."""
 
     @abstractmethod
-    def reset(self) -> None:
-        """Drop all requests and forget the measured pace."""
-
-    @property
-    @abstractmethod
-    def num_requests(self) -> int:
-        """Waiting and running."""
+    def reset(self, max_batch_size: int | None = None) -> None:
+        """Drop all requests, and forget what steps have measured. A lower limit holds until the next one."""
 
     @abstractmethod
-    def observe(self, *, fill: bool = False) -> Observation:
-        """Admit requests and read one chunk of their prompts, or with `fill` all of them."""
+    def observe(self) -> Observation:
+        """Changes nothing."""
 
     @abstractmethod
-    def step(self, plan: Plan, decide_seconds: float = 0.0) -> StepRecord:
-        """Draft, trim, verify and commit, for the sequences last observed."""
+    def step(
+        self, observation: Observation, plan: Plan, started: float | None = None, meanwhile: Chore = list
+    ) -> StepRecord:
+        """Schedule, draft, trim, verify and commit. The record's time counts from `started`, or from now.
+
+        `meanwhile` is the caller's work that the step does not need, such as streaming the last one's
+        text. It is called once, where it delays the device least, and must not change the engine.
+        """
+
+    @abstractmethod
+    def fill(self) -> float:
+        """Read every waiting prompt that has room, decoding nothing. Returns the seconds that it took."""
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:
@@ -79,33 +113,21 @@ class Engine(ABC):
     def wait_until(self, moment: float) -> None:
         time.sleep(max(0.0, moment - self.now()))
 
-    def advance(self, controller: Controller, *, fill: bool = False) -> StepRecord | None:
-        """One step; None if no sequence was ready for one."""
+    def advance(self, controller: Controller, meanwhile: Chore = list) -> StepRecord:
+        """One whole step. The controller is asked only if there is a sequence to decode."""
+        started = self.now()
         if (priors := controller.priors) is not None:
             self.adopt(priors)
-        observation = self.observe(fill=fill)
-        if not observation:
-            return None
-        started = self.now()
-        plan = controller.decide(observation)
-        return self.step(plan, self.now() - started)
+        observation = self.observe()
+        plan = controller.decide(observation) if len(observation) else Plan.of_depths(())
+        return self.step(observation, plan, started, meanwhile)
 
-    def depth_drafted_ahead(self, batch_size: int) -> int:
-        """What `draft_table` says for this batch size."""
-        table = self.draft_table or {1: self.max_depth}
-        return table[max((size for size in table if size <= batch_size), default=min(table))]
+    def adopt(self, priors: Priors) -> None:
+        """Fit costs and chances from these on, unless it already does."""
+        self._monitor.adopt(priors)
 
     def share_prompts(self, share: bool) -> None:  # noqa: B027 (optional)
         """Whether the target may skip the prefill of a prompt that it has seen. On to begin with."""
-
-    def adopt(self, priors: Priors) -> None:
-        """Use a controller's priors, keeping our own word on whether there is a draft model."""
-        if priors is self.priors:
-            return
-        if (priors.costs.draft is None) == (self.priors.costs.draft is None):
-            self.priors = priors
-        else:
-            self.priors = Priors(Costs(priors.costs.target, self.priors.costs.draft), priors.calibration)
 
 
 class LiveEngine(Engine):

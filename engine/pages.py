@@ -1,23 +1,35 @@
 """Who owns which cache pages, and which pages hold a prefix worth keeping."""
 
 import hashlib
-from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
+import numpy as np
+
+from specrl.engine.costs import Ints
+from specrl.engine.models.link import Mirror
+from specrl.engine.models.texts import Texts
 from specrl.kernels.layout import PAGE_SIZE
 
 
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
+def pages_for(tokens: Any) -> Any:
+    """For a number or an array."""
+    return (tokens + (PAGE_SIZE - 1)) // PAGE_SIZE
+
+
+def _next_prefix(before: Sequence[bytes], tokens: Ints) -> bytes:
+    """The name of a text up to the end of its next page, given those of the pages before."""
+    page = tokens[len(before) * PAGE_SIZE : (len(before) + 1) * PAGE_SIZE]
+    return hashlib.blake2b((before[-1] if before else b"") + page.tobytes(), digest_size=16).digest()
 
 
 class PagePool:
     """One model's pages. A page that nobody holds keeps its prefix until the space is needed."""
 
-    def __init__(self, num_pages: int, *, share_prefixes: bool) -> None:
+    def __init__(self, num_pages: int) -> None:
         self.num_pages = num_pages
-        self.share_prefixes = share_prefixes
         self._holders = [0] * num_pages
         self._blank = list(reversed(range(num_pages)))  # a stack, so that little memory is ever touched
         self._idle: OrderedDict[int, None] = OrderedDict()  # unheld pages with a prefix, oldest first
@@ -37,11 +49,17 @@ class PagePool:
         self._holders[page] = 1
         return page
 
-    def take_prefix(self, prefix: bytes) -> int | None:
-        page = self._page_of.get(prefix)
-        if page is not None:
-            self._idle.pop(page, None)
-            self._holders[page] += 1
+    def has(self, prefix: bytes) -> bool:
+        return prefix in self._page_of
+
+    def num_held(self, prefixes: Sequence[bytes]) -> int:
+        """How many of these are in use, so that sharing them takes no free page."""
+        return sum(self._holders[self._page_of[prefix]] > 0 for prefix in prefixes)
+
+    def take_prefix(self, prefix: bytes) -> int:
+        page = self._page_of[prefix]
+        self._idle.pop(page, None)
+        self._holders[page] += 1
         return page
 
     def publish(self, page: int, prefix: bytes) -> None:
@@ -58,47 +76,89 @@ class PagePool:
             self._blank.append(page)
 
 
-class PageTable:
-    """One sequence's pages in one pool. The first `filled` positions hold committed tokens."""
+class PageTables:
+    """Every slot's pages in one model's cache. The tables and their lengths stay on the device."""
 
-    def __init__(self, pool: PagePool) -> None:
-        self.pool = pool
-        self.pages: list[int] = []
-        self.filled = 0
-        self._prefixes: list[bytes] = []  # of the leading pages that are published
+    def __init__(self, texts: Texts, num_pages: int, max_length: int) -> None:
+        self.pool = PagePool(num_pages)
+        self.share_prefixes = False
+        self.table = Mirror(texts.link, (texts.num_slots + 1, pages_for(max_length)), np.int32)
+        self.cached = Mirror(texts.link, (texts.num_slots + 1,), np.int32)  # tokens; a pass adds its own
+        self.table.put(texts.num_slots, num_pages)  # the scratch slot has the scratch page
+        self._texts = texts
+        self._room = np.zeros(texts.num_slots, np.int64)  # tokens that each slot's pages hold
+        self._prefixes: list[list[bytes]] = [[] for _ in range(texts.num_slots)]  # of its published pages
 
-    def _next_prefix(self, tokens: Sequence[int]) -> bytes:
-        start = len(self._prefixes) * PAGE_SIZE
-        before = self._prefixes[-1] if self._prefixes else b""
-        return hashlib.blake2b(
-            before + array("q", tokens[start : start + PAGE_SIZE]).tobytes(), digest_size=16
-        ).digest()
-
-    def reuse_prefix(self, tokens: Sequence[int]) -> None:
-        """Start from cached pages. The last token is always left to compute: its logits are needed."""
-        while self.pool.share_prefixes and self.filled + PAGE_SIZE < len(tokens):
-            prefix = self._next_prefix(tokens)
-            if (page := self.pool.take_prefix(prefix)) is None:
+    def find_prefix(self, tokens: Ints) -> list[bytes]:
+        """The cached pages that a text starts with. Its last token is left to compute, for the logits."""
+        found: list[bytes] = []
+        while self.share_prefixes and (len(found) + 1) * PAGE_SIZE < len(tokens):
+            if not self.pool.has(prefix := _next_prefix(found, tokens)):
                 break
-            self.pages.append(page)
-            self._prefixes.append(prefix)
-            self.filled += PAGE_SIZE
+            found.append(prefix)
+        return found
 
-    def publish(self, tokens: Sequence[int]) -> None:
+    def start(self, slot: int, prefixes: list[bytes]) -> None:
+        """Begin an empty slot with what `find_prefix` found."""
+        if prefixes:
+            self.table.put((slot, slice(len(prefixes))), [self.pool.take_prefix(name) for name in prefixes])
+            self._prefixes[slot], self._room[slot] = prefixes, len(prefixes) * PAGE_SIZE
+            self.cached.put(slot, self._room[slot])
+
+    def reserve(self, slots: Ints, lengths: Ints) -> Ints:
+        """Grow towards room for `lengths` tokens, the first slots first; returns the room there is."""
+        room = self._room[slots]
+        if not len(short := (room < lengths).nonzero()[0]):
+            return room
+        wanted = pages_for(lengths[short] - room[short])
+        ends = np.minimum(wanted.cumsum(), self.pool.num_free)
+        given = ends.copy()
+        given[1:] -= ends[:-1]
+        columns = np.arange(ends[-1]) + (room[short] // PAGE_SIZE - (ends - given)).repeat(given)
+        self.table.put((slots[short].repeat(given), columns), [self.pool.take() for _ in range(ends[-1])])
+        room[short] += given * PAGE_SIZE
+        self._room[slots] = room
+        return room
+
+    def roll_back(self, slots: Ints) -> None:
+        """Forget rejected drafts. Their pages are kept for the next."""
+        read = self._texts.lengths[slots] - 1
+        if len(ahead := (self.cached.host[slots] > read).nonzero()[0]):
+            self.cached.put(slots[ahead], read[ahead])
+
+    def shrink(self, slot: int, length: int) -> int:
+        """Give back the pages after the first `length` tokens; returns how many."""
+        spare = self.table.host[slot, pages_for(length) : self._room[slot] // PAGE_SIZE].tolist()
+        for page in reversed(spare):  # so that a prefix outlives its tail
+            self.pool.give_back(page)
+        self._room[slot] -= len(spare) * PAGE_SIZE
+        del self._prefixes[slot][length // PAGE_SIZE :]
+        if self.cached.host[slot] > length:
+            self.cached.put(slot, length)
+        return len(spare)
+
+    def publish(self, slot: int) -> None:
         """Offer full pages to later sequences. They are never written again."""
-        while self.pool.share_prefixes and (len(self._prefixes) + 1) * PAGE_SIZE <= self.filled:
-            self._prefixes.append(self._next_prefix(tokens))
-            self.pool.publish(self.pages[len(self._prefixes) - 1], self._prefixes[-1])
+        tokens, prefixes = self._texts.of(slot), self._prefixes[slot]
+        full = min(self.cached.host[slot], len(tokens) - 1) // PAGE_SIZE if self.share_prefixes else 0
+        for page in self.table.host[slot, len(prefixes) : full].tolist():
+            prefixes.append(_next_prefix(prefixes, tokens))
+            self.pool.publish(page, prefixes[-1])
 
-    def reserve(self, length: int) -> int:
-        """Grow towards room for `length` tokens; returns the room there is."""
-        while len(self.pages) * PAGE_SIZE < length and self.pool.num_free:
-            self.pages.append(self.pool.take())
-        return len(self.pages) * PAGE_SIZE
+    def release(self, slot: int) -> None:
+        self.publish(slot)
+        self.shrink(slot, 0)
 
-    def keep(self, length: int) -> None:
-        """Hold exactly the first `length` tokens, and give back the pages after them."""
-        self.filled = length
-        while len(self.pages) > pages_for(length):
-            self.pool.give_back(self.pages.pop())  # last first, so that a prefix outlives its tail
-        del self._prefixes[length // PAGE_SIZE :]
+    @contextmanager
+    def borrowed(self, sequences: int, length: int) -> Iterator[list[int]]:
+        """For timing passes while no slot is in use: every table cycles through the yielded pages."""
+        pages = [self.pool.take() for _ in range(min(sequences * pages_for(length), self.pool.num_free))]
+        slots, width = slice(self._texts.num_slots), self.table.host.shape[1]
+        firsts = np.arange(slots.stop) * pages_for(length)
+        self.table.put(slots, np.take(pages, firsts[:, None] + np.arange(width), mode="wrap"))
+        try:
+            yield pages
+        finally:
+            self.cached.put(slots, 0)
+            for page in pages:
+                self.pool.give_back(page)

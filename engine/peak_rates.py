@@ -23,7 +23,7 @@ def _best_seconds(work: Callable[[], object], device: torch.device) -> float:
     for _ in range(_ROUNDS):
         work()
         watch.mark()
-    return min(watch.laps()[:_ROUNDS])
+    return min(watch.laps())
 
 
 @torch.inference_mode()

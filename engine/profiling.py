@@ -1,23 +1,31 @@
 """Measures what a forward pass costs, at the sizes that really run."""
 
+import logging
+import math
 import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from specrl.engine.clock import Stopwatch
 from specrl.engine.costs import PassCost, roofline
 from specrl.engine.models.base import Model
-from specrl.engine.models.runner import Runner, Segment, to_device
-from specrl.engine.pages import PagePool, PageTable, pages_for
+from specrl.engine.models.link import Download
+from specrl.engine.models.runner import Runner, Segments, Tail
 from specrl.kernels.layout import PAGE_SIZE
+
+logger = logging.getLogger(__name__)
 
 SIZES = (*range(1, 14), 16, 18, 20, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096)
 ESSENTIAL_SIZES = (1, 2, 4, 8, 16, 32)
+PROFILED_SEQUENCES = 16  # an engine has slots for at least this many
 MAX_ROUNDS = 15
+SLOW_SPELL = 1.25  # a timing this much longer than the shape's fastest met one
+OVERTIME = 2.0  # a profile may take this many times its budget to confirm its essential timings
 
 
 class _Shape(NamedTuple):
@@ -34,87 +42,127 @@ def guess_pass(model: Model) -> PassCost:
     return roofline(shape.num_parameters, shape.weight_bytes, model.page_bytes / PAGE_SIZE, bandwidth, flops)
 
 
-def _time(runner: Runner, pages: list[int], shape: _Shape) -> float:
-    """Seconds from the host's lists to sampled tokens back on the host, as in a step."""
-    each = pages_for(shape.context + shape.tokens)
-    segments = [
-        Segment(
-            shape.context,
-            shape.tokens,
-            [pages[(index * each + page) % len(pages)] for page in range(each)],
-            shape.tokens * shape.logits,
-        )
-        for index in range(shape.sequences)
-    ]
-    watch = Stopwatch(runner.device)
-    logits = runner.forward(to_device([1] * (shape.sequences * shape.tokens), runner.device), segments)
-    if shape.logits:
-        runner.model.backend.sample(logits, None)[0].tolist()
-    return watch.laps()[0]
+def _undisturbed(timings: Sequence[float]) -> list[float]:
+    """A neighbour can only ever slow a pass."""
+    return [seconds for seconds in timings if seconds <= SLOW_SPELL * min(timings)]
 
 
-@torch.inference_mode()
-def profile_pass(
-    runner: Runner, pool: PagePool, max_sequences: int, max_tokens: int, seconds: float
-) -> PassCost:
-    """Times every shape in turn, round after round, so that a slow spell falls on all alike."""
-    deadline = time.perf_counter() + seconds
-    max_length = runner.model.shape.max_length
-    batch = min(max(max_sequences, 2), 16)
-    wide = min(4, max_length // 2)
-    context = min(512, max_length - wide)
-    table = PageTable(pool)
-    table.reserve(batch * (context + PAGE_SIZE))
-    for half in (runner.cache.keys, runner.cache.values):
-        half[:, table.pages] = 0  # untouched pages all map to one, which would be read from the CPU's cache
+class PassTimer:
+    """One model's timings. `tail` ends its passes, if they do not end in plain sampling."""
 
-    def of_size(size: int) -> _Shape:
+    def __init__(self, runner: Runner, max_sequences: int, max_tokens: int, tail: Tail | None = None) -> None:
+        self.runner, self._tail = runner, tail
+        self.timings: dict[_Shape, list[float]] = {}
+        max_length = runner.model.shape.max_length
+        batch, wide = min(max(max_sequences, 2), PROFILED_SEQUENCES), min(4, max_length // 2)
+        context = min(512, max_length - wide)
+        self._narrow, self._far = _Shape(batch, 1), _Shape(batch, 1, context)
+        self._near_wide, self._far_wide = _Shape(batch, wide), _Shape(batch, wide, context)
+        self._prefill = self._of_size(min(64, PROFILED_SEQUENCES * max_length))._replace(logits=False)
+        stairs = runner.padded_sizes
+        sizes = [*stairs, *(size for size in SIZES if size > max(stairs, default=0))]
+        self._by_size = {
+            size: shape
+            for size in sizes
+            if size < 2 * max(max_tokens, 8)
+            and (shape := self._of_size(size)).sequences <= runner.texts.num_slots
+        }
+        curve = [shape for size, shape in self._by_size.items() if size in ESSENTIAL_SIZES]
+        rates = [self._narrow, self._far, self._near_wide, self._far_wide, self._prefill]
+        self._essential = list(dict.fromkeys(curve + rates))
+        self.largest = batch, context + wide  # sequences, and the tokens of each
+
+    def _of_size(self, size: int) -> _Shape:
         """Short segments, so that attention stays out of the curve."""
-        tokens = next(n for n in range(min(size, 32, max_length), 0, -1) if size % n == 0)
+        longest = min(size, 32, self.runner.model.shape.max_length)
+        tokens = next(n for n in range(longest, 0, -1) if size % n == 0)
         return _Shape(size // tokens, tokens)
 
-    stairs = runner.padded_sizes
-    sizes = [*stairs, *(size for size in SIZES if size > max(stairs, default=0))]
-    sizes = [size for size in sizes if size < 2 * max(max_tokens, 8)]
-    narrow, far, far_wide = _Shape(batch, 1), _Shape(batch, 1, context), _Shape(batch, wide, context)
-    near_wide, prefill = _Shape(batch, wide), of_size(64)._replace(logits=False)
-    essential = [
-        *(of_size(n) for n in sizes if n in ESSENTIAL_SIZES),
-        narrow,
-        far,
-        near_wide,
-        far_wide,
-        prefill,
-    ]
-    times: dict[_Shape, list[float]] = {}
-    try:
-        _time(runner, table.pages, far)  # warm-up
-        for round_index in range(MAX_ROUNDS):
-            for shape in dict.fromkeys([*essential, *map(of_size, sizes)]):
-                if time.perf_counter() < deadline or (round_index == 0 and shape in essential):
-                    times.setdefault(shape, []).append(_time(runner, table.pages, shape))
-                    # Larger passes lie on the same line, and would eat the time for repeats.
-                    if shape not in essential and min(times[shape]) > seconds / 40 + 4 * min(
-                        times[of_size(1)]
-                    ):
-                        break
-    finally:
-        table.keep(0)
+    def _time(self, shape: _Shape) -> float:
+        """Seconds from the host's arrays to sampled tokens back on the host, as in a step."""
+        runner, slots = self.runner, np.arange(shape.sequences)
+        runner.pages.cached.put(slots, shape.context)
+        counts, watch = np.full(shape.sequences, shape.tokens), Stopwatch(runner.device)
+        if not shape.logits:
+            runner.forward(Segments(slots, counts, 0 * counts))
+        elif self._tail:
+            Download(runner.link, runner.run(Segments(slots, counts, np.sign(counts)), self._tail)[0]).wait()
+        else:
+            logits = runner.forward(Segments(slots, counts, counts)).logits
+            Download(runner.link, runner.model.backend.sample(logits, None)[0]).wait()
+        watch.mark()
+        return watch.laps()[0]
 
-    typical = {shape: median(values) for shape, values in times.items()}
-    sizes = [size for size in sizes if of_size(size) in typical]
-    # More tokens never take less time; where they seem to, the smaller size met a slow spell.
-    curve = np.minimum.accumulate([typical[of_size(size)] for size in reversed(sizes)])[::-1]
-    reading = max(0.0, typical[far] - typical[narrow])
-    knots = dict(zip(sizes, curve.tolist(), strict=True))
-    knots |= {below + 1: knots[size] for below, size in pairwise(sizes) if size in stairs}
-    return PassCost(
-        tokens=tuple(sorted(knots)),
-        seconds=tuple(knots[size] for size in sorted(knots)),
-        per_sequence=max(0.0, typical[narrow] - float(np.interp(batch, sizes, curve))) / batch,
-        per_context=reading / (batch * context),
-        per_pair=max(0.0, typical[far_wide] - typical[near_wide] - reading)
-        / (batch * context * max(wide - 1, 1)),
-        per_prefill_token=typical[prefill] / 64,
-        flops_per_token=2 * runner.model.shape.num_parameters,
-    )
+    @property
+    def unconfirmed(self) -> list[_Shape]:
+        """The essential shapes that have no two timings that agree."""
+        return [shape for shape in self._essential if len(_undisturbed(self.timings.get(shape, ()))) < 2]
+
+    def measure(self, shapes: Sequence[_Shape], deadline: float = math.inf) -> None:
+        for shape in shapes:
+            if time.perf_counter() < deadline:
+                self.timings.setdefault(shape, []).append(self._time(shape))
+
+    def measure_round(self, seconds: float, deadline: float) -> None:
+        """Every shape once, as far as time allows. `seconds` is this model's whole budget."""
+        if not self.timings:
+            self._time(self._far)  # warm-up
+        self.measure(self._essential, deadline if self.timings else math.inf)
+        longest = seconds / 40 + 4 * min(self.timings[self._by_size[1]])
+        for shape in self._by_size.values():
+            if shape not in self._essential:
+                self.measure([shape], deadline)
+                # Larger passes lie on the same line, and would eat the time for repeats.
+                if min(self.timings.get(shape, [0])) > longest:
+                    break
+
+    def cost(self) -> PassCost:
+        typical = {shape: median(_undisturbed(values)) for shape, values in self.timings.items()}
+        sizes = [size for size, shape in self._by_size.items() if shape in typical]
+        curve = np.array([typical[self._by_size[size]] for size in sizes])
+        # A pass takes no longer than smaller ones that hold its tokens between them, or than a larger one.
+        # Where it seems to, all of its timings met slow spells.
+        curve = (np.ceil(np.divide.outer(sizes, sizes)) * curve).min(1)
+        knots = dict(zip(sizes, curve.tolist(), strict=True))
+        knots |= {
+            below + 1: knots[size] for below, size in pairwise(sizes) if size in self.runner.padded_sizes
+        }
+        batch, wide, context, _ = self._far_wide
+        reading = max(0.0, typical[self._far] - typical[self._narrow])
+        return PassCost(
+            tokens=tuple(sorted(knots)),
+            seconds=tuple(knots[size] for size in sorted(knots)),
+            per_sequence=max(0.0, typical[self._narrow] - float(np.interp(batch, sizes, curve))) / batch,
+            per_context=reading / (batch * context),
+            per_pair=max(0.0, typical[self._far_wide] - typical[self._near_wide] - reading)
+            / (batch * context * max(wide - 1, 1)),
+            per_prefill_token=typical[self._prefill] / (self._prefill.sequences * self._prefill.tokens),
+            flops_per_token=2 * self.runner.model.shape.num_parameters,
+        )
+
+
+def take_turns(shares: Mapping[PassTimer, float], seconds: float) -> bool:
+    """Time every shape of every model, round after round, so that a slow spell spoils one timing of each.
+
+    `shares` divides the seconds. Returns whether the profile is thin.
+    """
+    started, left = time.perf_counter(), {timer: share * seconds for timer, share in shares.items()}
+    with ExitStack() as stack:
+        for timer in shares:
+            runner = timer.runner
+            pages = stack.enter_context(runner.pages.borrowed(*timer.largest))
+            for half in (runner.cache.keys, runner.cache.values):
+                half[:, pages] = 0  # untouched pages all map to one, which would be read from the CPU's cache
+        for _ in range(MAX_ROUNDS):
+            for timer, share in shares.items():
+                began = time.perf_counter()
+                timer.measure_round(share * seconds, began + left[timer])
+                left[timer] -= time.perf_counter() - began
+        for _ in range(MAX_ROUNDS):
+            for timer in shares:
+                timer.measure(timer.unconfirmed, started + OVERTIME * seconds)
+    if doubtful := sum(len(timer.unconfirmed) for timer in shares):
+        logger.info(
+            "The profile is thin: %d of its timings are unconfirmed. Live steps will correct it.", doubtful
+        )
+    return doubtful > 0

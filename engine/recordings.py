@@ -4,7 +4,7 @@ import math
 import time
 import uuid
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +70,7 @@ class RecordingSet:
             for recording in self.recordings
         ]
         arrays = {name: np.concatenate([getattr(r, name) for r in self.recordings]) for name in _ARRAYS}
-        header = {"requests": facts, "costs": asdict(self.costs), "about": self.about}
+        header = {"requests": facts, "costs": self.costs.to_json(), "about": self.about}
         save_arrays(path, "recordings", FORMAT_VERSION, header, arrays)
 
     def add_to(self, folder: Path) -> None:

@@ -64,6 +64,20 @@ class Request:
     recording: Recording | None = None  # what the twin replays
 
 
+def check_prompt(prompt_ids: Sequence[int], max_model_len: int, vocab_size: int) -> None:
+    if not len(prompt_ids):
+        raise InputError("The prompt is empty. Give it some text.")
+    if len(prompt_ids) >= max_model_len:
+        raise InputError(
+            f"The prompt is too long: {len(prompt_ids)} tokens, and the context holds {max_model_len} "
+            "with the answer. Shorten it, or raise --max-model-len if the model allows."
+        )
+    if min(prompt_ids) < 0 or max(prompt_ids) >= vocab_size:
+        raise InputError(
+            "The prompt has a token id outside the model's vocabulary. Use the model's tokenizer."
+        )
+
+
 class TokenLogprobs(NamedTuple):
     """From the target's own logits, before penalties and temperature."""
 
@@ -71,8 +85,7 @@ class TokenLogprobs(NamedTuple):
     top: list[tuple[int, float]]
 
 
-@dataclass(frozen=True)
-class Output:
+class Output(NamedTuple):
     """What one step added to one request."""
 
     id: int

@@ -1,49 +1,163 @@
-"""Continuous batching: who runs, who waits, and who gives way when the cache is full."""
+"""Continuous batching: whose prompt is read next, who runs, and who gives way when the cache is full."""
 
-from collections import OrderedDict
+import math
+from typing import NamedTuple, Protocol
 
-from specrl.engine.pages import PagePool, pages_for
-from specrl.engine.sequence import LiveSequence
+import numpy as np
+
+from specrl.engine.control.ledger import Ledger
+from specrl.engine.control.observation import Waiting
+from specrl.engine.costs import NO_PREFILL, Ints, Prefill
+
+# Without a target, a prompt is due after this many times its own reading time. A short one thus gets past
+# a long one, and every prompt is first in the end.
+SLOWDOWN = 4.0
+PATIENCE_SECONDS = 120.0  # past its target, a hopeless prompt stops giving way: overload must not starve it
+NO_ROWS: Ints = np.zeros(0, np.int64)
+
+
+class Memory(Protocol):
+    """An engine's cache, as admission sees it. Sizes are in tokens."""
+
+    @property
+    def capacity(self) -> float: ...
+
+    @property
+    def free(self) -> float: ...
+
+    def footprint(self, context: Ints) -> Ints:
+        """What a sequence needs in order to be admitted, if it shares nothing."""
+
+    def admit(self, row: int) -> int | None:
+        """How many of its tokens are cached already; None if there is no room."""
+
+    def release(self, row: int) -> None: ...
+
+
+class Chunks(NamedTuple):
+    """The pieces of prompts for one pass. That of a prompt found whole in the cache is empty."""
+
+    rows: Ints = NO_ROWS
+    counts: Ints = NO_ROWS
+    prefill: Prefill = NO_PREFILL
 
 
 class Scheduler:
-    """First come, first served. No call looks further into the queue than its head."""
+    """Its arrays hold ledger rows, oldest request first. They are replaced, never changed."""
 
-    def __init__(self, pool: PagePool) -> None:
-        self.pool = pool
-        self.waiting: OrderedDict[int | str, LiveSequence] = OrderedDict()
-        self.running: dict[int | str, LiveSequence] = {}  # oldest first
+    def __init__(self, ledger: Ledger, memory: Memory, max_batch_size: int) -> None:
+        self.max_batch_size = max_batch_size
+        self.running = NO_ROWS  # ready to decode
+        self.waiting = NO_ROWS  # not yet read to the end, whether admitted or not
+        self.admitted: set[int] = set()
         self.preemptions = 0
+        self._ledger = ledger
+        self._memory = memory
 
-    def add(self, sequence: LiveSequence) -> None:
-        self.waiting[sequence.state.id] = sequence
+    @property
+    def can_read(self) -> bool:
+        """Whether a prompt waits, and the batch has a place for it."""
+        return len(self.waiting) > 0 and len(self.running) < self.max_batch_size
 
-    def remove(self, request_id: int | str) -> None:
-        if sequence := self.running.pop(request_id, None) or self.waiting.pop(request_id, None):
-            sequence.release()
+    def add(self, row: int) -> None:
+        self.waiting = np.append(self.waiting, row)
 
-    def make_room(self) -> None:
-        """Give every running sequence space for its next token, at the newest ones' expense."""
-        for request_id, sequence in list(self.running.items()):
-            length = len(sequence.tokens)
-            while request_id in self.running and sequence.target_pages.reserve(length) < length:
-                newest_id, newest = self.running.popitem()
-                newest.release()  # its text is kept, and read again when it returns
-                self.waiting[newest_id] = newest
-                self.waiting.move_to_end(newest_id, last=False)
-                self.preemptions += 1
+    def remove(self, rows: list[int]) -> None:
+        stays = np.ones(len(self._ledger.states), bool)
+        stays[rows] = False
+        self.running, self.waiting = self.running[stays[self.running]], self.waiting[stays[self.waiting]]
+        for row in rows:
+            if row in self.admitted:
+                self.admitted.remove(row)
+                self._memory.release(row)
 
-    def admit_one(self, max_batch_size: int) -> LiveSequence | None:
-        if not self.waiting or len(self.running) >= max_batch_size:
-            return None
-        request_id, sequence = next(iter(self.waiting.items()))
-        table = sequence.target_pages
-        table.reuse_prefix(sequence.tokens)
-        # A spare page for each running sequence, or the newcomer would be preempted at once.
-        if pages_for(len(sequence.tokens)) - len(table.pages) + len(self.running) > self.pool.num_free:
-            table.keep(0)
-            return None
-        table.reserve(len(sequence.tokens))
-        sequence.draft_pages.reuse_prefix(sequence.tokens)
-        self.running[request_id] = self.waiting.pop(request_id)
-        return sequence
+    def preempt_newest(self) -> None:
+        """Its text is kept, and read again when it returns."""
+        ledger = self._ledger
+        row = max(self.admitted, key=ledger["id"].__getitem__)
+        self.remove([row])
+        ledger["unread"][row] = ledger["context"][row] - 1
+        self.waiting = self._oldest_first(self.waiting, np.array([row]))
+        self.preemptions += 1
+
+    def _oldest_first(self, rows: Ints, more: Ints) -> Ints:
+        rows = np.concatenate([rows, more])
+        return rows[self._ledger["id"][rows].argsort()]
+
+    def urgency(self, rows: Ints, now: float, per_token: float) -> Waiting:
+        """`per_token` is the seconds that reading a prompt token takes."""
+        ledger = self._ledger
+        unread, target, generated = (
+            ledger["unread"][rows],
+            ledger["slo_ttft"][rows],
+            ledger["generated"][rows],
+        )
+        has_target = (target < math.inf) & (generated == 0)
+        allowed = np.where(has_target, target, (SLOWDOWN * per_token) * (ledger["context"][rows] - generated))
+        due = ledger["arrival"][rows] + allowed
+        return Waiting(unread, due, has_target & (now + per_token * unread > due))
+
+    def schedule(self, budget: int, now: float, per_token: float) -> Chunks:
+        """Spend `budget` tokens on waiting prompts, by deadline with the hopeless last.
+
+        A prompt is admitted only when its turn comes, so that it can reuse the one before it.
+        """
+        ledger, chosen, allowance = self._ledger, {}, math.inf
+        queue = self._in_order(self.waiting, now, per_token)
+        while budget > 0 and len(queue := self._eligible(queue, allowance)):
+            row, queue = int(queue[0]), queue[1:]
+            if row not in self.admitted:
+                if (cached := self._memory.admit(row)) is None:
+                    allowance = min(allowance, self._room_beside(row, now, per_token))
+                    continue
+                self.admitted.add(row)
+                ledger["unread"][row] -= cached
+                allowance -= float(self._memory.footprint(ledger["context"][row]))
+            chosen[row] = min(int(ledger["unread"][row]), budget)
+            budget -= chosen[row]
+        rows, counts = np.array([list(chosen), list(chosen.values())], np.int64)
+        cached_before = ledger["context"][rows] - 1 - ledger["unread"][rows]
+        prefill = Prefill(
+            int(counts.sum()),
+            int(np.count_nonzero(counts)),
+            float(cached_before @ (counts > 0)),
+            float(counts @ (cached_before + counts / 2)),
+        )
+        return Chunks(rows, counts, prefill)
+
+    def _in_order(self, rows: Ints, now: float, per_token: float) -> Ints:
+        _, due, is_hopeless = self.urgency(rows, now, per_token)
+        return rows[np.lexsort((due, is_hopeless & (now < due + PATIENCE_SECONDS)))]
+
+    def _eligible(self, queue: Ints, allowance: float) -> Ints:
+        """Those that are being read, and those that may be admitted within `allowance` tokens of cache."""
+        if len(self.admitted) >= self.max_batch_size:
+            allowance = 0
+        if allowance == math.inf:
+            return queue
+        is_admitted = np.zeros(len(self._ledger.states), bool)
+        is_admitted[list(self.admitted)] = True
+        fits = self._memory.footprint(self._ledger["context"][queue]) <= min(allowance, self._memory.free)
+        return queue[is_admitted[queue] | fits]
+
+    def _room_beside(self, blocked: int, now: float, per_token: float) -> float:
+        """What later prompts may take while `blocked` has no room, so that they never keep it out.
+
+        It fits beside all of them once the sequences that came before it have ended.
+        """
+        order = self._in_order(np.array([blocked, *self.admitted]), now, per_token)
+        from_blocked_on = order[(order == blocked).argmax() :]
+        return self._memory.capacity - float(
+            self._memory.footprint(self._ledger["context"][from_blocked_on]).sum()
+        )
+
+    def commit(self, chunks: Chunks) -> None:
+        """Count the chunks as read. A prompt that is read to its end joins the batch."""
+        if not len(chunks.rows):
+            self.running = self.running.copy()  # which marks earlier observations as stale
+            return
+        unread = self._ledger["unread"]
+        unread[chunks.rows] -= chunks.counts
+        ready = chunks.rows[unread[chunks.rows] == 0]
+        self.running = self._oldest_first(self.running, ready)
+        self.waiting = self.waiting[(self.waiting[:, None] != ready).all(1)]

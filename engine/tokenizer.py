@@ -1,9 +1,11 @@
 """Text to token ids and back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jinja2
+from tokenizers.decoders import DecodeStream
 
 from specrl.engine.errors import InputError
 
@@ -51,43 +53,79 @@ class Tokenizer:
         )
 
 
+class _PythonDecodeStream:
+    """`DecodeStream`, for the few tokenizers that the tokenizers library does not run."""
+
+    def __init__(self) -> None:
+        self._ids: list[int] = []
+        self._known = 0  # how many of them have been given out
+
+    def step(self, tokenizer: Tokenizer, token: int) -> str | None:
+        self._ids.append(token)
+        new = tokenizer.decode(self._ids)[len(tokenizer.decode(self._ids[: self._known])) :]
+        if not new or new.endswith("\ufffd"):
+            return None
+        del self._ids[: self._known]  # a token's text can depend on the one before it
+        self._known = len(self._ids)
+        return new
+
+
 class TextStream:
-    """Decodes token by token, and never lets out a piece of a stop string."""
+    """Decodes token by token, whatever a step delivers, and never lets out a piece of a stop string."""
 
     _MAX_PENDING = 64  # tokens; many in a row can end inside a character, but not this many in valid text
 
     def __init__(self, tokenizer: Tokenizer, stop: Sequence[str]) -> None:
         self._tokenizer = tokenizer
         self._stop = stop
-        self._decoded: list[int] = []  # the last piece: a token's text can depend on the one before it
-        self._pending: list[int] = []
+        self._pending: list[int] = []  # whose text is not yet certain
         self._held = ""
         self.stopped = False
+        self._restart()
 
-    def push(self, token: int) -> str:
-        """The text that is now certain."""
-        self._pending.append(token)
-        return self._release(final=False)
-
-    def flush(self) -> str:
-        return "" if self.stopped else self._release(final=True)
-
-    def _release(self, final: bool) -> str:
-        decode = self._tokenizer.decode
-        new = decode(self._decoded + self._pending)[len(decode(self._decoded)) :]
-        text = self._held + new
-        if cuts := [cut for stop in self._stop if (cut := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(cuts)]
-        if final:
-            return text
-        if new.endswith("\ufffd") and len(self._pending) < self._MAX_PENDING:
-            return ""
-        self._decoded, self._pending = self._pending if new else self._decoded, []
-        first = max(0, len(text) - max(map(len, self._stop), default=0))
-        doubtful = (
-            i for i in range(first, len(text)) if any(stop.startswith(text[i:]) for stop in self._stop)
+    def _restart(self) -> None:
+        backend = getattr(self._tokenizer.source, "backend_tokenizer", None)
+        self._step: Callable[[int], str | None] = (
+            partial(_PythonDecodeStream().step, self._tokenizer)
+            if backend is None
+            else partial(DecodeStream(skip_special_tokens=True).step, backend)
         )
-        cut = next(doubtful, len(text))
-        self._held = text[cut:]
-        return text[:cut]
+
+    def push(self, tokens: Sequence[int], is_last: bool = False) -> tuple[str, int]:
+        """The text that is now certain, and how many tokens it took: fewer if they reach a stop string."""
+        text = self._held
+        for count, token in enumerate(tokens, 1):
+            text += self._decode(token)
+            if self._stop:
+                seen = text + self._tokenizer.decode(self._pending) if self._pending else text
+                if cuts := [cut for stop in self._stop if (cut := seen.find(stop)) >= 0]:
+                    self.stopped = True
+                    return seen[: min(cuts)], count
+        if is_last:
+            return text + self._give_up(), len(tokens)
+        if self._stop:
+            starts = range(max(0, len(text) - max(map(len, self._stop))), len(text))
+            cut = next((i for i in starts if any(s.startswith(text[i:]) for s in self._stop)), len(text))
+            text, self._held = text[:cut], text[cut:]
+        return text, len(tokens)
+
+    def _decode(self, token: int) -> str:
+        try:
+            piece = self._step(token)
+        except Exception:  # the library's only class: a stray byte has changed text that is already out
+            self._pending.append(token)
+            return self._give_up()
+        if piece is not None:
+            self._pending.clear()
+            return piece
+        self._pending.append(token)
+        if len(self._pending) % self._MAX_PENDING == 0 and self._tokenizer.decode(self._pending):
+            return self._give_up()
+        return ""
+
+    def _give_up(self) -> str:
+        """The pending tokens' text, broken characters and all."""
+        text = self._tokenizer.decode(self._pending) if self._pending else ""
+        self._pending.clear()
+        self._restart()
+        return text

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from specrl.engine.config import EngineConfig
 from specrl.engine.control.actions import Actions
 from specrl.engine.control.features import BATCH_FEATURES, FEATURE_BOUND, SEQUENCE_FEATURES, features
-from specrl.engine.control.monitor import StepRecord
 from specrl.engine.control.observation import Observation, Priors
+from specrl.engine.control.record import StepRecord
 from specrl.engine.interface import Engine
 from specrl.engine.recordings import RecordingSet
 from specrl.engine.requests import Request, SamplingParams
@@ -69,7 +69,7 @@ class DepthEnv(gymnasium.Env[Arrays, NDArray[np.int64]]):
         super().reset(seed=seed)
         self.engine.reset()
         if isinstance(self.engine, Twin):
-            self.engine.rng = self.np_random
+            self.engine.reseed(self.np_random)
         self._traffic = Traffic(
             self._requests,
             1,
@@ -92,7 +92,7 @@ class DepthEnv(gymnasium.Env[Arrays, NDArray[np.int64]]):
             raise ValueError(f"The action {action} is outside {self.action_space}.")
         at = prices(self._seen, self._objective)
         per_slot = choices.reshape(self.engine.max_batch_size, -1)
-        record = self.engine.step(self._actions.to_plan(per_slot[: len(self._seen)]))
+        record = self.engine.step(self._seen, self._actions.to_plan(per_slot[: len(self._seen)]))
         self._steps += 1
         observation = self._observe()
         drained = not self._seen
@@ -106,7 +106,8 @@ class DepthEnv(gymnasium.Env[Arrays, NDArray[np.int64]]):
 
     def _observe(self) -> Arrays:
         self._traffic.feed(self.engine)
-        seen = self._seen = self.engine.observe(fill=True)
+        self.engine.fill()
+        seen = self._seen = self.engine.observe()
         slots, own = self.engine.max_batch_size, len(SEQUENCE_FEATURES)
         rows = np.zeros((slots, own + len(BATCH_FEATURES)), np.float32)
         if seen:
@@ -124,7 +125,7 @@ def _info(record: StepRecord) -> dict[str, Any]:
         "depths": record.used,
         "accepted": record.accepted,
         "delivered": record.delivered,
-        "step_seconds": record.seconds,
+        "step_seconds": record.decode_seconds,
         "wasted_flops": record.wasted_flops,
         "finished": len(record.finished),
     }
@@ -141,7 +142,7 @@ def live_env(
 
     fields = {key: settings.pop(key) for key in EngineConfig.__dataclass_fields__ if key in settings}
     engine = open_engine(EngineConfig(**fields))
-    engine.priors = Priors(engine.profile(profile_seconds))
+    engine.adopt(Priors(engine.profile(profile_seconds)))
     template = Request((), params or SamplingParams())
     texts = bundled_prompts() if prompts is None else prompts
     requests = [replace(template, prompt_ids=engine.tokenizer.encode_prompt(text)) for text in texts]

@@ -1,24 +1,27 @@
 """A recording, unrolled into what a draft from each position would look like."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from specrl.engine.control.calibration import Curves
-from specrl.engine.costs import Bools, Floats
+from specrl.engine.control.ledger import LOOKUP, MAIN, with_row
+from specrl.engine.costs import Bools, Floats, Ints
+from specrl.engine.lookup import match_signals
 from specrl.engine.recordings import AFTER_MISS, UNKNOWN, Recording
 
 
-@dataclass(frozen=True, eq=False)
-class Replay:
-    """Positions wrap around, so a recording can stand for a longer text."""
+class Replay(NamedTuple):
+    """An entry for each position. Positions wrap around, so a recording can stand for a longer text."""
 
-    # [positions, 3, depth + 1]. Rows 0 and 1 are the model's and lookup's survival, then how many
-    # of their tokens would be accepted. Row 2 is the model's raw confidence.
-    drafts: Floats
-    lookup_match: list[int]
-    target_confidence: list[float]
+    signals: Floats  # [positions, drafters, depth]
+    runs: Ints  # [positions, drafters]: how many of those tokens would be accepted
+    matches: Ints  # [positions, drafters]
+    target_confidence: Floats
+
+    def at(self, positions: Ints) -> "Replay":
+        return Replay._make(column.take(positions, 0) for column in self)
 
 
 _unrolled: WeakKeyDictionary[Recording, tuple[Curves, int, Replay]] = WeakKeyDictionary()
@@ -29,6 +32,25 @@ def replay_of(recording: Recording, curves: Curves, depth: int) -> Replay:
     if cached is None or cached[0] is not curves or cached[1] != depth:
         cached = _unrolled[recording] = curves, depth, _unroll(recording, curves, depth)
     return cached[2]
+
+
+class Shelf:
+    """Replays end to end, so that one gather serves a whole batch."""
+
+    def __init__(self, depth: int) -> None:
+        self.depth, self._length = depth, 0
+        self.starts: dict[Recording, int] = {}
+        none = np.zeros((0, 2), np.int64)
+        self.replays = Replay(np.zeros((0, 2, depth)), none, none, np.zeros(0))
+
+    def start_of(self, recording: Recording, curves: Curves) -> int:
+        if recording not in self.starts:
+            start = self.starts[recording] = self._length
+            self._length += len(recording)
+            self.replays = Replay(*(with_row(column, self._length) for column in self.replays))
+            for column, own in zip(self.replays, replay_of(recording, curves, self.depth), strict=True):
+                column[start : self._length] = own
+        return self.starts[recording]
 
 
 def _fill_unknown(recording: Recording, curves: Curves) -> tuple[Bools, Floats, Floats, Floats]:
@@ -58,9 +80,8 @@ def _unroll(recording: Recording, curves: Curves, depth: int) -> Replay:
     ahead = (starts + steps) % length
     runs = hits[ahead].cumprod(1).sum(1, keepdims=True)
     astray = after_miss[(starts + runs) % length, (steps - runs - 1) % AFTER_MISS]
-    drafts = np.zeros((length, 3, depth + 1))
-    drafts[:, 2, :depth] = np.where(steps <= runs, confidence[ahead], astray)
-    drafts[:, 0, :depth] = curves.model_chance(drafts[:, 2, :depth]).cumprod(1)
-    drafts[:, 1, :depth] = curves.lookup_survival(recording.lookup_match, depth)
-    drafts[:, 0, depth], drafts[:, 1, depth] = runs[:, 0], recording.lookup_run
-    return Replay(drafts, recording.lookup_match.tolist(), target_confidence.tolist())
+    signals, (accepted, matches) = np.zeros((length, 2, depth)), np.zeros((2, length, 2), np.int64)
+    signals[:, MAIN], accepted[:, MAIN] = np.where(steps <= runs, confidence[ahead], astray), runs[:, 0]
+    signals[:, LOOKUP] = match_signals(recording.lookup_match, depth)
+    accepted[:, LOOKUP], matches[:, LOOKUP] = recording.lookup_run, recording.lookup_match
+    return Replay(signals, accepted, matches, target_confidence)

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from specrl.engine.control.features import PAYBACK_TOKENS, slack
-from specrl.engine.control.monitor import StepRecord
+from specrl.engine.control.ledger import MAIN
 from specrl.engine.control.observation import Observation
+from specrl.engine.control.record import StepRecord
 from specrl.engine.costs import Floats, Ints
 from specrl.engine.errors import InputError
 from specrl.envs.twin import Outcome, TwinObservation
@@ -60,7 +61,7 @@ def credit_prices(observation: Observation, objective: str) -> Prices:
 
 def step_reward(record: StepRecord, at: Prices) -> float:
     """For throughput, `delivered tokens - rate * step seconds`."""
-    return float(at.worths @ record.delivered - at.rate * record.seconds)
+    return float(at.worths @ record.delivered - at.rate * record.decode_seconds)
 
 
 def _reading_charge(catch_up_seconds: Floats, undrafted: Ints, observation: Observation) -> Floats:
@@ -90,12 +91,12 @@ def outcome_values(
     rows = np.arange(len(observation))
     gained = progress.cumsum(-1)[rows, outcome.delivered - 1]
     if not luck:
-        promised = np.hstack([progress[:, :1], observation.drafts[:, 0, :-1] * progress[:, 1:]]).cumsum(-1)
+        promised = np.hstack([progress[:, :1], observation.survival[:, MAIN] * progress[:, 1:]]).cumsum(-1)
         useful = np.minimum(outcome.used, observation.remaining - 1)
-        gained = np.where(outcome.use_lookup, gained, promised[rows, useful])
-    undrafted = outcome.delivered - outcome.drafted * ~outcome.use_lookup
+        gained = np.where(outcome.drafters == MAIN, promised[rows, useful], gained)
+    undrafted = outcome.delivered - outcome.drafted * (outcome.drafters == MAIN)
     reading = _reading_charge(outcome.catch_up_seconds, undrafted, observation).sum(-1)
-    seconds = outcome.drafting_seconds + outcome.verify_seconds + reading
+    seconds = outcome.drafting_seconds + outcome.pass_seconds + reading
     values: Floats = gained @ at.worths - at.rate * seconds
     return values
 
@@ -108,10 +109,10 @@ def measured_credit(record: StepRecord, at: Prices) -> Floats:
     observation, costs = record.observation, record.observation.priors.costs
     without = np.vstack([np.ones(len(observation), int), 1 - np.eye(len(observation), dtype=int)])
     verifying = costs.verify_seconds(observation.context, without * record.used)
-    drafting = costs.drafting_seconds(observation.context, without * record.model_drafted)
+    drafting = costs.drafting_seconds(observation.context, without * record.main_drafted)
     seconds = (1 - verifying[1:] / verifying[0]) * (record.verify_seconds + record.other_seconds)
     if drafting[0] > 0:
         seconds += (1 - drafting[1:] / drafting[0]) * (record.draft_seconds - record.catch_up_seconds.sum())
-    seconds += _reading_charge(record.catch_up_seconds, record.delivered - record.model_drafted, observation)
+    seconds += _reading_charge(record.catch_up_seconds, record.delivered - record.main_drafted, observation)
     credit: Floats = at.worths * (record.delivered - 1) - at.rate * seconds
     return credit

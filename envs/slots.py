@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvS
 
 from specrl.engine.control.actions import Actions
 from specrl.engine.control.features import FEATURE_BOUND, FEATURES
-from specrl.engine.control.monitor import StepRecord
+from specrl.engine.control.record import StepRecord
 from specrl.envs.rewards import step_reward
 from specrl.envs.worlds import World
 

@@ -2,23 +2,26 @@
 
 import itertools
 import math
-from collections import deque
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from specrl.engine.control.calibration import Calibration
-from specrl.engine.control.monitor import StepRecord, finish, settle, update_acceptance
-from specrl.engine.control.observation import Observation, Pace, Priors, SequenceState
+from specrl.engine.control.ledger import LOOKUP, MAIN, with_row
+from specrl.engine.control.observation import Observation, Outlook, Priors
 from specrl.engine.control.plan import DEPTH_LIMIT, Plan, feasible, trim
+from specrl.engine.control.record import StepRecord
 from specrl.engine.control.rules import Setting
-from specrl.engine.costs import Bools, Floats, Ints
+from specrl.engine.costs import NO_PREFILL, Floats, Ints, Prefill
 from specrl.engine.errors import InputError
-from specrl.engine.interface import PREFILL_CHUNK, Engine, Traits
+from specrl.engine.interface import Chore, Traits
 from specrl.engine.recordings import Recording, RecordingSet
 from specrl.engine.requests import Request, SamplingParams
-from specrl.envs.replay import Replay, replay_of
+from specrl.engine.scheduler import Chunks
+from specrl.engine.stepping import SteppingEngine
+from specrl.envs.replay import Replay, Shelf
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Weather:
     target: float = 1.0
     draft: float = 1.0
     jitter: float = 0.0  # standard deviation of a step's log time
+    cache_tokens: float = 1024.0  # for each place in the batch; it only scales the observed cache use
 
 
 @dataclass(frozen=True)
@@ -61,55 +65,87 @@ def replay_request(recording: Recording) -> Request:
     )
 
 
-@dataclass(slots=True, eq=False)
-class _Sequence:
-    state: SequenceState
-    recording: Recording
-    length: int  # of the output; unknown to controllers when the text ends before max_tokens
-    unread: int
-    replay: Replay
+# What the twin knows of a request, and controllers do not.
+_HIDDEN = np.dtype(
+    [
+        ("start", np.int64),  # of its recording, on the shelf
+        ("period", np.int64),  # that recording's length
+        ("length", np.int64),  # of the output, which may end before max_tokens
+        ("drafter_read", np.int64),  # tokens in the main drafter's cache
+    ]
+)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
 class TwinObservation(Observation):
-    drafts: Floats  # [N, 3, depth + 1], as in Replay; hidden from everything but the oracle
+    """With the future, which only the oracle and the rewards may read."""
+
+    places: Ints  # on the shelf
+    drafts: Replay  # from each sequence's position
     remaining: Ints  # tokens until each text really ends
+
+    @cached_property
+    def survival(self) -> Floats:
+        """[N, drafters, depth]."""
+        return self.chances.survival(self.sequences["band"][:, None], np.arange(2), self.drafts.signals)
 
 
 class Outcome(NamedTuple):
-    """What a plan would do, by the profile. Arrays keep the plan's leading axes."""
+    """What a plan would do, with no jitter. Arrays keep the plan's leading axes."""
 
-    use_lookup: Bools
+    drafters: Ints
     drafted: Ints
     used: Ints
     accepted: Ints
     delivered: Ints
     drafting_seconds: Floats
     catch_up_seconds: Floats  # per sequence
-    verify_seconds: Floats
+    pass_seconds: Floats
 
 
-class Twin(Engine):
-    """It admits, prefills and trims as the built-in engine does. Its cache never fills."""
+class _EndlessCache:
+    capacity = free = math.inf
+
+    def footprint(self, context: Ints) -> Ints:
+        return context
+
+    def admit(self, row: int) -> int:
+        return 0
+
+    def release(self, row: int) -> None:
+        pass
+
+
+class Twin(SteppingEngine):
+    """It schedules, trims and keeps its books with the built-in engine's code. Its cache never fills."""
 
     simulated = True
 
     def __init__(self, machine: Machine, weather: Weather | None = None, seed: int = 0) -> None:
-        super().__init__(machine.priors, machine.max_batch_size, machine.max_depth)
-        self.traits = machine.traits
-        self.costs = machine.priors.costs  # the truth, whatever priors a controller brings
-        self.cache_tokens = 1024.0 * machine.max_batch_size  # only for the observation
-        self.weather = weather or Weather()
-        self.rng = np.random.default_rng(seed)
-        self.reset()
-
-    def reset(self) -> None:
-        self.pace = Pace()
+        super().__init__(
+            machine.priors, machine.max_batch_size, machine.max_depth, machine.traits, _EndlessCache()
+        )
+        self._truth = machine.priors  # whatever priors a controller brings
+        self._weather = weather or Weather()
+        self._rng = np.random.default_rng(seed)
+        self.shelf, self._hidden = Shelf(machine.max_depth), np.zeros(0, _HIDDEN)
         self._clock = 0.0
-        self._ids = itertools.count()
-        self._waiting: deque[_Sequence] = deque()
-        self._running: list[_Sequence] = []
-        self._ready: list[_Sequence] = []
-        self._unseen: deque[StepRecord] = deque()
+
+    def reseed(self, rng: np.random.Generator) -> None:
+        """Draw the jitter from this."""
+        self._rng = rng
+
+    def change_weather(self, weather: Weather) -> None:
+        self._weather = weather
+
+    def change_machine(self, priors: Priors) -> None:
+        """Become one with these costs, and know it."""
+        self._truth = priors
+        self.adopt(priors)
+
+    def reset(self, max_batch_size: int | None = None) -> None:
+        super().reset(max_batch_size)
+        self._clock, self._ids = 0.0, itertools.count()
 
     def describe(self) -> dict[str, Any]:
         return {"engine": "twin", "target": None, "draft": None, "hardware": None}
@@ -120,139 +156,122 @@ class Twin(Engine):
     def wait_until(self, moment: float) -> None:
         self._clock = max(self._clock, moment)
 
-    @property
-    def num_requests(self) -> int:
-        return len(self._waiting) + len(self._running)
-
     def submit(self, request: Request) -> int:
         recording, params = request.recording, request.params
         if recording is None:
             raise InputError("The twin can only replay requests that carry a recording.")
-        request_id, unread = next(self._ids), len(request.prompt_ids) - 1
-        state = SequenceState(
-            request_id,
-            context=unread + 1,
-            tokens_left=params.max_tokens,
-            arrival=self._clock if request.arrival is None else request.arrival,
-            temperature=recording.temperature,
-            slo_ttft=request.slo_ttft,
-            slo_tpot=request.slo_tpot,
-        )
-        if self.costs.draft:
-            state.draft_lag, state.draft_room = unread, DEPTH_LIMIT
+        request_id, row = self._enqueue(request, params.max_tokens, recording.temperature)
+        start = self.shelf.start_of(recording, self._truth.calibration.at(recording.temperature))
         length = params.max_tokens if params.ignore_eos else min(params.max_tokens, len(recording))
-        replay = replay_of(recording, self.priors.calibration.at(recording.temperature), self.max_depth)
-        state.lookup_match = replay.lookup_match[0]
-        self._waiting.append(_Sequence(state, recording, length, unread, replay))
+        self._hidden = with_row(self._hidden, row)
+        self._hidden[row] = start, len(recording), length, 0
         return request_id
 
-    def abort(self, request_id: int) -> None:
-        self._waiting = deque(s for s in self._waiting if s.state.id != request_id)
-        self._running = [s for s in self._running if s.state.id != request_id]
+    def observe(self) -> TwinObservation:
+        return self._observe(self.scheduler.running)
 
-    def _prefill(self, budget: float) -> None:
-        while self._waiting and len(self._running) < self.max_batch_size:
-            self._running.append(self._waiting.popleft())
-        seconds = 0.0
-        for sequence in self._running:
-            if sequence.unread and budget:
-                count = int(min(sequence.unread, budget))
-                sequence.unread -= count
-                budget -= count
-                seconds += self.costs.target.prefill(count, sequence.state.context - sequence.unread)
-        if seconds:
-            seconds = max(seconds, self.costs.target.seconds[0]) * self.weather.target
-            self._clock += seconds
-            self.prefill_seconds += seconds
+    def _observe(self, rows: Ints) -> TwinObservation:
+        hidden, generated, context = (
+            self._hidden.take(rows),
+            self._ledger["generated"][rows],
+            self._ledger["context"][rows],
+        )
+        places = hidden["start"] + generated % hidden["period"]
+        drafts, (room, lag) = self.shelf.replays.at(places), np.zeros((2, 2, len(rows)), np.int64)
+        room[LOOKUP] = DEPTH_LIMIT * (drafts.matches[:, LOOKUP] > 0)
+        if self._truth.costs.draft:
+            room[MAIN], lag[MAIN] = DEPTH_LIMIT, context - 1 - hidden["drafter_read"]
+        kv_use = min(1.0, float(context.sum()) / (self._weather.cache_tokens * self.max_batch_size))
+        seen = self._snapshot(rows, Outlook(room, lag, drafts.matches.T), kv_use)
+        return TwinObservation(
+            **vars(seen), places=places, drafts=drafts, remaining=hidden["length"] - generated
+        )
 
-    def observe(self, *, fill: bool = False) -> TwinObservation:
-        self._prefill(math.inf if fill else PREFILL_CHUNK)
-        ready = self._ready = [sequence for sequence in self._running if not sequence.unread]
-        states = [sequence.state for sequence in ready]
-        kv_use = min(1.0, sum(state.context for state in states) / self.cache_tokens)
-        queued = self.num_requests - len(ready)
-        seen = TwinObservation(states, self.priors, self.pace, self.max_depth, self._clock, queued, kv_use)
-        seen.drafts = np.array([s.replay.drafts[s.state.generated % len(s.recording)] for s in ready])
-        seen.remaining = np.array([s.length - s.state.generated for s in ready])
-        self.observation = seen
-        return seen
-
-    def places(self) -> list[tuple[Replay, int]]:
-        """Where each observed sequence stands in its recording."""
-        return [(s.replay, s.state.generated % len(s.recording)) for s in self._ready]
-
-    def what_if(self, plan: Plan) -> Outcome:
-        """Resolve a plan, or a stack of them, for the last observation. Nothing changes."""
-        seen, depth = self.observation, self.max_depth
-        depths, use_lookup = feasible(plan, seen)
-        chosen = np.where(use_lookup[..., None], seen.drafts[:, 1], seen.drafts[:, 0])
-        survival, runs = chosen[..., :depth], chosen[..., depth].astype(np.int64)
+    def what_if(self, seen: TwinObservation, plan: Plan, prefill: Prefill = NO_PREFILL) -> Outcome:
+        """Resolve a plan, or a stack of them. Nothing changes."""
+        depths, drafters = feasible(plan, seen)
+        is_main, chosen = drafters == MAIN, (np.arange(len(seen)), drafters)
+        drafted = used = depths
         if self.traits.drafts_ahead:
-            ahead = self.depth_drafted_ahead(len(seen))
+            ahead = self.max_depth if plan.max_rounds is None else plan.max_rounds
             used = np.minimum(depths, ahead)
-            drafted = np.where(use_lookup, used, ahead)
-        else:
-            # The model learns that a token is doubtful only by drafting it; lookup knows beforehand.
-            drafted = np.minimum(depths, (survival >= plan.floors[..., None]).sum(-1) + ~use_lookup)
+            drafted = np.where(is_main, ahead, used)
+        elif depths.any():
+            if plan.floors.any():
+                # The main drafter finds a token doubtful only by drafting it; lookup knows beforehand.
+                likely = (seen.survival[chosen] >= plan.floors[..., None]).sum(-1)
+                drafted = np.minimum(drafted, likely + is_main)
             if plan.min_confidence:
-                sure = (seen.drafts[:, 2, :depth] >= plan.min_confidence).cumprod(-1).sum(-1)
-                drafted = np.where(use_lookup, drafted, np.minimum(drafted, sure + 1))
-            used = drafted if plan.worths is None else trim(survival, drafted, plan.worths, seen)
-        delivered = np.minimum(np.minimum(used, runs) + 1, seen.remaining)
-        by_model = drafted * ~use_lookup
+                sure = (seen.drafts.signals[:, MAIN] >= plan.min_confidence).cumprod(-1).sum(-1)
+                drafted = np.where(is_main, np.minimum(drafted, sure + 1), drafted)
+            used = drafted
+            if plan.worths is not None:
+                used = trim(seen.survival[chosen], drafted, plan.worths, seen, prefill.tokens)
+        hits = np.minimum(used, seen.drafts.runs[chosen])
+        delivered = np.minimum(hits + 1, seen.remaining)
+        costs, weather, by_main = self._truth.costs, self._weather, drafted * is_main
         return Outcome(
-            use_lookup,
+            drafters,
             drafted,
             used,
-            np.minimum(np.minimum(used, runs), delivered),
+            np.minimum(hits, delivered),
             delivered,
-            self.costs.drafting_seconds(seen.context, by_model) * self.weather.draft,
-            self.costs.catch_up_seconds(seen.context, seen.draft_lag) * (by_model > 0) * self.weather.draft,
-            self.costs.verify_seconds(seen.context, used) * self.weather.target,
+            costs.drafting_seconds(seen.context, by_main) * weather.draft,
+            costs.catch_up_seconds(seen.context, seen.draft_lag) * (by_main > 0) * weather.draft,
+            costs.verify_seconds(seen.context, used, prefill) * weather.target,
         )
 
-    def step(self, plan: Plan, decide_seconds: float = 0.0) -> StepRecord:
-        return self.commit(plan.depths, self.what_if(plan))
+    def step_first_of(self, seen: TwinObservation, plans: Plan) -> tuple[StepRecord, Outcome]:
+        """Resolve a stack of plans against the same hits and prompts, and make the first happen."""
+        started, chunks = self._clock, self._schedule_step(seen, plans)
+        outcomes = self.what_if(seen, plans, chunks.prefill)
+        first = Outcome(*(part[0] for part in outcomes))
+        return self._commit(*self._play(seen, plans.depths[0], first, chunks), chunks, started), outcomes
 
-    def commit(self, asked: Ints, outcome: Outcome) -> StepRecord:
-        """Make one outcome of `what_if` happen."""
-        jitter = math.exp(self.weather.jitter * self.rng.standard_normal()) if self.weather.jitter else 1.0
-        draft_seconds = float(outcome.drafting_seconds + outcome.catch_up_seconds.sum()) * jitter
+    def _run(
+        self, observation: Observation, plan: Plan, chunks: Chunks, meanwhile: Chore
+    ) -> tuple[StepRecord, list[int]]:
+        assert isinstance(observation, TwinObservation)
+        meanwhile()
+        return self._play(observation, plan.depths, self.what_if(observation, plan, chunks.prefill), chunks)
+
+    def _play(
+        self, seen: TwinObservation, asked: Ints, outcome: Outcome, chunks: Chunks
+    ) -> tuple[StepRecord, list[int]]:
+        self._monitor.fit_costs()  # a step late, as in the built-in engine
+        jitter = math.exp(self._weather.jitter * self._rng.standard_normal()) if self._weather.jitter else 1.0
+        last_places = self._hidden["start"][seen.rows] + (
+            (seen.sequences["generated"] + outcome.delivered - 1) % self._hidden["period"][seen.rows]
+        )
         record = StepRecord(
-            self.observation, asked, *outcome[:5], draft_seconds, float(outcome.verify_seconds) * jitter
+            seen,
+            asked,
+            *outcome[:5],
+            draft_seconds=float(outcome.drafting_seconds + outcome.catch_up_seconds.sum()) * jitter,
+            pass_seconds=float(outcome.pass_seconds) * jitter,
+            prefill=chunks.prefill,
+            signals=seen.drafts.signals[np.arange(len(seen)), outcome.drafters]
+            if outcome.drafted.any()
+            else None,
+            target_confidence=self.shelf.replays.target_confidence[last_places],
         )
         self._clock += record.seconds
-        settle(record, self._clock, acceptance=False)
-        self._unseen.append(record)
-        if len(self._unseen) > self.traits.feedback_delay:
-            update_acceptance(self._unseen.popleft())
-
-        columns = (record.model_drafted.tolist(), record.delivered.tolist(), self.observation.drafts[:, 2])
-        for sequence, drafted, delivered, confidence in zip(self._ready, *columns, strict=True):
-            state, replay = sequence.state, sequence.replay
-            position = state.generated % len(sequence.recording)
-            state.lookup_match = replay.lookup_match[position]
-            state.target_confidence = replay.target_confidence[position - 1]
-            if drafted:
-                state.draft_lag = max(0, delivered - drafted)
-                state.draft_confidence = confidence[min(delivered, drafted) - 1]
-            elif state.draft_room:
-                state.draft_lag += delivered
-            if state.generated == sequence.length:
-                record.finished.append(finish(state, self._clock))
-                self._running.remove(sequence)
-        return record
+        if len(drafting := record.main_drafted.nonzero()[0]):
+            kept = seen.context - 1 + np.minimum(outcome.drafted, outcome.delivered)
+            self._hidden["drafter_read"][seen.rows[drafting]] = kept[drafting]
+        return record, seen.rows[outcome.delivered == seen.remaining].tolist()
 
 
 @dataclass(frozen=True)
 class OracleSetting(Setting):
-    """Drafts exactly what will be accepted, from the better source. A guide, not a strict bound."""
+    """Drafts exactly what will be accepted, from the better drafter. A guide, not a strict bound."""
 
     def plan(self, observation: Observation) -> Plan:
         if not isinstance(observation, TwinObservation):
             raise InputError("The oracle exists only in the twin. Use it with `specrl eval --simulate`.")
-        model, lookup = np.minimum(
-            observation.drafts[:, :2, -1].astype(np.int64), [self.depth, self.lookup_depth]
-        ).T
-        use_lookup = (lookup >= model) | (observation.priors.costs.draft is None)
-        return replace(Plan.of_depths(np.where(use_lookup, lookup, model)), use_lookup=use_lookup)
+        main, lookup = np.minimum(observation.drafts.runs, [self.depth, self.lookup_depth]).T
+        use_lookup = (lookup >= main) | (observation.costs.draft is None)
+        plan = super().plan(observation)
+        return replace(
+            plan, depths=np.where(use_lookup, lookup, main), drafters=np.where(use_lookup, LOOKUP, MAIN)
+        )

@@ -7,42 +7,47 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from specrl.engine.control.actions import Actions
 from specrl.engine.control.features import features
-from specrl.engine.control.monitor import PACE_WEIGHT, StepRecord
+from specrl.engine.control.monitor import PACE_WEIGHT
 from specrl.engine.control.observation import Priors
-from specrl.engine.control.plan import Controller
+from specrl.engine.control.plan import Controller, Plan
 from specrl.engine.control.policy import Policy
-from specrl.engine.costs import Costs, Floats, Ints
+from specrl.engine.control.record import StepRecord
+from specrl.engine.costs import Floats, Ints
 from specrl.engine.interface import Engine
 from specrl.engine.requests import Request
-from specrl.envs.progress import steps_saved
+from specrl.envs.progress import Savings
 from specrl.envs.rewards import credit_prices, measured_credit, outcome_values
-from specrl.envs.twin import Machine, Outcome, Twin, Weather
+from specrl.envs.twin import Machine, Outcome, Twin, TwinObservation, Weather
 from specrl.envs.workloads import Targets, Traffic, batch_sizes
+
+TRAINING_BUDGET = 256  # prompt tokens a step, so that the batch keeps up with a load that keeps changing
 
 
 class World:
-    """Credit comes from measured time."""
+    """Credit comes from measured time. `blank` turns choices into plans."""
 
-    def __init__(self, engine: Engine, traffic: Traffic, actions: Actions, objective: str) -> None:
+    def __init__(self, engine: Engine, traffic: Traffic, blank: Policy) -> None:
         self.engine = engine
         self.capacity = engine.max_batch_size
         self._traffic = traffic
-        self._actions = actions
-        self._objective = objective
+        self._blank = blank
 
     def observe(self) -> NDArray[np.float32]:
         """Features of at least one sequence."""
         self._traffic.feed(self.engine)
-        while not (seen := self.engine.observe()):
-            pass  # a long prompt is still being read
+        if not (seen := self.engine.observe()):
+            self.engine.fill()
+            seen = self.engine.observe()
         self.seen = seen
-        self.prices = credit_prices(seen, self._objective)
+        self.prices = credit_prices(seen, self._blank.objective)
         return features(seen)
 
+    def plan(self, choices: Ints) -> Plan:
+        return replace(self._blank.plan(choices, self.seen), prefill_budget=TRAINING_BUDGET)
+
     def step(self, choices: Ints) -> tuple[StepRecord, Floats]:
-        record = self.engine.step(self._actions.to_plan(choices))
+        record = self.engine.step(self.seen, self.plan(choices))
         return record, measured_credit(record, self.prices)
 
 
@@ -52,54 +57,52 @@ class TwinWorld(World):
     STEPS_PER_WEATHER = 80
     FEATURE_NOISE = 0.07
     engine: Twin
+    seen: TwinObservation
 
     def __init__(
-        self, twin: Twin, traffic: Traffic, actions: Actions, objective: str, reference: Controller
+        self, twin: Twin, traffic: Traffic, blank: Policy, reference: Controller, rng: np.random.Generator
     ) -> None:
-        super().__init__(twin, traffic, actions, objective)
+        super().__init__(twin, traffic, blank)
         self.reference = reference
+        self._rng = rng
         self._profile = twin.priors
+        self._shelf_savings = Savings(twin.shelf, twin.priors)
         self._usual_saving = 0.5  # steps saved by a recent token
 
     def _change_weather(self) -> None:
         """Half the time a neighbour slows one model or both, and the whole machine may be another."""
-        twin, rng = self.engine, self.engine.rng
+        twin, rng = self.engine, self._rng
         target, draft = np.exp(rng.uniform(-0.2, 0.9, 2) * (rng.random(2) < 0.4)).tolist()
-        twin.weather = Weather(target, draft, jitter=rng.uniform(0, 0.08))
-        twin.cache_tokens = 512 * self.capacity * 2 ** rng.uniform(0, 7)
-        if self._objective == "throughput":  # latency targets are in this machine's seconds
-            scale, costs = math.exp(rng.normal(0, 0.4)), self._profile.costs
-            twin.costs = Costs(costs.target.scaled(scale), costs.draft and costs.draft.scaled(scale))
-            twin.priors = Priors(twin.costs, self._profile.calibration)
+        twin.change_weather(Weather(target, draft, rng.uniform(0, 0.08), 512 * 2 ** rng.uniform(0, 7)))
+        if self._blank.objective == "throughput":  # latency targets are in this machine's seconds
+            scale = math.exp(rng.normal(0, 0.4))
+            twin.change_machine(Priors(self._profile.costs.scaled(scale, scale), self._profile.calibration))
 
     def observe(self) -> NDArray[np.float32]:
-        if self.engine.rng.random() < 1 / self.STEPS_PER_WEATHER:
+        if self._rng.random() < 1 / self.STEPS_PER_WEATHER:
             self._change_weather()
         rows = super().observe()
-        source = int(self.engine.costs.draft is None)
-        self._savings = np.array([steps_saved(replay, source)[at] for replay, at in self.engine.places()])
+        self._savings = self._shelf_savings.at(self.seen.places)
         # Recordings are replayed many times, and exact feature values would identify a position.
-        self._rows = rows + self.FEATURE_NOISE * self.engine.rng.standard_normal(rows.shape, np.float32)
+        self._rows = rows + self.FEATURE_NOISE * self._rng.standard_normal(rows.shape, np.float32)
         return self._rows
 
     def reference_choices(self) -> Ints:
         if isinstance(self.reference, Policy):
             return self.reference.choose(self._rows)
-        return self._actions.nearest(self.reference.decide(self.seen))
+        return self._blank.actions.nearest(self.reference.decide(self.seen))
 
     def values(self, outcomes: Outcome, *, luck: bool = True) -> Floats:
         """The reward of each what-if for the last observation."""
         # The fewer tokens a step delivers, the less easy stretches differ from hard ones.
         weight = min((self.seen.pace.tokens_per_sequence - 1) / 2, 0.8)
         progress = 1 + weight * (self._savings / self._usual_saving - 1)
-        return outcome_values(outcomes, self.engine.observation, self.prices, progress, luck=luck)
+        return outcome_values(outcomes, self.seen, self.prices, progress, luck=luck)
 
     def step_first_of(self, stacked: Ints, *, luck: bool = True) -> tuple[StepRecord, Floats]:
         """Resolve [what-ifs, N, parts] against the same hits, run the first, and return each one's reward."""
-        plans = self._actions.to_plan(stacked)
-        outcomes = self.engine.what_if(plans)
+        record, outcomes = self.engine.step_first_of(self.seen, self.plan(stacked))
         values = self.values(outcomes, luck=luck)
-        record = self.engine.commit(plans.depths[0], Outcome(*(part[0] for part in outcomes)))
         # Averaged over the same steps as the rate, so that a recent token is worth 1.
         delivered = np.arange(self._savings.shape[1]) < record.delivered[:, None]
         surplus = float(((self._savings - self._usual_saving) * delivered).sum()) / len(delivered)
@@ -118,12 +121,10 @@ class TwinWorld(World):
 def twin_worlds(
     machine: Machine,
     requests: Sequence[Request],
-    actions: Actions,
+    blank: Policy,
     reference: Controller,
     seed: int,
-    objective: str = "throughput",
     targets: Targets | None = None,
-    draft_table: dict[int, int] | None = None,
 ) -> list[TwinWorld]:
     """Many small batches and a few large ones, so that no load drowns the others' decisions."""
     worlds: list[TwinWorld] = []
@@ -134,9 +135,8 @@ def twin_worlds(
         for low in lows:
             rng = np.random.default_rng([seed, len(worlds)])
             twin = Twin(replace(machine, max_batch_size=high), seed=int(rng.integers(2**32)))
-            twin.draft_table = draft_table
             traffic = Traffic(
-                requests, low, high, rng, objective=objective, targets=targets, vary_lengths=True
+                requests, low, high, rng, objective=blank.objective, targets=targets, vary_lengths=True
             )
-            worlds.append(TwinWorld(twin, traffic, actions, objective, reference))
+            worlds.append(TwinWorld(twin, traffic, blank, reference, rng))
     return worlds

@@ -4,6 +4,9 @@ The target and the drafter add the same noise, so sampled text does not depend o
 what. Every back end implements `gumbel` with the same integer steps.
 """
 
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,17 +17,32 @@ _MASK32 = (1 << 32) - 1
 _MASK64 = (1 << 64) - 1
 
 
-def _splitmix64(x: int) -> int:
-    x = (x + 0x9E3779B97F4A7C15) & _MASK64
-    x = ((x ^ (x >> 30)) * 0xBF58476D1CE4E5B9) & _MASK64
-    x = ((x ^ (x >> 27)) * 0x94D049BB133111EB) & _MASK64
-    return x ^ (x >> 31)
+def _signed(x: int) -> int:
+    return (x + (1 << 63) & _MASK64) - (1 << 63)
 
 
-def noise_key(seed: int, choice: int, position: int) -> int:
-    """A positive int64 that names the noise for one position of one sample."""
-    key = _splitmix64(_splitmix64(_splitmix64(seed & _MASK64) ^ choice) ^ position)
-    return (key >> 1) or 1
+def _shift_right(x: Any, bits: int) -> Any:
+    """As if unsigned."""
+    return (x >> bits) & (_MASK64 >> bits)
+
+
+def _splitmix64(x: Any) -> Any:
+    """For int64 arrays or tensors, whose arithmetic wraps."""
+    x = x + _signed(0x9E3779B97F4A7C15)
+    x = (x ^ _shift_right(x, 30)) * _signed(0xBF58476D1CE4E5B9)
+    x = (x ^ _shift_right(x, 27)) * _signed(0x94D049BB133111EB)
+    return x ^ _shift_right(x, 31)
+
+
+def noise_stream(seed: int, choice: int) -> int:
+    """An int64 that names the noise of one sample."""
+    return int(_splitmix64(_splitmix64(np.array([_signed(seed)])) ^ choice)[0])
+
+
+def noise_keys(streams: Tensor, positions: Tensor) -> Tensor:
+    """A positive int64 for each row, which names the noise at one position of its stream."""
+    keys: Tensor = _shift_right(_splitmix64(streams ^ positions), 1).clamp_(min=1)
+    return keys
 
 
 def _mix32(x: Tensor) -> Tensor:

@@ -29,17 +29,42 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
 
 
+def _least_kept(scores: Tensor, weights: Tensor, needed: Tensor) -> Tensor:
+    """[rows, 1]: the greatest score at which the weights of it and all above it reach `needed`, or -inf.
+
+    Found bit by bit, among integers that are in the order of the floats.
+    """
+
+    def as_float(ranks: Tensor) -> Tensor:
+        return torch.where(ranks < 0, ranks ^ 0x7FFFFFFF, ranks).int().view(torch.float32)
+
+    ranks = torch.full((len(scores), 1), -0x7F800001, device=scores.device)  # that of -inf
+    for bit in reversed(range(32)):
+        higher = (ranks + (1 << bit)).clamp(max=0x7F800000)
+        weight = torch.where(scores >= as_float(higher), weights, 0).sum(-1, keepdim=True)
+        ranks = torch.where(weight >= needed[:, None], higher, ranks)
+    return as_float(ranks)
+
+
 class Backend:
     """The reference back end. Activations and the cache are `dtype`, on `device`."""
 
     name = "reference"
+    capturable = False  # whether no operation waits for the device, or sizes its work by a tensor's values
+    can_quantize = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, quantize: bool = False) -> Linear:
-        """Prepare an [out, in] matrix. Only with `quantize` may a back end round it further."""
+    def batch_invariant(self, head_dim: int) -> "Backend | None":
+        """One that gives a token the same bits at any depth and beside any neighbour, if there is one."""
+        return None
+
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, *, quantize: bool = False, is_head: bool = False
+    ) -> Linear:
+        """Prepare an [out, in] matrix, which makes logits if `is_head`. Only `quantize` may round it."""
         return PlainLinear(self.place(weight), None if bias is None else self.place(bias))
 
     def place(self, tensor: Tensor) -> Tensor:
@@ -49,6 +74,10 @@ class Backend:
         """The norm of `x + residual`, and that sum. All [T, hidden]."""
         total = x + residual
         return rms_norm(total, weight, eps), total
+
+    def head_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Of each head of `x` [T, heads, head_dim]."""
+        return rms_norm(x, weight, eps)
 
     def gated_activation(self, gate_up: Tensor) -> Tensor:
         """[T, 2 * width] to `silu(gate) * up`, [T, width]."""
@@ -122,13 +151,26 @@ class Backend:
             x, residual = self.add_rms_norm(x, residual, layer.attention_norm, stack.eps)
             q, k, v = layer.qkv(x).view(len(x), -1, stack.head_dim).split(heads, dim=1)
             if layer.query_norm is not None and layer.key_norm is not None:
-                q, k = rms_norm(q, layer.query_norm, stack.eps), rms_norm(k, layer.key_norm, stack.eps)
+                q = self.head_norm(q, layer.query_norm, stack.eps)
+                k = self.head_norm(k, layer.key_norm, stack.eps)
             q = self.rotate_and_store(q, k, v, stack.cos, stack.sin, keys, values, batch)
             x = self.attention(q, keys, values, batch, stack.head_dim**-0.5, layer.window)
             x = layer.attention_out(x.flatten(1))
             x, residual = self.add_rms_norm(x, residual, layer.mlp_norm, stack.eps)
             x = layer.down(self.gated_activation(layer.gate_up(x)))
         return self.add_rms_norm(x, residual, stack.final_norm, stack.eps)[0]
+
+    def keep_likeliest(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> None:
+        """In place, in float32 `scores` [rows, vocab]: top-k (0 for all), then top-p, by row. Ties are kept.
+
+        Sorting would take several times the memory of the scores.
+        """
+        if top_k.any():
+            needed = torch.where(top_k > 0, top_k, torch.inf)
+            scores.masked_fill_(scores < _least_kept(scores, scores.new_ones(()), needed), -torch.inf)
+        if (top_p < 1).any():
+            needed = torch.where(top_p < 1, top_p, torch.inf)
+            scores.masked_fill_(scores < _least_kept(scores, scores.softmax(-1), needed), -torch.inf)
 
     def sample(self, logits: Tensor, keys: Tensor | None) -> tuple[Tensor, Tensor]:
         """The first argmax (int64) of each row plus its noise, and that token's softmax share.
@@ -142,15 +184,3 @@ class Backend:
             scores = scores + gumbel(keys, scores.shape[1])
         best, tokens = scores.max(-1)
         return tokens, 1 / (scores - best[:, None]).exp().sum(-1)
-
-    def accepted_lengths(self, fed: Tensor, sampled: Tensor, starts: Tensor) -> Tensor:
-        """How many leading draft tokens the target agrees with, per sequence (int32 [S]).
-
-        Sequence s fed `fed[starts[s]:starts[s + 1]]`: its last token, then its draft. `sampled[i]`
-        is the target's token after `fed[i]`.
-        """
-        rows = torch.arange(len(fed), device=fed.device)
-        stops = sampled != fed.roll(-1)
-        stops[starts[1:] - 1] = True
-        next_stop = torch.where(stops, rows, len(fed)).flip(0).cummin(0).values.flip(0)
-        return (next_stop[starts[:-1]] - starts[:-1]).int()

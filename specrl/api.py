@@ -10,6 +10,7 @@ from typing import Any
 from specrl.engine.config import NGRAM, EngineConfig
 from specrl.engine.control.plan import Controller
 from specrl.engine.control.policy import Policy
+from specrl.engine.control.record import StepRecord
 from specrl.engine.control.rules import RULE_FORMS, RuleSpec, is_rule, parse_rule
 from specrl.engine.errors import InputError
 from specrl.engine.interface import LiveEngine
@@ -80,6 +81,15 @@ def complete(
     results = [Completion() for _ in requests]
     running: dict[int, Completion] = {}
     upcoming = iter(zip(requests, results, strict=True))
+    uncollected: list[StepRecord] = []
+
+    def collect() -> None:
+        for output in uncollected.pop().outputs if uncollected else ():
+            owner = running.pop(output.id) if output.finish_reason else running[output.id]
+            owner.text += output.text
+            owner.token_ids += output.token_ids
+            owner.finish_reason = output.finish_reason
+
     try:
         for result in results:
             while not (result.finish_reason or result.error):
@@ -90,12 +100,10 @@ def complete(
                         running[engine.submit(pair[0])] = pair[1]
                     except InputError as error:
                         pair[1].error = str(error)
-                record = engine.advance(controller) if running else None
-                for output in record.outputs if record else ():
-                    owner = running.pop(output.id) if output.finish_reason else running[output.id]
-                    owner.text += output.text
-                    owner.token_ids += output.token_ids
-                    owner.finish_reason = output.finish_reason
+                if engine.num_requests:
+                    uncollected.append(engine.advance(controller, meanwhile=collect))
+                else:
+                    collect()
             yield result
     finally:
         for request_id in running:

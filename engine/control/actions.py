@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from specrl.engine.control.ledger import MAIN
 from specrl.engine.control.plan import DEPTH_LIMIT, Plan
 from specrl.engine.costs import Floats, Ints
 
@@ -14,7 +15,7 @@ WORTHS = (0.3, 0.75, 1.0, 1.3, 3.0)
 
 @dataclass(frozen=True)
 class Actions:
-    """Each sequence picks a depth and, unless `depth_only`, a source, a floor and a worth for the trim."""
+    """Each sequence picks a depth and, unless `depth_only`, a drafter, a floor and a worth for the trim."""
 
     max_depth: int = 8
     min_depth: int = 0
@@ -40,9 +41,9 @@ class Actions:
         """`choices` is [..., N, len(sizes)]."""
         depths = choices[..., 0] + self.min_depth
         if self.depth_only:
-            return Plan(depths, np.zeros(depths.shape, bool), np.zeros(depths.shape))
+            return Plan(depths, np.full(depths.shape, MAIN), np.zeros(depths.shape))
         floors, worths = self._levels
-        return Plan(depths, choices[..., 1] == 1, floors[choices[..., 2]], worths[choices[..., 3]])
+        return Plan(depths, choices[..., 1], floors[choices[..., 2]], worths[choices[..., 3]])
 
     def nearest(self, plan: Plan) -> Ints:
         """The choices closest to a rule's plan. No trim is the highest worth."""
@@ -52,4 +53,4 @@ class Actions:
         floors, worths = self._levels
         wanted = np.full(len(depths), worths.max()) if plan.worths is None else plan.worths
         levels = [abs(floors - plan.floors[:, None]).argmin(1), abs(worths - wanted[:, None]).argmin(1)]
-        return np.stack([depths, plan.use_lookup, *levels], axis=1)
+        return np.stack([depths, plan.drafters, *levels], axis=1)

@@ -1,8 +1,7 @@
-"""From a drafter's confidence to the chance that the target accepts."""
+"""From a drafter's confidence to the chance that the target accepts, as fitted to recordings."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -27,17 +26,6 @@ class Curves:
 
     def model_chance(self, confidence: Any) -> Any:
         return np.interp(confidence, KNOTS, self.model)
-
-    @cached_property
-    def _lookup_survival(self) -> Floats:
-        # Each accepted token makes the match one longer.
-        lengths = np.minimum(np.arange(MAX_MATCH + 1)[:, None] + np.arange(MAX_MATCH), MAX_MATCH)
-        survival: Floats = np.array(self.lookup)[lengths].cumprod(-1)
-        return survival
-
-    def lookup_survival(self, match: int | Ints, depth: int) -> Floats:
-        """The chance that the first 1, 2, ... `depth` proposed tokens are all accepted."""
-        return self._lookup_survival[match, :depth]
 
 
 @dataclass(frozen=True)

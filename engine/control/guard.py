@@ -1,14 +1,16 @@
 """Keeps a faulty or slow controller from hurting a running service."""
 
 import logging
+import operator
 from collections import Counter, deque
 from statistics import median
 
 import numpy as np
 
-from specrl.engine.control.monitor import StepRecord
+from specrl.engine.control.ledger import DRAFTER_NAMES
 from specrl.engine.control.observation import Observation, Priors
 from specrl.engine.control.plan import DEPTH_LIMIT, Controller, Plan
+from specrl.engine.control.record import StepRecord
 from specrl.engine.control.rules import OFF
 
 logger = logging.getLogger(__name__)
@@ -22,9 +24,10 @@ RETRY_AFTER_STEPS = 2000
 def is_sound(plan: Plan, size: int) -> bool:
     levels = [plan.floors] if plan.worths is None else [plan.floors, plan.worths]
     return bool(
-        all(array.shape == (size,) for array in (plan.depths, plan.use_lookup, *levels))
-        and plan.depths.dtype.kind == "i"
-        and plan.use_lookup.dtype == bool
+        all(array.shape == (size,) for array in (plan.depths, plan.drafters, *levels))
+        and plan.depths.dtype.kind == plan.drafters.dtype.kind == "i"
+        and 0 <= plan.drafters.min() <= plan.drafters.max() < len(DRAFTER_NAMES)
+        and all(cap is None or operator.index(cap) >= 0 for cap in (plan.prefill_budget, plan.max_rounds))
         and 0 <= plan.depths.min() <= plan.depths.max() <= DEPTH_LIMIT
         and all(np.isfinite(array.sum()) for array in levels)
     )
@@ -74,13 +77,13 @@ class Guard:
         return self.fallback.decide(observation)
 
     def notice(self, record: StepRecord) -> None:
-        if self.reason:
+        if self.reason or not len(record.observation):
             return
         profiled = record.observation.profiled_plain_seconds
         if self._steps % PROBE_EVERY == 0:
-            self._plain_ratios.append(record.seconds / profiled)
+            self._plain_ratios.append(record.decode_seconds / profiled)
         # What plain decoding would need for these tokens, by the profile; and what they took.
-        self._window.append((profiled * float(record.delivered.mean()), record.seconds))
+        self._window.append((profiled * float(record.delivered.mean()), record.decode_seconds))
         if self._steps % 10 or len(self._window) < WINDOW_STEPS or len(self._plain_ratios) < 2:
             return
         # By tenths, so that one stall cannot condemn the policy.

@@ -1,128 +1,166 @@
-"""Turns what happened in a step into its record, and into the history that the next step sees."""
+"""Turns each step's record into what the next observation shows: histories, pace, costs and chances."""
 
-import math
+from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 
-from specrl.engine.control.observation import Observation, Pace, SequenceState
-from specrl.engine.costs import Bools, Floats, Ints
-from specrl.engine.requests import Output
+from specrl.engine.control.chances import ChanceFit
+from specrl.engine.control.cost_fit import CostFit
+from specrl.engine.control.ledger import Ledger
+from specrl.engine.control.observation import NOBODY_WAITING, Observation, Outlook, Pace, Priors, Waiting
+from specrl.engine.control.record import Finished, StepRecord
+from specrl.engine.costs import Costs, Ints, Work, draft_work, verify_work
 
 PACE_WEIGHT = 0.05  # of the latest step, in the averages behind the rate
 
 
-@dataclass(frozen=True)
-class Finished:
-    """A request's latencies, in seconds."""
+class Monitor:
+    """`feedback_delay` is the steps, beyond the next, before a draft's outcome is seen."""
 
-    state: SequenceState
-    ttft: float
-    tpot: float
-    token_ids: Sequence[int] = ()  # prompt and output; none in the twin
+    def __init__(
+        self, priors: Priors, max_depth: int, *, drafts_ahead: bool = False, feedback_delay: int = 0
+    ) -> None:
+        self.ledger = Ledger()
+        self.max_depth = max_depth
+        self._drafts_ahead = drafts_ahead
+        self._feedback_delay = feedback_delay
+        self.priors = self._offered = priors
+        self.forget()
 
-    @property
-    def met_targets(self) -> bool:
-        return self.ttft <= self.state.slo_ttft and self.tpot <= self.state.slo_tpot
+    def forget(self) -> None:
+        """All that was measured since the priors."""
+        self.pace = Pace()
+        self._unseen: deque[StepRecord] = deque()
+        self._start_fits()
 
+    def _start_fits(self) -> None:
+        self._cost_fit, self._chance_fit = CostFit(self.priors.costs), ChanceFit(self.priors.chances)
+        self._unfitted: list[tuple[tuple[Work, float], tuple[Work, float] | None]] = []
 
-@dataclass
-class StepRecord:
-    """One step. Arrays follow `observation.sequences`: asked >= drafted >= used >= accepted."""
-
-    observation: Observation
-    asked: Ints
-    use_lookup: Bools
-    drafted: Ints
-    used: Ints  # sent to the target
-    accepted: Ints  # never counts tokens dropped after the end of a text
-    delivered: Ints
-    draft_seconds: float  # catching up included
-    verify_seconds: float
-    other_seconds: float = 0.0  # deciding, trimming and committing
-    draft_confidence: Floats | None = None  # [N, max depth]
-    outputs: list[Output] = field(default_factory=list)
-    finished: list[Finished] = field(default_factory=list)
-    catch_up_seconds: Floats = field(init=False)  # each sequence's part of draft_seconds; set by `settle`
-
-    @property
-    def seconds(self) -> float:
-        """Busy decode time. The target's prefill is not part of a step."""
-        return self.draft_seconds + self.verify_seconds + self.other_seconds
+    def adopt(self, priors: Priors) -> None:
+        """Start from these, keeping our own word on whether there is a main drafter."""
+        if priors is self._offered:
+            return
+        self._offered, draft = priors, self.priors.costs.draft
+        if (priors.costs.draft is None) != (draft is None):
+            priors = Priors(Costs(priors.costs.target, draft), priors.calibration)
+        self.priors = priors
+        self._start_fits()
 
     @property
-    def model_drafted(self) -> Ints:
-        return self.drafted * ~self.use_lookup
+    def costs(self) -> Costs:
+        return self._cost_fit.costs
 
-    @property
-    def flops(self) -> float:
-        """Matmul work in both models."""
-        costs = self.observation.priors.costs
-        drafted = self.model_drafted
-        draft_tokens = drafted.sum() + self.observation.draft_lag @ (drafted > 0)
-        draft_flops = costs.draft.flops_per_token * draft_tokens if costs.draft else 0
-        return float(costs.target.flops_per_token * (len(self.used) + self.used.sum()) + draft_flops)
+    def observe(
+        self,
+        rows: Ints,
+        outlook: Outlook,
+        now: float,
+        waiting: Waiting = NOBODY_WAITING,
+        queue_length: int = 0,
+        kv_use: float = 0.0,
+    ) -> Observation:
+        return Observation(
+            rows,
+            self.ledger.states.take(rows),
+            outlook,
+            waiting,
+            self.priors,
+            self.costs,
+            self._chance_fit.chances,
+            self.pace,
+            self.max_depth,
+            now,
+            queue_length,
+            kv_use,
+            self._drafts_ahead,
+        )
 
-    @property
-    def wasted_flops(self) -> float:
-        """The work beyond what plain decoding needs for the same tokens."""
-        return self.flops - self.observation.priors.costs.target.flops_per_token * float(self.delivered.sum())
+    def settle(self, record: StepRecord, now: float, *, is_timed: bool = True) -> None:
+        """All that the next observation needs. Without `is_timed`, the record's seconds are estimates."""
+        seen, drafted = record.observation, record.main_drafted
+        verifying = verify_work(seen.context, record.used, record.prefill), record.pass_seconds
+        drafting = None
+        if record.draft_seconds and drafted.any():
+            drafting = draft_work(seen.context, drafted, seen.draft_lag), record.draft_seconds
+        if is_timed and (len(seen) or record.prefill.tokens):
+            self._unfitted.append((verifying, drafting))
+        if not len(seen):
+            return
+        self._follow_sequences(record, now)
+        self._follow_pace(record, verifying[0], drafting and drafting[0])
+        if record.signals is not None:
+            bands = seen.sequences["band"]
+            self._chance_fit.notice(bands, record.drafters, record.signals, record.tried, record.accepted)
 
+    def fit_costs(self) -> None:
+        """To the steps settled so far. The next step does not depend on it, so it can wait for a pass."""
+        for measured in self._unfitted:
+            self._cost_fit.notice(*measured)
+        self._unfitted.clear()
 
-def update_acceptance(record: StepRecord) -> None:
-    columns = (record.use_lookup.tolist(), record.used.tolist(), record.accepted.tolist())
-    for state, use_lookup, used, accepted in zip(record.observation.sequences, *columns, strict=True):
-        if used:
-            (state.lookup if use_lookup else state.model).update(used, accepted)
+    def _follow_sequences(self, record: StepRecord, now: float) -> None:
+        ledger, rows = self.ledger, record.observation.rows
+        ledger.deliver(rows, record.delivered, now)
+        if record.target_confidence is not None:
+            ledger["target_confidence"][rows] = record.target_confidence
+        if record.signals is not None and len(drafting := record.main_drafted.nonzero()[0]):
+            last_tried = np.minimum(record.delivered, record.drafted)[drafting] - 1
+            ledger["draft_confidence"][rows[drafting]] = record.signals[drafting, last_tried]
+        self._unseen.append(record)
+        if len(self._unseen) > self._feedback_delay:
+            record = self._unseen.popleft()
+            seen = record.observation
+            if len(tried := (record.used * (ledger["id"][seen.rows] == seen.ids)).nonzero()[0]):
+                ledger.add_drafts(
+                    seen.rows[tried], record.drafters[tried], record.used[tried], record.accepted[tried]
+                )
 
+    def _follow_pace(self, record: StepRecord, verifying: Work, drafting: Work | None) -> None:
+        seen, pace, profile = record.observation, self.pace, record.observation.priors.costs
+        seconds = record.decode_seconds
+        if drafting and profile.draft:
+            ratio = record.draft_seconds / float(profile.draft.seconds_for(drafting))
+            draft_ratio = _follow(pace.draft_ratio, ratio)
+            seconds -= ratio * (
+                profile.draft.per_prefill_token * float(drafting.prefill_tokens)
+                + profile.draft.per_pair * float(drafting.pairs)
+            )  # catching up serves later steps too
+        else:
+            # Otherwise one slow spell could stop the drafting that would show that it is over.
+            draft_ratio = pace.draft_ratio * (pace.verify_ratio / pace.draft_ratio) ** 0.01
+        verify_ratio = _follow(
+            pace.verify_ratio, record.pass_seconds / float(profile.target.seconds_for(verifying))
+        )
+        stretch = min(seconds / (seen.profiled_plain_seconds * verify_ratio), 4 * pace.stretch)
+        tokens = float(record.delivered.sum()) / len(seen)
+        self.pace = Pace(
+            verify_ratio,
+            draft_ratio,
+            record.verify_seconds,
+            record.draft_seconds,
+            pace.tokens_per_sequence + PACE_WEIGHT * (tokens - pace.tokens_per_sequence),
+            pace.stretch + PACE_WEIGHT * (stretch - pace.stretch),
+        )
 
-def settle(record: StepRecord, now: float, *, acceptance: bool = True) -> None:
-    """Update the observed sequences and the engine's pace. The twin can hold `acceptance` back a step."""
-    observation = record.observation
-    if acceptance:
-        update_acceptance(record)
-    for state, delivered in zip(observation.sequences, record.delivered.tolist(), strict=True):
-        if delivered and not state.generated:
-            state.first_token_at = now
-            if now - state.arrival > state.slo_ttft:
-                state.deadline = -math.inf
-            elif state.slo_tpot < math.inf:
-                state.deadline = now + state.slo_tpot * (state.tokens_left - 1)
-        state.generated += delivered
-        state.context += delivered
-        state.tokens_left -= delivered
-    _update_pace(observation.pace, record)
-
-
-def finish(state: SequenceState, now: float, token_ids: Sequence[int] = ()) -> Finished:
-    """Call after `settle`."""
-    tpot = (now - state.first_token_at) / max(state.generated - 1, 1)
-    return Finished(state, state.first_token_at - state.arrival, tpot, token_ids)
+    def finish(self, row: int, now: float, token_ids: Sequence[int] = ()) -> Finished:
+        """Call after `settle`."""
+        state = self.ledger.states[row]
+        generated, first_token_at = int(state["generated"]), float(state["first_token_at"])
+        return Finished(
+            int(state["id"]),
+            generated,
+            float(state["arrival"]),
+            float(state["temperature"]),
+            first_token_at - float(state["arrival"]),
+            (now - first_token_at) / max(generated - 1, 1),
+            float(state["slo_ttft"]),
+            float(state["slo_tpot"]),
+            token_ids,
+        )
 
 
 def _follow(average: float, ratio: float) -> float:
     """A geometric moving average that one stalled step cannot throw far."""
     return float(average * min(max(ratio / average, 0.25), 4.0) ** 0.25)
-
-
-def _update_pace(pace: Pace, record: StepRecord) -> None:
-    observation, costs = record.observation, record.observation.priors.costs
-    drafted = record.model_drafted
-    record.catch_up_seconds = np.zeros(len(drafted))
-    if drafted.any() and record.draft_seconds > 0:
-        catch_up = costs.catch_up_seconds(observation.context, observation.draft_lag) * (drafted > 0)
-        ratio = record.draft_seconds / (costs.drafting_seconds(observation.context, drafted) + catch_up.sum())
-        record.catch_up_seconds = catch_up * ratio
-        pace.draft_ratio = _follow(pace.draft_ratio, ratio)
-    else:
-        # Otherwise one slow spell could stop the drafting that would show that it is over.
-        pace.draft_ratio *= (pace.verify_ratio / pace.draft_ratio) ** 0.01
-    profiled = costs.verify_seconds(observation.context, record.used)
-    pace.verify_ratio = _follow(pace.verify_ratio, record.verify_seconds / profiled)
-    pace.last_verify_seconds, pace.last_draft_seconds = record.verify_seconds, record.draft_seconds
-    stretch = (record.seconds - float(record.catch_up_seconds.sum())) / observation.plain_seconds
-    pace.stretch += PACE_WEIGHT * (min(stretch, 4 * pace.stretch) - pace.stretch)
-    pace.tokens_per_sequence += PACE_WEIGHT * (
-        float(record.delivered.sum()) / len(drafted) - pace.tokens_per_sequence
-    )

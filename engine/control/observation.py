@@ -1,13 +1,15 @@
 """What a controller sees. The built-in engine, the twin and vLLM all fill in these same classes."""
 
-import math
 from dataclasses import dataclass, field
-from operator import attrgetter
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from specrl.engine.control.calibration import Calibration
-from specrl.engine.costs import Costs, Floats
+from specrl.engine.control.chances import Chances
+from specrl.engine.control.ledger import LOOKUP, MAIN, Acceptance, States
+from specrl.engine.costs import Bools, Costs, Floats, Ints
 
 
 @dataclass(frozen=True)
@@ -17,57 +19,12 @@ class Priors:
     costs: Costs
     calibration: Calibration = field(default_factory=Calibration)
 
-
-@dataclass(slots=True)
-class Acceptance:
-    """One sequence's history with one drafter. Tokens after a miss were never tried."""
-
-    recent_hits: float = 0.0
-    recent_trials: float = 0.0
-    hits: int = 0
-    trials: int = 0
-    last_accepted: int = 0
-    last_was_whole: bool = False  # censored: the draft might have gone on hitting
-    mean_accepted: float = 2.0
-
-    def update(self, used: int, accepted: int) -> None:
-        trials = min(used, accepted + 1)
-        self.recent_hits = 0.7 * self.recent_hits + accepted
-        self.recent_trials = 0.7 * self.recent_trials + trials
-        self.hits += accepted
-        self.trials += trials
-        self.last_accepted = accepted
-        self.last_was_whole = accepted == used
-        self.mean_accepted += 0.2 * (accepted - self.mean_accepted)
+    @cached_property
+    def chances(self) -> Chances:
+        return Chances.of(self.calibration)
 
 
-@dataclass(slots=True, eq=False)
-class SequenceState:
-    """One request. The engine sets the first two groups; `monitor.settle` keeps the counts."""
-
-    id: int | str
-    context: int  # prompt and output so far
-    tokens_left: int
-    arrival: float = 0.0
-    temperature: float = 0.0
-    slo_ttft: float = math.inf
-    slo_tpot: float = math.inf
-
-    lookup_match: int = 0
-    draft_lag: int = 0  # tokens, other than the last, that the draft model has not read
-    draft_room: int = 0  # how deep the draft model's context lets it go
-    target_confidence: float = 0.5
-    draft_confidence: float = 0.5
-
-    generated: int = 0
-    first_token_at: float = math.inf
-    deadline: float = math.inf  # for the last token; -inf once a target is missed for good
-    model: Acceptance = field(default_factory=Acceptance)
-    lookup: Acceptance = field(default_factory=Acceptance)
-
-
-@dataclass(slots=True)
-class Pace:
+class Pace(NamedTuple):
     """Measured latency, mostly as moving averages."""
 
     verify_ratio: float = 1.0  # measured over profiled
@@ -82,62 +39,89 @@ class Pace:
         return self.tokens_per_sequence / self.stretch
 
 
-# Grouped so that the features can transform each group in one operation.
-HITS = ("model.recent_hits", "model.hits", "lookup.recent_hits", "lookup.hits")
-TRIALS = ("model.recent_trials", "model.trials", "lookup.recent_trials", "lookup.trials")
-COUNTS = (
-    "context",
-    "tokens_left",
-    "lookup_match",
-    "draft_lag",
-    "model.last_accepted",
-    "lookup.last_accepted",
-)
-LEVELS = (
-    "temperature",
-    "model.last_was_whole",
-    "lookup.last_was_whole",
-    "target_confidence",
-    "draft_confidence",
-)
-_read_columns = attrgetter(*HITS, *TRIALS, *COUNTS, *LEVELS, "draft_room", "deadline")
+class Outlook(NamedTuple):
+    """What a drafter knows before it drafts. In an observation each array is [drafters, N]."""
+
+    room: Ints  # how deep it can go
+    lag: Ints  # tokens, other than the last, that it must read first
+    match: Ints  # the length of the text that it has found again
 
 
+class Waiting(NamedTuple):
+    """The prompts that are not yet read to their end, oldest first."""
+
+    unread: Ints  # tokens
+    due: Floats  # when the first token is; for a request with no target, its place in the order
+    is_hopeless: Bools  # its target cannot be met even if it is read at once
+
+
+NOBODY_WAITING = Waiting(np.zeros(0, np.int64), np.zeros(0), np.zeros(0, bool))
+
+
+@dataclass(frozen=True, eq=False)
 class Observation:
-    """A snapshot of the running batch. Arrays have an entry for each of `sequences`, in order."""
+    """A snapshot of the batch, which nothing can change. Arrays follow `sequences`, oldest first."""
 
-    def __init__(
-        self,
-        sequences: list[SequenceState],
-        priors: Priors,
-        pace: Pace,
-        max_depth: int,
-        now: float,
-        queue_length: int = 0,
-        kv_use: float = 0.0,
-    ) -> None:
-        self.sequences = sequences
-        self.priors = priors
-        self.pace = pace
-        self.max_depth = max_depth
-        self.now = now
-        self.queue_length = queue_length
-        self.kv_use = kv_use
-        table: Floats = np.array([_read_columns(s) for s in sequences], float).reshape(-1, 21).T
-        self.hits, self.trials, self.counts, self.levels = table[:4], table[4:8], table[8:14], table[14:19]
-        self.context, self.tokens_left, self.lookup_match, self.draft_lag = table[8:12]
-        self.draft_room, self.deadline = table[19:]
-        target = priors.costs.target
-        size = len(sequences)
-        self.reading_seconds = size * target.per_sequence + target.per_context * float(self.context.sum())
-        self.profiled_plain_seconds = float(target.curve(size)) + self.reading_seconds
+    rows: Ints  # in the engine's ledger
+    sequences: States  # ledger.STATE names the fields
+    outlook: Outlook
+    waiting: Waiting
+    priors: Priors
+    costs: Costs  # fitted to measured steps, like `chances`; `priors` has both as they were profiled
+    chances: Chances
+    pace: Pace
+    max_depth: int
+    now: float
+    queue_length: int = 0
+    kv_use: float = 0.0
+    drafts_ahead: bool = False  # see Traits
+
+    def __post_init__(self) -> None:
+        for array in (self.rows, self.sequences, *self.outlook, *self.waiting):
+            array.setflags(write=False)
 
     def __len__(self) -> int:
-        return len(self.sequences)
+        return len(self.rows)
+
+    @property
+    def ids(self) -> Ints:
+        return self.sequences["id"]
+
+    @property
+    def context(self) -> Ints:
+        return self.sequences["context"]
+
+    @property
+    def tokens_left(self) -> Ints:
+        return self.sequences["tokens_left"]
+
+    @property
+    def draft_lag(self) -> Ints:
+        lag: Ints = self.outlook.lag[MAIN]
+        return lag
+
+    @property
+    def lookup_match(self) -> Ints:
+        match: Ints = self.outlook.match[LOOKUP]
+        return match
+
+    @property
+    def acceptance(self) -> Acceptance:
+        return Acceptance(*self.sequences["history"].transpose(2, 0, 1))
+
+    @cached_property
+    def reading_seconds(self) -> float:
+        """What the sequences and their contexts add to a pass, by the profile."""
+        target = self.priors.costs.target
+        return len(self) * target.per_sequence + target.per_context * float(self.context.sum())
+
+    @cached_property
+    def profiled_plain_seconds(self) -> float:
+        return float(self.priors.costs.target.curve(len(self))) + self.reading_seconds
 
     @property
     def plain_seconds(self) -> float:
-        """What a step without drafts would take now."""
+        """What a step without drafts or prompts would take now."""
         return self.profiled_plain_seconds * self.pace.verify_ratio
 
     @property

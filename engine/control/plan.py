@@ -6,10 +6,13 @@ from typing import Protocol
 
 import numpy as np
 
+from specrl.engine.control.ledger import LOOKUP, MAIN
 from specrl.engine.control.observation import Observation, Priors
-from specrl.engine.costs import Bools, Floats, Ints
+from specrl.engine.costs import Floats, Ints
 
 DEPTH_LIMIT = 16  # the largest --max-depth
+LEAST_BUDGET = 16  # tokens; a CPU's knee is so early that prompts would crawl through it
+IDLE_BUDGETS = 4  # with nobody to hold up, a step need only be short enough to let a newcomer past
 
 
 @dataclass(frozen=True)
@@ -17,14 +20,16 @@ class Plan:
     """Arrays are [N], one entry for each observed sequence; the twin also stacks what-ifs, [W, N]."""
 
     depths: Ints
-    use_lookup: Bools  # the source: n-gram lookup, or the draft model
+    drafters: Ints  # MAIN or LOOKUP
     floors: Floats  # stop drafting once the draft so far is less likely than this to survive
     worths: Floats | None = None  # what the trim takes each sequence's token to be worth; None for no trim
     min_confidence: float = 0.0  # stop drafting after a token with less raw confidence
+    prefill_budget: int | None = None  # prompt tokens that may ride in the pass; None for the default
+    max_rounds: int | None = None  # of the main drafter, whose rounds the whole batch pays for
 
     @classmethod
     def of_depths(cls, depths: Sequence[int] | Ints) -> "Plan":
-        return cls(np.asarray(depths, np.int64), np.zeros(len(depths), bool), np.zeros(len(depths)))
+        return cls(np.asarray(depths, np.int64), np.full(len(depths), MAIN), np.zeros(len(depths)))
 
 
 class Controller(Protocol):
@@ -32,36 +37,52 @@ class Controller(Protocol):
     def priors(self) -> Priors | None:
         """The costs and calibration that it was tuned with, for the engine to use; None if it has none."""
 
-    def decide(self, observation: Observation) -> Plan: ...
+    def decide(self, observation: Observation) -> Plan:
+        """There is at least one sequence."""
 
 
-def feasible(plan: Plan, observation: Observation) -> tuple[Ints, Bools]:
-    """The depths and sources that can really be drafted.
+def prefill_budget(plan: Plan, observation: Observation) -> int:
+    """The plan's. By default a knee's worth, or a batch's if that is more: about a plain step's time.
+
+    With no sequence to decode, a budget of 0 would stop the engine, so the default is the least.
+    """
+    default = max(observation.costs.target.knee_tokens, len(observation), LEAST_BUDGET)
+    if not len(observation):
+        return max(IDLE_BUDGETS * default, plan.prefill_budget or 0)
+    return default if plan.prefill_budget is None else plan.prefill_budget
+
+
+def feasible(plan: Plan, observation: Observation) -> tuple[Ints, Ints]:
+    """The depths and drafters that can really be had.
 
     A step always adds one token of the target's, so a sequence with one token left drafts none.
-    Without a draft model, every draft comes from lookup.
+    Without a main drafter, every draft comes from lookup.
     """
-    use_lookup = plan.use_lookup | (observation.priors.costs.draft is None)
-    room = np.where(use_lookup, (observation.lookup_match > 0) * DEPTH_LIMIT, observation.draft_room)
-    limit = np.minimum(np.minimum(room, observation.tokens_left - 1), observation.max_depth)
-    return np.maximum(np.minimum(plan.depths, limit), 0).astype(np.int64), use_lookup
+    drafters = plan.drafters if observation.costs.draft else np.full(plan.depths.shape, LOOKUP)
+    limits = np.minimum(observation.outlook.room, observation.tokens_left - 1)
+    if plan.max_rounds is not None:
+        limits[MAIN] = np.minimum(limits[MAIN], plan.max_rounds)
+    depths = np.minimum(plan.depths, limits[drafters, np.arange(len(observation))])
+    return np.maximum(np.minimum(depths, observation.max_depth), 0), drafters
 
 
-def trim(survival: Floats, drafted: Ints, worths: Floats, observation: Observation) -> Ints:
+def trim(
+    survival: Floats, drafted: Ints, worths: Floats, observation: Observation, prompt_tokens: int = 0
+) -> Ints:
     """How many drafted tokens to verify, so as to maximise expected worth less the price of the time.
 
     `survival` [..., N, K] is the chance that a draft is accepted up to and including each token.
-    It never rises along a draft, so the best tokens overall are a prefix of each.
+    It never rises along a draft, so the best tokens overall are a prefix of each. The pass already
+    holds a token of each sequence, and `prompt_tokens`.
     """
     size, depth = survival.shape[-2:]
-    target = observation.priors.costs.target
-    price = observation.rate * observation.pace.verify_ratio  # tokens per profiled second
+    target, price = observation.costs.target, observation.rate
     order = np.arange(size * depth + 1)
     gains = survival * worths[..., None] - (price * target.per_pair) * observation.context[:, None]
     gains -= 1e-9 * order[1:].reshape(size, depth)  # ties would carry the count past a stair's edge
     gains[order[:depth] >= drafted[..., None]] = -1e9
     ranked = np.sort(gains.reshape(*gains.shape[:-2], -1))[..., ::-1]
-    seconds = target.curve(size + order)
+    seconds = target.curve(size + prompt_tokens + order)
     surplus = ranked.cumsum(-1) - price * (seconds[1:] - seconds[0])
     count = np.where(surplus.max(-1) > 0, surplus.argmax(-1) + 1, 0)
     cutoff = np.where(order[1:] <= count[..., None], ranked, np.inf).min(-1)

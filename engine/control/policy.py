@@ -1,7 +1,7 @@
 """A trained policy: its NumPy runtime and its file."""
 
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -15,6 +15,7 @@ from specrl.engine.control.calibration import Calibration
 from specrl.engine.control.features import FEATURE_SETS, FEATURES, features
 from specrl.engine.control.observation import Observation, Priors
 from specrl.engine.control.plan import Plan
+from specrl.engine.control.rules import at_batch_size
 from specrl.engine.costs import Costs, Ints
 from specrl.engine.storage import open_arrays, save_arrays
 
@@ -73,7 +74,19 @@ class Policy:
         return np.array([logits[:, start:end].argmax(1) for start, end in self._parts]).T
 
     def decide(self, observation: Observation) -> Plan:
-        return self.actions.to_plan(self.choose(features(observation)))
+        return self.plan(self.choose(features(observation)), observation)
+
+    def plan(self, choices: Ints, observation: Observation) -> Plan:
+        """Where the drafter runs ahead, it goes as deep as the table that the policy was trained under."""
+        plan = self.actions.to_plan(choices)
+        if observation.drafts_ahead and self.draft_table:
+            return replace(plan, max_rounds=at_batch_size(self.draft_table, len(observation)))
+        return plan
+
+    @cached_property
+    def draft_table(self) -> dict[int, int]:
+        """From each batch size up; empty unless it was trained on an engine that drafts ahead."""
+        return {int(size): int(depth) for size, depth in (self.summary.get("draft_table") or {}).items()}
 
     def differences(self, about: dict[str, Any]) -> list[str]:
         """How the engine that `about` describes differs from the one it was trained on."""
@@ -89,7 +102,8 @@ class Policy:
             "features": self.feature_names,
             "actions": asdict(self.actions),
             "objective": self.objective,
-            **asdict(self.priors),
+            "costs": self.priors.costs.to_json(),
+            "calibration": asdict(self.priors.calibration),
             "about": self.about,
             "summary": self.summary,
         }

@@ -1,12 +1,13 @@
 """Hand-made depth rules. Each is a table of settings by batch size."""
 
-from bisect import bisect_right
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from specrl.engine.control.ledger import LOOKUP, MAIN
 from specrl.engine.control.observation import Observation, Priors
 from specrl.engine.control.plan import DEPTH_LIMIT, Plan
 from specrl.engine.errors import InputError
@@ -27,6 +28,12 @@ RULE_FORMS = (
     "off, fixed[:K], disable-above[:B[:K]], table[:B=K,B=K...], lookup[:K[:MATCH]], ema, confidence[:P[:K]], "
     "dspark[:K], best-rule or oracle"
 )
+Entry = TypeVar("Entry")
+
+
+def at_batch_size(table: Mapping[int, Entry], batch_size: int) -> Entry:
+    """`table` is keyed by the smallest batch size that each entry applies to."""
+    return table[max((size for size in table if size <= batch_size), default=min(table))]
 
 
 @dataclass(frozen=True)
@@ -42,15 +49,20 @@ class Setting:
     def plan(self, observation: Observation) -> Plan:
         size, depth = len(observation), self.depth
         if self.ema_lead is not None:
-            has_model = observation.priors.costs.draft is not None
-            mean = (
-                sum((s.model if has_model else s.lookup).mean_accepted for s in observation.sequences) / size
-            )
+            drafter = MAIN if observation.costs.draft else LOOKUP
+            mean = float(observation.acceptance.mean_accepted[:, drafter].mean())
             depth = min(depth, max(1, round(mean) + self.ema_lead))
         use_lookup = observation.lookup_match >= (self.lookup_from or np.inf)
         depths = np.where(use_lookup, self.lookup_depth, depth)
         worths = np.ones(size) if self.trim else None
-        return Plan(depths, use_lookup, np.full(size, self.floor), worths, self.min_confidence)
+        return Plan(
+            depths,
+            np.where(use_lookup, LOOKUP, MAIN),
+            np.full(size, self.floor),
+            worths,
+            self.min_confidence,
+            max_rounds=max(self.depth, self.lookup_depth) if observation.drafts_ahead else None,
+        )
 
     def __str__(self) -> str:
         defaults = asdict(Setting())
@@ -66,8 +78,7 @@ class Rule:
     priors: Priors | None = None
 
     def setting(self, batch_size: int) -> Setting:
-        sizes = sorted(self.settings)
-        return self.settings[sizes[max(bisect_right(sizes, batch_size) - 1, 0)]]
+        return at_batch_size(self.settings, batch_size)
 
     def decide(self, observation: Observation) -> Plan:
         return self.setting(len(observation)).plan(observation)

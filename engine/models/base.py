@@ -29,7 +29,7 @@ class Model(ABC):
 
     @abstractmethod
     def forward(self, tokens: Tensor, batch: RaggedBatch, cache: KVCache, rows: Tensor) -> Tensor:
-        """Add int64 `tokens` [T] to the cache; return the logits [R, vocab] after int64 `rows` [R]."""
+        """Add `tokens` [T] to the cache; return the logits [R, vocab] after the tokens at `rows` [R]."""
 
     @property
     def page_bytes(self) -> int:

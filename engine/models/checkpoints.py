@@ -4,6 +4,9 @@ import inspect
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
+from dataclasses import dataclass
+from functools import cached_property
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -78,13 +81,6 @@ def context_length(config: Any) -> int:
     return length
 
 
-def count_parameters(name: str, config: Any) -> int:
-    with _opening(name, "architecture"), torch.device("meta"):
-        return int(
-            transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False).num_parameters()
-        )
-
-
 def load_weights(name: str, config: Any) -> Any:
     """In the checkpoint's own precision. Only safetensors: the other format is a pickle."""
     with _opening(name, "weights"):
@@ -129,16 +125,40 @@ def byte_tokenizer() -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=raw)
 
 
-def require_same_vocabulary(target_name: str, target: Tokenizer, draft_name: str, draft: Tokenizer) -> None:
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model that the built-in engine can run, before its weights are read."""
+
+    name: str
+    config: Any
+    is_random: bool
+
+    @classmethod
+    def open(cls, name: str, *, random_weights: bool = False) -> "Checkpoint":
+        config = load_config(name, random_weights=random_weights)
+        require_attention_only(name, config)
+        return cls(name, config, random_weights)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(byte_tokenizer()) if self.is_random else load_tokenizer(self.name, self.config)
+
+    @cached_property
+    def skeleton(self) -> Any:
+        """Its modules, with shapes and no values."""
+        with _opening(self.name, "architecture"), torch.device("meta"):
+            return transformers.AutoModelForCausalLM.from_config(copy(self.config), trust_remote_code=False)
+
+
+def require_same_vocabulary(target: Checkpoint, draft: Checkpoint) -> None:
     """Added tokens may differ, as they do between base and chat models: that only costs acceptance."""
-    added = {*target.source.get_added_vocab().values(), *draft.source.get_added_vocab().values()}
-    ours, theirs = (
-        {i: t for t, i in x.source.get_vocab().items() if i not in added} for x in (target, draft)
-    )
+    sources = target.tokenizer.source, draft.tokenizer.source
+    added = {index for source in sources for index in source.get_added_vocab().values()}
+    ours, theirs = ({i: t for t, i in source.get_vocab().items() if i not in added} for source in sources)
     if differing := sorted(i for i in ours.keys() | theirs.keys() if ours.get(i) != theirs.get(i)):
         first = differing[0]
         raise InputError(
-            f"The tokenizers of {target_name} and {draft_name} do not match: {len(differing)} ids differ, "
+            f"The tokenizers of {target.name} and {draft.name} do not match: {len(differing)} ids differ, "
             f"such as {first} ({ours.get(first)!r} against {theirs.get(first)!r}). "
             "Choose a draft model with the target's vocabulary, or --draft ngram."
         )

@@ -30,12 +30,12 @@ class Decoder(Model):
     def __init__(self, source: Any, backend: Backend, max_length: int, *, quantize: bool = False) -> None:
         config, body = source.config, source.model
         self.backend = backend
-        self.capturable = backend.name == "triton"
+        self.capturable = backend.capturable
         self._quantize = quantize
         self._num_parameters = self._weight_bytes = 0
         self.embeddings = body.embed_tokens.weight.detach().to(backend.device, copy=True)
         release([body.embed_tokens.weight])
-        self.head = self._pack(source.lm_head)
+        self.head = self._pack(source.lm_head, is_head=True)
         layers = [self._take_layer(layer, _window(config, index)) for index, layer in enumerate(body.layers)]
         head_dim = body.layers[0].self_attn.head_dim
         # transformers' own module knows every rotary scaling scheme.
@@ -69,7 +69,7 @@ class Decoder(Model):
         # A copy, so that nothing keeps the checkpoint's file mapped.
         return self.backend.place(norm.weight).clone()
 
-    def _pack(self, *modules: Any) -> Linear:
+    def _pack(self, *modules: Any, is_head: bool = False) -> Linear:
         """Fuse modules that share an input, and free them so that only one is ever held twice."""
         parts = [module.weight.detach() for module in modules]
         weight = torch.cat(parts)
@@ -77,7 +77,7 @@ class Decoder(Model):
         bias = None if modules[0].bias is None else torch.cat([module.bias.detach() for module in modules])
         for module in modules:
             module.weight = None
-        linear = self.backend.pack(weight, bias, quantize=self._quantize)
+        linear = self.backend.pack(weight, bias, quantize=self._quantize, is_head=is_head)
         self._num_parameters += weight.numel()
         self._weight_bytes += linear.nbytes
         return linear

@@ -49,25 +49,29 @@ class GenericModel(Model):
 
     def __init__(self, source: Any, backend: Backend, max_length: int, *, quantize: bool = False) -> None:
         self.backend = backend
-        self._source = source
-        packed = self._pack_linears(quantize)  # first, so that no matrix is ever widened to float32
-        source.to(backend.device, backend.dtype).eval()
+        self._source = source.eval()
         self._pass: tuple[RaggedBatch, KVCache] | None = None
         self._head_shapes: list[tuple[int, ...]] = []  # one for each attention call of a pass
-        vocab_size = source.get_input_embeddings().weight.shape[0]
-        probe = torch.arange(min(_PROBE_TOKENS, max_length), device=backend.device) * 7 % vocab_size
+        vocab_size, size = source.get_input_embeddings().weight.shape[0], min(_PROBE_TOKENS, max_length)
+        # A few tokens, spread over the whole context: an error in a rotary frequency grows with distance.
+        probe = torch.stack([torch.arange(size) * 7 % vocab_size, torch.arange(size) * (max_length // size)])
         try:
-            with torch.inference_mode():
-                expected = source(probe[None], use_cache=False).logits[0].float()
-                source.set_attn_implementation(_ATTENTION_NAME)
-                for module in source.modules():
-                    module.specrl_attend = self._attend
-                source(probe[None], use_cache=False)
-                if len(set(self._head_shapes)) != 1 or len(set(self._head_shapes[0][1:])) != 1:
-                    raise NotImplementedError("its attention cannot be replaced, or its heads differ in size")
-                sizes = (vocab_size, max_length, len(self._head_shapes), *self._head_shapes[0][:2])
-                self._windows = [_configured_window(source.config, layer) for layer in range(sizes[2])]
-                self._check(probe, expected, *sizes[2:])
+            # A CPU's type loses nothing, and multiplies far faster than the checkpoint's.
+            expected = None if backend.dtype == torch.float32 else self._ordinary_logits(probe)
+            packed = self._pack_linears(quantize)  # first, so that no matrix is ever widened to float32
+            for parameter in source.parameters():  # not the buffers: 16 bits are too few for frequencies
+                parameter.data = backend.place(parameter)
+            source.to(backend.device)
+            expected = self._ordinary_logits(probe) if expected is None else expected
+            source.set_attn_implementation(_ATTENTION_NAME)
+            for module in source.modules():
+                module.specrl_attend = self._attend
+            self._ordinary_logits(probe)
+            if len(set(self._head_shapes)) != 1 or len(set(self._head_shapes[0][1:])) != 1:
+                raise NotImplementedError("its attention cannot be replaced, or its heads differ in size")
+            sizes = (vocab_size, max_length, len(self._head_shapes), *self._head_shapes[0][:2])
+            self._windows = [_configured_window(source.config, layer) for layer in range(sizes[2])]
+            self._check(probe.to(backend.device), expected.to(backend.device), *sizes[2:])
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, TypeError, ValueError, IndexError) as error:
@@ -77,18 +81,35 @@ class GenericModel(Model):
             ) from error
         self.shape = ModelShape(*sizes, *packed)  # type: ignore[call-arg]
 
+    @torch.inference_mode()
+    def _ordinary_logits(self, probe: Tensor) -> Tensor:
+        """`probe` holds tokens and their positions. Without a mask, gaps would be read as new sequences."""
+        tokens, positions = probe[:, None].to(self._source.get_input_embeddings().weight.device)
+        mask = torch.ones_like(tokens)
+        logits: Tensor = self._source(
+            tokens, position_ids=positions, attention_mask=mask, use_cache=False
+        ).logits
+        return logits[0].float()
+
+    @torch.inference_mode()
     def _check(self, probe: Tensor, expected: Tensor, layers: int, kv_heads: int, head_dim: int) -> None:
         """Two passes over one cache page must give the logits of one ordinary pass."""
         device = self.backend.device
         size = (layers, 1, kv_heads, PAGE_SIZE, head_dim)
         cache = KVCache(*(torch.zeros(size, dtype=self.backend.dtype, device=device) for _ in range(2)))
-        for start, end in ((0, len(probe) // 2), (len(probe) // 2, len(probe))):
+        for start, end in ((0, len(expected) // 2), (len(expected) // 2, len(expected))):
             arrays = (range(start, end), range(start, end), [0, end - start], [end], [[0]])
             positions, slots, starts, lengths, table = (
                 torch.tensor(list(array), dtype=torch.int32, device=device) for array in arrays
             )
             batch = RaggedBatch(positions, slots, starts, lengths, table, end - start)
-            logits = self.forward(probe[start:end], batch, cache, torch.arange(end - start, device=device))
+            logits = self._logits(
+                probe[0, start:end],
+                probe[1, start:end],
+                batch,
+                cache,
+                torch.arange(end - start, device=device),
+            )
         is_exact = self.backend.dtype == torch.float32 and "bfloat16" not in self.backend.name
         tolerance = 1e-3 if is_exact else 5e-2
         if (logits - expected[start:]).abs().max() > tolerance * expected.abs().max():
@@ -125,9 +146,13 @@ class GenericModel(Model):
         )
 
     def forward(self, tokens: Tensor, batch: RaggedBatch, cache: KVCache, rows: Tensor) -> Tensor:
+        return self._logits(tokens.long(), batch.positions.long(), batch, cache, rows.long())
+
+    def _logits(
+        self, tokens: Tensor, positions: Tensor, batch: RaggedBatch, cache: KVCache, rows: Tensor
+    ) -> Tensor:
         self._pass, self._head_shapes = (batch, cache), []
-        positions = batch.positions.long()[None]
         logits: Tensor = self._source(
-            tokens[None], position_ids=positions, use_cache=False, logits_to_keep=rows
+            tokens[None], position_ids=positions[None], use_cache=False, logits_to_keep=rows
         ).logits
         return logits[0] if logits.shape[1] == len(rows) else logits[0, rows]

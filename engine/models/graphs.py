@@ -1,133 +1,142 @@
-"""Replays forward passes as CUDA graphs, one for each bucket of total tokens."""
+"""Replays passes, with their tails, as CUDA graphs."""
 
 import gc
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from specrl.engine.models.base import Model
-from specrl.engine.models.runner import HostBatch, Runner, Segment, pack_segments
-from specrl.kernels.layout import PAGE_SIZE, RaggedBatch
+from specrl.engine.models.runner import Layout, Runner, Segments, Tail
+from specrl.engine.models.texts import Texts
 
 # Padding is nearly free while a pass is bound by its weights. Past the last bucket, the device is
 # slower than the host that launches its kernels, and a graph saves little.
 BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+SEQUENCE_BUCKETS = (1, 4, 16, 64, 256, 512)  # they bound attention's grid and the rows of logits
+NARROW = 4  # tokens in a sequence; up to here attention takes its small tiles
+_NOBODY = Layout.of(Segments(*np.zeros((3, 0), np.int64)))
 
 
-class _Bucket:
-    """The static inputs of a pass of `size` tokens, however they are shared among sequences.
+class GraphShape(NamedTuple):
+    """The most that a graph's pass holds."""
 
-    They are views of one int32 buffer, so that one copy fills them. The page table comes last and is
-    stored page by page, so that the copy can stop at the longest sequence's end. Padding tokens
-    belong to no sequence and write to the scratch page; spare sequences own no tokens.
-    """
+    tokens: int
+    sequences: int
+    width: int  # tokens in one sequence
 
-    def __init__(self, size: int, max_pages: int, scratch_page: int, device: torch.device) -> None:
-        self.size = size
-        self.graph: torch.cuda.CUDAGraph | None = None
-        self._scratch_page = scratch_page
-        self._field_sizes = [2 * size, size, size, size + 1, size]  # the first is int64
-        self._buffer = torch.zeros(
-            sum(self._field_sizes) + max_pages * size, dtype=torch.int32, device=device
-        )
-        self.rows, self.batch = self._views(self._buffer)
-
-    def _views(self, buffer: Tensor) -> tuple[Tensor, RaggedBatch]:
-        table_size = len(buffer) - sum(self._field_sizes)
-        rows, positions, slots, starts, lengths, table = buffer.split([*self._field_sizes, table_size])
-        batch = RaggedBatch(positions, slots, starts, lengths, table.view(-1, self.size).T, self.size)
-        return rows.view(torch.int64), batch
-
-    def upload(self, host: HostBatch) -> None:
-        num_pages = -(-int(host.context_lengths.max()) // PAGE_SIZE)
-        # The host may be several passes ahead, so each stages in its own block. torch caches pinned
-        # blocks, and hands one out again only once the copy that reads it has run.
-        length = sum(self._field_sizes) + num_pages * self.size
-        staged = torch.empty(length, dtype=torch.int32, pin_memory=self._buffer.is_cuda)
-        rows, batch = self._views(staged)
-        for field, values, padding in (
-            (rows, host.rows, 0),
-            (batch.positions, host.positions, 0),
-            (batch.slots, host.slots, self._scratch_page * PAGE_SIZE),
-            (batch.query_starts, host.query_starts, len(host.positions)),
-            (batch.context_lengths, host.context_lengths, 0),
-            (batch.page_table, host.page_table[:, :num_pages], self._scratch_page),
-        ):
-            array = field.numpy()
-            array[: len(values)] = values
-            array[len(values) :] = padding
-        self._buffer[:length].copy_(staged, non_blocking=True)
+    @classmethod
+    def holding(cls, tokens: int, sequences: int, width: int) -> "GraphShape":
+        tokens = BUCKETS[bisect_left(BUCKETS, tokens)]
+        if width == 1:
+            return cls(tokens, tokens, 1)
+        sequences = min(SEQUENCE_BUCKETS[bisect_left(SEQUENCE_BUCKETS, sequences)], tokens)
+        return cls(tokens, sequences, min(NARROW, tokens) if width <= NARROW else tokens)
 
 
 class GraphRunner(Runner):
-    """Pads each pass to a bucket and replays its graph. On the CPU the padded pass runs eagerly."""
+    """Pads each pass to a shape and replays its graph. On a CPU, the function that it would capture runs.
+
+    Padding belongs to the scratch slot, whose only page is the scratch page.
+    """
 
     padded_sizes = BUCKETS
 
-    def __init__(self, model: Model, num_pages: int) -> None:
-        super().__init__(model, num_pages)
-        max_pages = min(-(-model.shape.max_length // PAGE_SIZE), num_pages + 1)
-        self._buckets = [_Bucket(size, max_pages, num_pages, self.device) for size in BUCKETS]
-        # Padding reads whichever tokens an earlier pass left here: any valid id will do.
-        self._tokens = torch.zeros(BUCKETS[-1], dtype=torch.int64, device=self.device)
-        # With the output outside the graphs, none keeps memory between replays and all share one pool.
-        self._logits = torch.empty(
-            BUCKETS[-1], model.shape.vocab_size, dtype=model.backend.dtype, device=self.device
-        )
+    def __init__(self, model: Model, texts: Texts, num_pages: int, rows_per_sequence: int) -> None:
+        super().__init__(model, texts, num_pages)
+        self._rows_per_sequence = rows_per_sequence
+        self._inputs = torch.zeros(len(_NOBODY) * BUCKETS[-1] + 1, dtype=torch.int32, device=self.device)
+        # With inputs and results outside the graphs, none keeps memory between replays; all share a pool.
+        self._results: dict[Tail, list[Tensor]] = {}
+        self._replays: dict[tuple[GraphShape, Tail], Callable[[], None]] = {}
         if self.device.type == "cuda":
             self._pool = torch.cuda.graph_pool_handle()
             self._capture_stream = torch.cuda.Stream(self.device)
 
+    def shapes(self) -> list[GraphShape]:
+        """Every one that a pass can take, largest first, so that the others fit in its memory."""
+        most = self.texts.num_slots
+        reachable = {
+            GraphShape.holding(tokens, sequences, width)
+            for tokens in range(1, BUCKETS[-1] + 1)
+            for sequences in range(1, min(tokens, most) + 1)
+            for width in (1, 2, NARROW, tokens - sequences + 1)
+            if sequences + width - 1 <= tokens <= sequences * width
+        }
+        return sorted(reachable, reverse=True)
+
     @torch.inference_mode()
-    def warm_up(self) -> None:
-        """Capture every bucket and compile the sampling kernels, so that no timed step pays for either."""
+    def warm_up(self, *tails: Tail) -> None:
         if self.device.type != "cuda":
             return
         gc.collect()  # now, since freeing an abandoned graph in the middle of a capture would spoil it
-        idle = pack_segments([Segment(0, 1, [self.num_pages], 1)])
-        for bucket in reversed(self._buckets):  # the smaller graphs then fit in the largest's memory
-            bucket.upload(idle)
-            self._replay(bucket)
-        backend, one = self.model.backend, torch.ones(1, dtype=torch.int64, device=self.device)
-        backend.sample(self._logits[:1], None)
-        backend.sample(self._logits[:1].float(), one)
-        backend.accepted_lengths(one, one, torch.arange(2, dtype=torch.int32, device=self.device))
+        for shape in self.shapes():
+            for tail in tails:
+                self._replay_of(shape, tail)
         torch.cuda.synchronize(self.device)
 
-    @torch.inference_mode()
-    def forward(self, tokens: Tensor, segments: Sequence[Segment]) -> Tensor:
-        if len(tokens) > BUCKETS[-1]:
-            return super().forward(tokens, segments)
-        bucket = self._buckets[bisect_left(BUCKETS, len(tokens))]
-        host = pack_segments(segments)
-        bucket.upload(host)
-        self._tokens[: len(tokens)].copy_(tokens)
-        if self.device.type == "cuda":
-            self._replay(bucket)
-        else:
-            self._run(bucket)
-        return self._logits[: len(host.rows)]
+    def _rows(self, shape: GraphShape) -> int:
+        return min(shape.tokens, shape.sequences * self._rows_per_sequence)
 
-    def _run(self, bucket: _Bucket) -> None:
-        logits = self.model.forward(self._tokens[: bucket.size], bucket.batch, self.cache, bucket.rows)
-        self._logits[: bucket.size].copy_(logits)
+    def _launch(self, layout: Layout, width: int, longest: int, tail: Tail) -> tuple[Tensor, ...]:
+        tokens, rows = len(layout.offsets), len(layout.rows)
+        shape = GraphShape.holding(tokens, len(layout.slots), width) if tokens <= BUCKETS[-1] else None
+        if shape is None or rows > self._rows(shape):
+            return super()._launch(layout, width, longest, tail)
+        replay = self._replay_of(shape, tail)
+        self._upload(layout, shape)
+        replay()
+        return tuple(result[:rows] for result in self._results[tail])
 
-    def _replay(self, bucket: _Bucket) -> None:
-        if bucket.graph is None:
-            bucket.graph = self._capture(bucket)
-        bucket.graph.replay()
+    def _sizes(self, shape: GraphShape) -> list[int]:
+        """Of a Layout's fields."""
+        tokens, sequences, rows = shape.tokens, shape.sequences, self._rows(shape)
+        return [tokens, tokens, sequences, sequences, sequences + 1, rows, rows]
 
-    def _capture(self, bucket: _Bucket) -> torch.cuda.CUDAGraph:
+    def _upload(self, layout: Layout, shape: GraphShape) -> None:
+        scratch, sizes = self.texts.num_slots, self._sizes(shape)
+        padding = Layout(scratch, 0, scratch, 0, len(layout.offsets), 0, scratch)
+        padded, start = np.array(padding, np.int32).repeat(sizes), 0
+        for field, size in zip(layout, sizes, strict=True):
+            padded[start : start + len(field)] = field
+            start += size
+        self._inputs[:start].copy_(self.link.staged(padded), non_blocking=True)
+
+    def _replay_of(self, shape: GraphShape, tail: Tail) -> Callable[[], None]:
+        if (shape, tail) in self._replays:
+            return self._replays[shape, tail]
+        sizes = self._sizes(shape)
+        layout = Layout(*self._inputs[: sum(sizes)].split(sizes))
+
+        def run() -> None:
+            results = self._compute(layout, shape.width, self.model.shape.max_length, tail)
+            if tail not in self._results:
+                self._results[tail] = [x.new_empty(BUCKETS[-1], *x.shape[1:]) for x in results]
+            for kept, result in zip(self._results[tail], results, strict=True):
+                kept[: len(result)].copy_(result)
+
+        self._upload(_NOBODY, shape)  # capturing runs the pass, which must then change no sequence
+        self._replays[shape, tail] = self._capture(run) if self.device.type == "cuda" else run
+        return self._replays[shape, tail]
+
+    def _capture(self, run: Callable[[], None]) -> Callable[[], None]:
         graph, stream = torch.cuda.CUDAGraph(), self._capture_stream
         with torch.cuda.device(self.device):
-            # Triton compiles, and cuBLAS makes this stream's workspace, on first use; a capture allows
-            # neither. Running a pass twice is harmless: it writes the same keys and values again.
+            # Triton compiles, and cuBLAS makes this stream's workspace, on first use; no capture may.
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
-                self._run(bucket)
+                run()
             stream.synchronize()
             with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
-                self._run(bucket)
-        return graph
+                run()
+        return graph.replay
+
+
+def runner_for(model: Model, texts: Texts, num_pages: int, rows_per_sequence: int) -> Runner:
+    """`rows_per_sequence` is the most logits that a sequence usually wants of a pass."""
+    if model.capturable:
+        return GraphRunner(model, texts, num_pages, rows_per_sequence)
+    return Runner(model, texts, num_pages)

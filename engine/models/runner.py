@@ -1,65 +1,64 @@
 """Packs sequences into one ragged forward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from specrl.engine.costs import Ints
 from specrl.engine.models.base import Model
+from specrl.engine.models.texts import Texts
+from specrl.engine.pages import PageTables, pages_for
 from specrl.kernels.layout import PAGE_SIZE, KVCache, RaggedBatch
 
 
-class Segment(NamedTuple):
-    """One sequence's share of a pass."""
+class Segments(NamedTuple):
+    """The sequences of a pass. Each feeds the tokens of its text that follow those in the cache."""
 
-    start: int  # tokens already in the cache
-    length: int  # new tokens, at least 1
-    pages: Sequence[int]  # covers at least start + length tokens
-    num_logits: int  # logits are wanted after this many of the last new tokens
-
-
-class HostBatch(NamedTuple):
-    """A RaggedBatch's arrays and the logit rows, still on the host."""
-
-    positions: NDArray[np.int32]
-    slots: NDArray[np.int32]
-    query_starts: NDArray[np.int32]
-    context_lengths: NDArray[np.int32]
-    page_table: NDArray[np.int32]
-    rows: NDArray[np.int64]
+    slots: Ints
+    counts: Ints  # new tokens, at least 1
+    num_logits: Ints  # logits are wanted after this many of the last of them
 
 
-def pack_segments(segments: Sequence[Segment]) -> HostBatch:
-    page_table = np.zeros((len(segments), max(len(s.pages) for s in segments)), np.int32)
-    positions: list[int] = []
-    slots: list[int] = []
-    rows: list[int] = []
-    starts = [0]
-    for index, (start, length, pages, num_logits) in enumerate(segments):
-        page_table[index, : len(pages)] = pages
-        new = range(start, start + length)
-        positions += new
-        slots += [pages[p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p in new]
-        starts.append(len(positions))
-        rows += range(len(positions) - num_logits, len(positions))
-    return HostBatch(
-        np.array(positions, np.int32),
-        np.array(slots, np.int32),
-        np.array(starts, np.int32),
-        np.array([s.start + s.length for s in segments], np.int32),
-        page_table,
-        np.array(rows, np.int64),
-    )
+class Rows(NamedTuple):
+    """A row of logits for each token that wanted one, with that token. All are on the device."""
+
+    logits: Tensor
+    slots: Tensor
+    positions: Tensor
+    fed: Tensor
 
 
-def to_device(values: NDArray[Any] | Sequence[int], device: torch.device) -> Tensor:
-    """Copy to the device without waiting for the work queued on it. Lists become int64."""
-    array = values if isinstance(values, np.ndarray) else np.array(values, np.int64)
-    tensor = torch.from_numpy(array)
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+# What follows a pass on the device, such as sampling. Its results have an entry for each row.
+Tail = Callable[[Rows], tuple[Tensor, ...]]
+
+
+class Layout(NamedTuple):
+    """All that the device is told of a pass of T tokens, S sequences and R rows; it has the rest already."""
+
+    token_slots: Any  # [T]
+    offsets: Any  # [T], within the token's segment
+    slots: Any  # [S]
+    counts: Any  # [S]
+    query_starts: Any  # [S + 1]
+    rows: Any  # [R]: which tokens
+    row_slots: Any  # [R]
+
+    @classmethod
+    def of(cls, segments: Segments) -> "Layout":
+        slots, counts, num_logits = segments
+        counts, starts = counts.astype(np.int32), np.zeros(len(slots) + 1, np.int32)
+        counts.cumsum(out=starts[1:])
+        owners = np.arange(len(slots)).repeat(counts)
+        offsets = np.arange(len(owners), dtype=np.int32) - starts[owners]
+        token_slots, rows = slots[owners], (offsets >= (counts - num_logits)[owners]).nonzero()[0]
+        return cls(token_slots, offsets, slots, counts, starts, rows, token_slots[rows])
+
+
+def only_rows(rows: Rows) -> tuple[Tensor, ...]:
+    return rows
 
 
 class Runner:
@@ -67,26 +66,63 @@ class Runner:
 
     padded_sizes: tuple[int, ...] = ()  # a pass costs as much as the first of these that holds it
 
-    def __init__(self, model: Model, num_pages: int) -> None:
+    def __init__(self, model: Model, texts: Texts, num_pages: int) -> None:
         self.model = model
-        self.num_pages = num_pages
-        self.device = model.backend.device
+        self.texts = texts
+        self.link, self.device = texts.link, model.backend.device
+        self.pages = PageTables(texts, num_pages, model.shape.max_length)
         self.cache = KVCache(self._zero_pages(), self._zero_pages())
+        self.passes = 0
 
     def _zero_pages(self) -> Tensor:
         shape, dtype = self.model.shape, self.model.backend.dtype
-        size = (shape.num_layers, self.num_pages + 1, shape.num_kv_heads, PAGE_SIZE, shape.head_dim)
+        size = (
+            shape.num_layers,
+            self.pages.pool.num_pages + 1,
+            shape.num_kv_heads,
+            PAGE_SIZE,
+            shape.head_dim,
+        )
         if self.device.type != "cpu":
             return torch.zeros(size, dtype=dtype, device=self.device)
         # NumPy's zeros take no memory until they are written; torch's take it all at once.
         raw = np.zeros(int(np.prod(size)) * dtype.itemsize, np.uint8)
         return torch.from_numpy(raw).view(dtype).view(size)
 
-    @torch.inference_mode()
-    def forward(self, tokens: Tensor, segments: Sequence[Segment]) -> Tensor:
-        """Logits [sum of num_logits, vocab] for packed int64 `tokens`, valid until the next call."""
-        positions, slots, starts, lengths, page_table, rows = (
-            to_device(array, self.device) for array in pack_segments(segments)
+    def warm_up(self, *tails: Tail) -> None:
+        """Prepare for passes with these tails, so that no timed step pays for it."""
+
+    def forward(self, segments: Segments) -> Rows:
+        return Rows(*self.run(segments, only_rows))
+
+    def run(self, segments: Segments, tail: Tail) -> tuple[Tensor, ...]:
+        """One pass, and the results of its tail, which are valid until the next. Needs inference mode."""
+        cached = self.pages.cached.host
+        ends = cached[segments.slots] + segments.counts
+        results = self._launch(Layout.of(segments), int(segments.counts.max()), int(ends.max()), tail)
+        cached[segments.slots] = ends
+        self.passes += 1
+        return results
+
+    def _launch(self, layout: Layout, width: int, longest: int, tail: Tail) -> tuple[Tensor, ...]:
+        if not self.link.is_shared:
+            joined = self.link.upload(np.concatenate(layout, dtype=np.int32))
+            layout = Layout(*joined.split([len(field) for field in layout]))
+        return self._compute(layout, width, longest, tail)
+
+    def _compute(self, layout: Layout, width: int, longest: int, tail: Tail) -> tuple[Tensor, ...]:
+        """No shape here depends on a value, and nothing waits for one, so a graph can hold it."""
+        table, cached, tensor = self.pages.table.resident, self.pages.cached.resident, torch.as_tensor
+        positions = cached[layout.token_slots] + layout.offsets
+        cached[layout.slots] = lengths = cached[layout.slots] + layout.counts
+        places = table[layout.token_slots, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+        pages = table[layout.slots, : pages_for(longest)]
+        starts = tensor(layout.query_starts)
+        batch = RaggedBatch(tensor(positions), tensor(places), starts, tensor(lengths), tensor(pages), width)
+        tokens = self.texts.tokens.resident[layout.token_slots, positions]
+        # An id that only the other model has becomes 0, which costs acceptance at worst.
+        known = tokens * (tokens < self.model.shape.vocab_size)
+        logits = self.model.forward(tensor(known), batch, self.cache, tensor(layout.rows))
+        return tail(
+            Rows(logits, *map(tensor, (layout.row_slots, positions[layout.rows], tokens[layout.rows])))
         )
-        batch = RaggedBatch(positions, slots, starts, lengths, page_table, max(s.length for s in segments))
-        return self.model.forward(tokens, batch, self.cache, rows)

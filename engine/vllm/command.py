@@ -53,8 +53,7 @@ def engine_arguments(about: dict[str, Any]) -> dict[str, Any]:
 
 def draft_table(policy: Policy) -> dict[int, int]:
     """How deep the drafter runs for this policy, by the smallest batch size of each range."""
-    table = policy.summary.get("draft_table") or {1: policy.actions.max_depth}
-    return {int(size): int(depth) for size, depth in table.items()}
+    return policy.draft_table or {1: policy.actions.max_depth}
 
 
 def require_history_only(policy: Policy, about: dict[str, Any]) -> None:

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 
 from specrl.engine.config import EngineConfig
-from specrl.engine.control.monitor import StepRecord, finish, update_acceptance
-from specrl.engine.control.observation import Observation, Pace, Priors
+from specrl.engine.control.observation import Observation, Priors
 from specrl.engine.control.plan import Plan
+from specrl.engine.control.record import StepRecord
 from specrl.engine.control.recorder import Recorder
 from specrl.engine.control.rules import Rule, Setting
 from specrl.engine.costs import Costs, PassCost, roofline
 from specrl.engine.errors import InputError
 from specrl.engine.hardware import hardware_name
-from specrl.engine.interface import LiveEngine, Traits
+from specrl.engine.interface import STALE, Chore, LiveEngine, Traits
 from specrl.engine.models import checkpoints
 from specrl.engine.recordings import Recording
-from specrl.engine.requests import Output, Request, TokenLogprobs
+from specrl.engine.requests import Output, Request, TokenLogprobs, check_prompt
 from specrl.engine.teacher_forcing import MIN_TOKENS
 from specrl.engine.vllm.command import is_lookup
 from specrl.engine.vllm.launch import live_arguments, prepare_environment, samples_drafts_soundly, start_vllm
@@ -31,7 +31,7 @@ RECORDING_WIDTH = 8  # sequences; in a wider batch, fewer texts would finish bef
 
 
 class VllmEngine(LiveEngine):
-    """Prompts are read in passes of their own, so a step's time is decoding alone.
+    """Prompts are read in passes of their own, after a step's decoding, and vLLM sets their size.
 
     The token that ends a prefill comes with the request's next Output. It is not in `delivered`,
     since no step paid for it.
@@ -51,19 +51,20 @@ class VllmEngine(LiveEngine):
         speculation = settings.speculative_config
         target = _guess_pass(settings.model_config, device)
         draft = None if is_lookup(speculation.method) else _guess_pass(speculation.draft_model_config, device)
-        super().__init__(Priors(Costs(target, draft)), config.max_batch_size, config.max_depth)
-        self.traits = Traits(
+        # Outcomes are seen as late as they will be when the policy is served.
+        traits = Traits(
             sees_logits=False, drafts_ahead=True, feedback_delay=int(self._scheduler.asynchronous)
         )
+        super().__init__(Priors(Costs(target, draft)), config.max_batch_size, config.max_depth, traits)
         self.max_model_len = settings.model_config.max_model_len
         self._vocab_size = settings.model_config.get_vocab_size()
         self._can_sample = device.type != "cpu" or samples_drafts_soundly()
-        self._steering = Steering(self.priors, self.max_depth, self.max_model_len)
+        self._steering = Steering(self._monitor, self.max_model_len)
         self._ids = itertools.count()
         self._requests: dict[int, Tracked] = {}
         self._unreported: dict[int, list[Any]] = {}  # vLLM's CompletionOutputs, by request
-        self._unseen: list[StepRecord] = []
-        self._observed: tuple[Step, float] | None = None
+        self._batch_limit = self.max_batch_size
+        self._rounds = self.max_depth  # that the drafter runs after each pass: the last plan's
         limit = {"max_model_len": config.max_model_len} if config.max_model_len else {}
         self._about = {
             "engine": "vllm",
@@ -85,18 +86,7 @@ class VllmEngine(LiveEngine):
         self._vllm.engine_core.shutdown()
 
     def check(self, request: Request) -> None:
-        length = len(request.prompt_ids)
-        if not length:
-            raise InputError("The prompt is empty. Give it some text.")
-        if length >= self.max_model_len:
-            raise InputError(
-                f"The prompt is too long: {length} tokens, and the context holds {self.max_model_len} with "
-                "the answer. Shorten it, or raise --max-model-len if the model allows."
-            )
-        if min(request.prompt_ids) < 0 or max(request.prompt_ids) >= self._vocab_size:
-            raise InputError(
-                "The prompt has a token id outside the model's vocabulary. Use the model's tokenizer."
-            )
+        check_prompt(request.prompt_ids, self.max_model_len, self._vocab_size)
         if not (request.params.is_greedy or self._can_sample):
             raise InputError(
                 "This CPU build of vLLM loses the temperature, top-k and top-p when it verifies drafts. "
@@ -125,48 +115,46 @@ class VllmEngine(LiveEngine):
         request_id = next(self._ids)
         prompt = {"type": "token", "prompt_token_ids": list(request.prompt_ids)}
         name = self._vllm.add_request(str(request_id), prompt, self._sampling_params(request))
-        tracked = self._steering.track(self._scheduler.requests[name], self.now())
-        state = tracked.state
-        state.id, state.slo_ttft, state.slo_tpot = request_id, request.slo_ttft, request.slo_tpot
-        if request.arrival is not None:
-            state.arrival = request.arrival
-        self._requests[request_id] = tracked
+        self._requests[request_id] = self._steering.track(
+            self._scheduler.requests[name],
+            self.now(),
+            request_id,
+            request.arrival,
+            (request.slo_ttft, request.slo_tpot),
+        )
         return request_id
 
     def abort(self, request_id: int) -> None:
         if request_id in self._requests:
             self._vllm.abort_request([str(request_id)])
             self._forget(request_id)
-        self._observed = None
 
     def _forget(self, request_id: int) -> None:
-        del self._steering.tracked[self._requests.pop(request_id).request.request_id]
+        self._steering.forget(self._requests.pop(request_id).request.request_id)
         self._unreported.pop(request_id, None)
 
-    def reset(self) -> None:
+    def reset(self, max_batch_size: int | None = None) -> None:
         for request_id in list(self._requests):
             self.abort(request_id)
-        self.pace = Pace()
-        self._unseen.clear()
+        self._monitor.forget()
+        self._batch_limit, self._rounds = max_batch_size or self.max_batch_size, self.max_depth
 
-    @property
-    def num_requests(self) -> int:
-        return len(self._requests)
+    def observe(self) -> Observation:
+        ready = self._ready()
+        kv_use = self._scheduler.get_kv_cache_usage()
+        return self._steering.observe(ready, self.now(), self.num_requests - len(ready), kv_use).observation
 
-    def observe(self, *, fill: bool = False) -> Observation:
-        self._steering.priors, self._steering.pace = self.priors, self.pace
-        self._steering.max_depth = self.max_depth
-        while self._prefill_chunk() and fill:
-            pass
-        started = self.now()
-        # One that ended with its prefill is still shown, so that a step can hand over its Output.
+    def _ready(self) -> list[Tracked]:
+        """One that ended with its prefill is still shown, so that a step can hand over its Output."""
         ended = [self._requests[key] for key in self._unreported if self._requests[key].request.is_finished()]
         ready = self._decoding()
-        ready += ended[: self.max_batch_size - len(ready)]
-        kv_use = self._scheduler.get_kv_cache_usage()
-        step = self._steering.observe(ready, started, self.num_requests - len(ready), kv_use)
-        self._observed = step, self.now() - started
-        return step.observation
+        return ready + ended[: self.max_batch_size - len(ready)]
+
+    def fill(self) -> float:
+        started = self.now()
+        while self._prefill_chunk():
+            pass
+        return self.now() - started
 
     def _decoding(self) -> list[Tracked]:
         running = self._scheduler.running
@@ -177,16 +165,11 @@ class VllmEngine(LiveEngine):
         running, waiting = self._scheduler.get_request_counts()
         ended = self.num_requests - running - waiting
         is_reading = any(request.is_prefill_chunk for request in self._scheduler.running)
-        if not is_reading and (not waiting or running + ended >= self.max_batch_size):
+        if not is_reading and (not waiting or running + ended >= self._batch_limit):
             return False
-        self.prefill_seconds += self._run(
-            None, self._draft_depth(min(self.num_requests, self.max_batch_size))
-        )
+        self._run(None, self._rounds)
         self._steering.count_prefill_tokens(self._decoding(), self.now())
         return bool(self._scheduler.scheduled_tokens)
-
-    def _draft_depth(self, batch_size: int) -> int:
-        return min(self.depth_drafted_ahead(batch_size), self.max_depth)
 
     def _run(self, decoding: Container[str] | None, draft_depth: int) -> float:
         """One pass of vLLM's, drafting included, and its seconds."""
@@ -197,35 +180,40 @@ class VllmEngine(LiveEngine):
                 self._unreported.setdefault(int(output.request_id), []).append(output.outputs[0])
         return self.now() - started
 
-    def step(self, plan: Plan, decide_seconds: float = 0.0) -> StepRecord:
-        if self._observed is None or not 0 < len(plan.depths) == len(self._observed[0].tracked):
-            raise ValueError("A step needs a fresh observation, and a depth for each of its sequences.")
-        (step, observe_seconds), self._observed = self._observed, None
-        started = self.now()
+    def step(
+        self, observation: Observation, plan: Plan, started: float | None = None, meanwhile: Chore = list
+    ) -> StepRecord:
+        started, ready = self.now() if started is None else started, self._ready()
+        if observation.ids.tolist() != [tracked.id for tracked in ready] or len(plan.depths) != len(ready):
+            raise ValueError(STALE)
+        meanwhile()
+        step = Step(observation, ready, [tracked.request.spec_token_ids for tracked in ready])
         step.shorten(plan)
-        decoding = {t.request.request_id for t in step.tracked if not t.request.is_finished()}
-        other_seconds = observe_seconds + decide_seconds + self.now() - started
-        seconds = self._run(decoding, self._draft_depth(len(decoding))) if decoding else None
-        record = self._steering.settle(step, self._scheduler.outcome, self.now(), seconds, acceptance=False)
-        record.other_seconds = other_seconds
+        if ready:
+            self._rounds = self.max_depth if plan.max_rounds is None else min(plan.max_rounds, self.max_depth)
+        decoding = {t.request.request_id for t in ready if not t.request.is_finished()}
+        seconds = self._run(decoding, self._rounds) if decoding else None
+        record = self._steering.settle(step, self._scheduler.outcome, self.now(), seconds)
         if not decoding:
-            record.draft_seconds = record.verify_seconds = 0.0
-        self._unseen.append(record)
-        if len(self._unseen) > self.traits.feedback_delay:  # as late as it will be when served
-            update_acceptance(self._unseen.pop(0))
-        for state in step.observation.sequences:
-            record.outputs.append(_join(int(state.id), self._unreported.pop(int(state.id), [])))
+            record.draft_seconds = record.pass_seconds = 0.0
+        record.make_outputs = [_join(t.id, self._unreported.pop(t.id, [])) for t in ready].copy
         for done in record.finished:
-            self._forget(int(done.state.id))
+            self._forget(done.id)
+        decoded = self.now()
+        record.other_seconds = max(0.0, decoded - started - record.seconds)
+        self._prefill_chunk()
+        record.separate_prefill_seconds = self.now() - decoded
         return record
 
     def profile(self, seconds: float) -> Costs:
-        table, self.draft_table = self.draft_table, {1: 0}
         try:
-            return profile_steps(self, self._time_step, self._vocab_size, seconds)
+            return profile_steps(self, self._time_step, self._fill_without_drafts, self._vocab_size, seconds)
         finally:
-            self.draft_table = table
             self.reset()
+
+    def _fill_without_drafts(self) -> float:
+        self._rounds = 0
+        return self.fill()
 
     def _time_step(self, shape: Shape) -> float | None:
         """For the first of the running requests; None if too few are running."""
@@ -250,34 +238,34 @@ class VllmEngine(LiveEngine):
         depth = self.max_depth if self.priors.costs.draft else min(2, self.max_depth)
         rule, recorder = Rule({1: Setting(depth)}), Recorder(self.describe())
         upcoming = list(enumerate(requests))[::-1]
-        indices: dict[int | str, int] = {}
+        indices: dict[int, int] = {}
         recordings: dict[int, Recording] = {}
-        table, self.draft_table = self.draft_table, {1: depth}
         try:
             while (upcoming or self.num_requests) and not (recordings and is_late):
                 while upcoming and self.num_requests < min(self.max_batch_size, RECORDING_WIDTH):
                     index, request = upcoming.pop()
                     indices[self.submit(request)] = index
-                if record := self.advance(rule):
+                if (record := self.advance(rule)).observation:
                     if is_late := self.now() > deadline:
                         self._cut_short(record)
                     recorder.notice(record)
                     for done in record.finished:
-                        recording = recorder.finished.pop(done.state.id)
-                        recordings[indices[done.state.id]] = replace(recording, arrival=None)
+                        recording = recorder.finished.pop(done.id)
+                        recordings[indices[done.id]] = replace(recording, arrival=None)
                     if record.finished:
                         on_progress(recordings)
         finally:
-            self.draft_table = table
             self.reset()
         return dict(sorted(recordings.items()))
 
     def _cut_short(self, record: StepRecord) -> None:
         """End the step's texts that are long enough to learn from."""
-        for state in record.observation.sequences:
-            if (tracked := self._requests.get(int(state.id))) and state.generated >= MIN_TOKENS:
-                record.finished.append(finish(state, self.now(), list(tracked.request.all_token_ids)))
-                self.abort(int(state.id))
+        for request_id in record.observation.ids.tolist():
+            tracked = self._requests.get(request_id)
+            if tracked and self._monitor.ledger["generated"][tracked.row] >= MIN_TOKENS:
+                tokens = list(tracked.request.all_token_ids)
+                record.finished.append(self._monitor.finish(tracked.row, self.now(), tokens))
+                self.abort(request_id)
 
 
 def _vllm_module() -> Any:

@@ -35,8 +35,13 @@ class Shape(NamedTuple):
 TimeStep = Callable[[Shape], float | None]
 
 
-def profile_steps(engine: LiveEngine, time_step: TimeStep, vocab_size: int, seconds: float) -> Costs:
-    """`time_step` runs one step on the requests that `engine` holds; None if it could not."""
+def profile_steps(
+    engine: LiveEngine, time_step: TimeStep, fill: Callable[[], float], vocab_size: int, seconds: float
+) -> Costs:
+    """`time_step` runs one step on the requests that `engine` holds; None if it could not.
+
+    `fill` reads their prompts, and returns its seconds.
+    """
     deadline, guess = engine.now() + seconds, engine.priors.costs
     largest, deepest = engine.max_batch_size, engine.max_depth
     batches = sorted({largest, *(2**power for power in range(largest.bit_length()))})
@@ -53,11 +58,10 @@ def profile_steps(engine: LiveEngine, time_step: TimeStep, vocab_size: int, seco
     def start(count: int, prompt_tokens: int) -> float:
         """Seconds for a token of prefill."""
         engine.reset()
-        before, params = engine.prefill_seconds, SamplingParams(engine.max_model_len, ignore_eos=True)
+        params = SamplingParams(engine.max_model_len, ignore_eos=True)
         for _ in range(count):
             engine.submit(Request(rng.integers(vocab_size, size=prompt_tokens).tolist(), params))
-        engine.observe(fill=True)
-        return (engine.prefill_seconds - before) / (count * prompt_tokens)
+        return fill() / (count * prompt_tokens)
 
     def measure(
         needed: list[Shape], optional: list[Shape], prompt_tokens: int, until: float

@@ -14,10 +14,11 @@ from typing import Any, TypeVar
 
 from specrl.engine.config import NGRAM
 from specrl.engine.control.guard import Guard
-from specrl.engine.control.monitor import StepRecord
+from specrl.engine.control.monitor import Monitor
 from specrl.engine.control.observation import Priors
 from specrl.engine.control.plan import DEPTH_LIMIT, Controller
 from specrl.engine.control.policy import Policy
+from specrl.engine.control.record import StepRecord
 from specrl.engine.control.recorder import Explorer, Recorder
 from specrl.engine.control.rules import Rule, Setting
 from specrl.engine.costs import Costs
@@ -125,7 +126,9 @@ class Serving:
         matches = not MATCH_FEATURES.isdisjoint(policy.feature_names)
         return cls(
             policy,
-            Steering(Priors(costs, policy.priors.calibration), max_depth, max_model_len, matches=matches),
+            Steering(
+                Monitor(Priors(costs, policy.priors.calibration), max_depth), max_model_len, matches=matches
+            ),
             about,
             asynchronous=asynchronous,
             record_folder=_writable_folder(environment.get(RECORD_VARIABLE)),
@@ -192,9 +195,8 @@ class Serving:
     def _follow(self, scheduler: Any, output: Any, step: Step | None) -> None:
         known = self.steering.tracked
         for request_id in output.finished_req_ids:  # aborted ones too
-            known.pop(request_id, None)
-            if self._recording:
-                self._recording[0].forget(request_id)
+            if (tracked := self.steering.forget(request_id)) and self._recording:
+                self._recording[0].forget(tracked.id)
         for new in output.scheduled_new_reqs:
             request = scheduler.requests[new.req_id]
             # A resumable request's output turns into more prompt, which no history survives.
@@ -235,7 +237,7 @@ class Serving:
             recorder.notice(record)
             for tracked in step.tracked:  # a pass in flight can outlive its request
                 if tracked.request.is_finished():
-                    recorder.forget(tracked.state.id)
+                    recorder.forget(tracked.id)
             if now - self._saved_at > SAVE_SECONDS:
                 self.save_recordings()
 

@@ -1,6 +1,7 @@
 """The CPU back end: compiled kernels where they can be built, packed PyTorch matmuls otherwise."""
 
 import ctypes
+from copy import copy
 
 import torch
 from torch import Tensor
@@ -22,12 +23,24 @@ class CpuBackend(Backend):
         self._weight_dtype = dtype
         self._library = load_library(*compiler_flags)
         forms = working_forms(self._library, allow_bfloat16=dtype == torch.bfloat16)
-        self.form = fastest_form(forms)
-        self.name = f"cpu ({self.form})"
-        self._pack = forms[self.form]
+        self.can_quantize = self._library is not None
+        self._forms = forms
         self._stacks: dict[int, native.NativeStack] = {}
+        self._use(fastest_form(forms))
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, quantize: bool = False) -> Linear:
+    def _use(self, form: str) -> None:
+        self.form, self.name, self._pack = form, f"cpu ({form})", self._forms[form]
+
+    def batch_invariant(self, head_dim: int) -> Backend | None:
+        if self._attention_library(head_dim) is None:
+            return None
+        exact = copy(self)
+        exact._use("native")
+        return exact
+
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, *, quantize: bool = False, is_head: bool = False
+    ) -> Linear:
         if quantize and self._library is not None:
             return native.NativeLinear(self._library, weight, bias, quantize=True)
         return self._pack(
@@ -68,6 +81,12 @@ class CpuBackend(Backend):
         if id(stack) not in self._stacks:
             self._stacks[id(stack)] = native.NativeStack(library, stack)
         return self._stacks[id(stack)](x, cache, batch)
+
+    def keep_likeliest(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> None:
+        if self._library is None:
+            super().keep_likeliest(scores, top_k, top_p)
+        else:
+            native.keep_likeliest(self._library, scores, top_k, top_p)
 
     def sample(self, logits: Tensor, keys: Tensor | None) -> tuple[Tensor, Tensor]:
         if self._library is None:

@@ -1,6 +1,7 @@
 // The library's entry points. Structs mirror those in native.py; reference.py is the specification.
 #include "attention.h"
 #include "matmul.h"
+#include "truncation.h"
 
 typedef struct {
   Matrix qkv, attention_out, gate_up, down;
@@ -132,6 +133,13 @@ void sample(const float *logits, int64_t stride, int rows, int vocab, const int6
     shares[row] = 1 / sum_lanes(total);
     free(scores);
   }
+}
+
+void keep_likeliest(float *scores, int64_t stride, int rows, int vocab, const int64_t *top_k, const float *top_p,
+                    int threads) {
+#pragma omp parallel for num_threads(threads) if (rows > 1)
+  for (int row = 0; row < rows; row++)
+    if (top_k[row] || top_p[row] < 1) keep_likeliest_in(scores + row * stride, vocab, top_k[row], top_p[row]);
 }
 
 int lanes(void) { return LANES; }

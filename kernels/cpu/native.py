@@ -170,3 +170,14 @@ def sample(library: ctypes.CDLL, logits: Tensor, keys: Tensor | None) -> tuple[T
         torch.get_num_threads(),
     )
     return tokens, shares
+
+
+def keep_likeliest(library: ctypes.CDLL, scores: Tensor, top_k: Tensor, top_p: Tensor) -> None:
+    limits = top_k.long().contiguous(), top_p.float().contiguous()
+    library.keep_likeliest(
+        _pointer(scores),
+        c_int64(scores.stride(0)),
+        *scores.shape,
+        *map(_pointer, limits),
+        torch.get_num_threads(),
+    )

@@ -6,6 +6,10 @@ They are the rows of one matmul, so verifying a draft reads the cache once, as p
 A step has too few tiles to occupy a GPU, so a tile's context is *split* over programs, and a second
 kernel merges their softmaxes. The lengths live on the device, so each program works out the same
 plan from them: a sequence gets splits in proportion to its context, and spare programs exit.
+
+That plan depends on the batch, and so does the rounding. *Exact* attention instead deals the blocks of keys,
+counted from position 0, in turn to a fixed number of splits. Keys that a token cannot see add exact zeros, so
+its sums are the same in any tile.
 """
 
 # Triton reads a kernel's annotations as its own types.
@@ -21,6 +25,7 @@ from torch import Tensor
 from specrl.kernels.layout import PAGE_SIZE, RaggedBatch
 
 MIN_SPLIT_KEYS = 128  # a shorter split would cost more to merge than it saves
+EXACT_SPLITS = 8
 MIN_PLAN_SEQUENCES = 512  # one compiled plan serves every batch up to this size
 MERGE_HEADS, MERGE_SPLITS = 4, 8  # what a merging program reads at once
 NO_WINDOW = 1 << 30
@@ -38,6 +43,7 @@ def _plan(
     split_budget,
     TILE_TOKENS: tl.constexpr,
     MIN_SPLIT_KEYS: tl.constexpr,
+    FIXED_SPLITS: tl.constexpr,
     BLOCK_SEQUENCES: tl.constexpr,
 ):
     """This program's sequence, its rank among that sequence's programs, the splits of each tile
@@ -51,6 +57,8 @@ def _plan(
     spans = (visible + MIN_SPLIT_KEYS - 1) // MIN_SPLIT_KEYS
     spans_per_split = tl.maximum((tl.sum(tiles * spans, 0) + split_budget - 1) // split_budget, 1)
     splits = (spans + spans_per_split - 1) // spans_per_split
+    if FIXED_SPLITS > 0:
+        splits = tl.where(tiles > 0, FIXED_SPLITS, 0)
     programs = tiles * splits
     earlier = tl.cumsum(programs, 0) <= tl.program_id(0)
     sequence = tl.sum(earlier.to(tl.int32), 0)
@@ -103,9 +111,11 @@ def _attention_kernel(
     PAGE: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     MIN_SPLIT_KEYS: tl.constexpr,
+    FIXED_SPLITS: tl.constexpr,
     BLOCK_SEQUENCES: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    KEY_STRIDE: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ):
     sequence, rank, num_splits, first_partial = _plan(
@@ -116,6 +126,7 @@ def _attention_kernel(
         split_budget,
         TILE_TOKENS,
         MIN_SPLIT_KEYS,
+        FIXED_SPLITS,
         BLOCK_SEQUENCES,
     )
     if num_splits == 0:
@@ -135,16 +146,23 @@ def _attention_kernel(
     q = tl.load(q_ptr + (tokens * q_token_stride + heads * q_head_stride)[:, None] + dims[None, :], in_q, 0.0)
 
     oldest, newest_end = tl.maximum(first_position + 1 - window, 0), first_position + num_tokens
-    num_blocks = (newest_end - oldest + BLOCK_KEYS - 1) // BLOCK_KEYS
-    split_keys = (num_blocks + num_splits - 1) // num_splits * BLOCK_KEYS
-    begin = oldest + split * split_keys
-    end = tl.minimum(begin + split_keys, newest_end)
+    if FIXED_SPLITS > 0:
+        first_block = oldest // BLOCK_KEYS
+        begin = (
+            first_block + (split + FIXED_SPLITS - first_block % FIXED_SPLITS) % FIXED_SPLITS
+        ) * BLOCK_KEYS
+        end = newest_end
+    else:
+        num_blocks = (newest_end - oldest + BLOCK_KEYS - 1) // BLOCK_KEYS
+        split_keys = (num_blocks + num_splits - 1) // num_splits * BLOCK_KEYS
+        begin = oldest + split * split_keys
+        end = tl.minimum(begin + split_keys, newest_end)
 
     pages_ptr = page_table_ptr + sequence * table_sequence_stride
     best = tl.full([BLOCK_ROWS], _NO_SCORE, tl.float32)
     mass = tl.full([BLOCK_ROWS], 0.0, tl.float32)
     mixed = tl.full([BLOCK_ROWS, BLOCK_DIM], 0.0, tl.float32)
-    for first_key in range(begin, end, BLOCK_KEYS):
+    for first_key in range(begin, end, KEY_STRIDE):
         positions = first_key + tl.arange(0, BLOCK_KEYS)
         in_split = positions < end
         pages = tl.load(pages_ptr + positions // PAGE * table_page_stride, in_split, 0).to(tl.int64)
@@ -253,12 +271,13 @@ def attention(
     window: int,
     softcap: float,
     resident_programs: int,
+    is_exact: bool,
 ) -> Tensor:
     """`keys` and `values` are contiguous. `resident_programs` is how many the device runs at once."""
     num_tokens, num_heads, head_dim = q.shape
     num_sequences, num_kv_heads = len(batch.context_lengths), keys.shape[1]
     group = num_heads // num_kv_heads
-    blocks = _choose_blocks(q, group, batch.max_query)
+    blocks = _choose_blocks(q, group, 1 if is_exact else batch.max_query)
     tile_tokens = blocks.rows // group
     max_tiles = min(
         num_tokens,
@@ -268,12 +287,15 @@ def attention(
     # A tile takes ceil(its share of the budget) programs. So the plan uses fewer than
     # `max_tiles + split_budget`, and tiles with a share above one use at most twice the budget.
     split_budget = max(resident_programs // num_kv_heads, 1)
-    partial_shape = (2 * split_budget * tile_tokens, num_heads)
+    programs, partial_tiles = max_tiles + split_budget - 1, 2 * split_budget
+    if is_exact:
+        programs = partial_tiles = max_tiles * EXACT_SPLITS
+    partial_shape = (partial_tiles * tile_tokens, num_heads)
     partials = q.new_empty((*partial_shape, head_dim), dtype=torch.float32)
     log_masses = q.new_empty(partial_shape, dtype=torch.float32)
     merges = q.new_empty(num_tokens, 2, dtype=torch.int32)  # a token's splits, and its first partial row
     out = q.new_empty(q.shape)
-    _attention_kernel[(max_tiles + split_budget - 1, num_kv_heads)](
+    _attention_kernel[(programs, num_kv_heads)](
         q,
         keys,
         values,
@@ -297,9 +319,11 @@ def attention(
         PAGE=PAGE_SIZE,
         TILE_TOKENS=tile_tokens,
         MIN_SPLIT_KEYS=MIN_SPLIT_KEYS,
+        FIXED_SPLITS=EXACT_SPLITS if is_exact else 0,
         BLOCK_SEQUENCES=max(triton.next_power_of_2(num_sequences), MIN_PLAN_SEQUENCES),
         BLOCK_ROWS=blocks.rows,
         BLOCK_KEYS=blocks.keys,
+        KEY_STRIDE=blocks.keys * (EXACT_SPLITS if is_exact else 1),
         BLOCK_DIM=blocks.dim,
         num_warps=4,
         num_stages=3,

@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
-from specrl.kernels.gpu.acceptance import accepted_lengths
 from specrl.kernels.gpu.activation import gated_activation
 from specrl.kernels.gpu.attention import attention
+from specrl.kernels.gpu.matmul import InvariantLinear
 from specrl.kernels.gpu.norm import add_rms_norm
 from specrl.kernels.gpu.rotary import rotate_and_store
 from specrl.kernels.gpu.sampling import sample
-from specrl.kernels.layout import RaggedBatch
+from specrl.kernels.gpu.truncation import keep_likeliest
+from specrl.kernels.layout import Linear, RaggedBatch
 from specrl.kernels.reference import Backend
 
 PROGRAMS_PER_MULTIPROCESSOR = 2  # attention programs that fit in its shared memory together
@@ -21,6 +22,8 @@ class TritonBackend(Backend):
     captured in a CUDA graph. Takes CPU tensors under TRITON_INTERPRET=1, though not in bfloat16."""
 
     name = "triton"
+    capturable = True
+    is_exact = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
@@ -29,11 +32,18 @@ class TritonBackend(Backend):
             multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
             self.resident_programs = PROGRAMS_PER_MULTIPROCESSOR * multiprocessors
 
+    def batch_invariant(self, head_dim: int) -> Backend:
+        return ExactTritonBackend(self.device, self.dtype)
+
     # Triton launches on the calling thread's current device, wherever the tensors are: hence `device_of`.
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         with torch.cuda.device_of(x):
             return add_rms_norm(x, residual, weight, eps)
+
+    def head_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        heads = x.flatten(0, 1)
+        return self.add_rms_norm(heads, torch.zeros_like(heads), weight, eps)[0].view(x.shape)
 
     def gated_activation(self, gate_up: Tensor) -> Tensor:
         with torch.cuda.device_of(gate_up):
@@ -64,12 +74,29 @@ class TritonBackend(Backend):
         softcap: float = 0.0,
     ) -> Tensor:
         with torch.cuda.device_of(q):
-            return attention(q, keys, values, batch, scale, window, softcap, self.resident_programs)
+            return attention(
+                q, keys, values, batch, scale, window, softcap, self.resident_programs, self.is_exact
+            )
 
     def sample(self, logits: Tensor, keys: Tensor | None) -> tuple[Tensor, Tensor]:
         with torch.cuda.device_of(logits):
             return sample(logits, keys)
 
-    def accepted_lengths(self, fed: Tensor, sampled: Tensor, starts: Tensor) -> Tensor:
-        with torch.cuda.device_of(fed):
-            return accepted_lengths(fed, sampled, starts)
+    def keep_likeliest(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> None:
+        with torch.cuda.device_of(scores):
+            keep_likeliest(scores, top_k, top_p)
+
+
+class ExactTritonBackend(TritonBackend):
+    """No sum's order depends on the batch, and logits are float32. Other kernels work row by row anyway."""
+
+    name = "triton (exact)"
+    is_exact = True
+
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, *, quantize: bool = False, is_head: bool = False
+    ) -> Linear:
+        bias = None if bias is None else self.place(bias)
+        return InvariantLinear(
+            self.place(weight).contiguous(), bias, torch.float32 if is_head else self.dtype
+        )

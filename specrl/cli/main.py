@@ -39,7 +39,10 @@ def _root(
         bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
     ] = False,
 ) -> None:
-    """Learn how deep to draft in speculative decoding. The policy changes speed, never text."""
+    """Learn how deep to draft in speculative decoding. The policy changes speed, never text.
+
+    On a GPU, rounding can flip near-ties unless you add --exact.
+    """
 
 
 class _Stderr(logging.Handler):

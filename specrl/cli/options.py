@@ -64,8 +64,11 @@ def engine_flags(
     ] = None,
     quantize_draft: Annotated[
         bool | None,
-        _engine("8-bit draft weights on the CPU. Default: on.", "--quantize-draft/--no-quantize-draft"),
+        _engine("8-bit draft weights; CPU only. Default: on there.", "--quantize-draft/--no-quantize-draft"),
     ] = None,
+    exact: Annotated[
+        bool, _engine("Batch-invariant arithmetic, so that near-ties cannot change text on a GPU.", "--exact")
+    ] = False,
     random_weights: Annotated[bool, _engine("Load no weights; for timing only.", "--random-weights")] = False,
     engine_arg: Annotated[
         list[str] | None, _engine("KEY=VALUE for vLLM; VALUE may be JSON. Repeatable.")
@@ -73,8 +76,9 @@ def engine_flags(
 ) -> dict[str, Any]:
     """The fields of EngineConfig that the user set."""
     given = {key: value for key, value in locals().items() if value is not None}
-    if not random_weights:
-        del given["random_weights"]
+    for switch in ("exact", "random_weights"):
+        if not given[switch]:
+            del given[switch]
     if pairs := given.pop("engine_arg", None):
         given["engine_args"] = dict(map(_engine_argument, pairs))
     return given

@@ -2,8 +2,7 @@
 
 import json
 import logging
-from dataclasses import asdict
-from importlib import resources
+from dataclasses import asdict, astuple
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,8 +15,7 @@ from specrl.cli.options import AsJson, PromptField, PromptFile, engine_flags, sa
 from specrl.engine.errors import InputError
 from specrl.engine.files import write_atomically
 from specrl.engine.requests import SamplingParams
-from specrl.inputs.prompts import read_prompts
-from specrl.inputs.requests import usable_requests
+from specrl.inputs.requests import prompts_or_bundled, usable_requests
 
 if TYPE_CHECKING:
     from specrl.reports.profile import Profile
@@ -47,23 +45,29 @@ def profile(
         if path and path.is_dir():
             raise InputError(f"{path} is a folder. Name a file to write.")
     config = config_for(settings)
-    with resources.as_file(resources.files("specrl.envs") / "prompts.jsonl") as bundled:
-        prompts = read_prompts(prompt_file or bundled, prompt_field)
+    prompts = prompts_or_bundled(prompt_file, prompt_field)
 
     from specrl.engine.control.observation import Priors
     from specrl.engine.hardware import choose_device
     from specrl.engine.load import open_engine
-    from specrl.engine.peak_rates import measure_peak_rates
+    from specrl.engine.peak_rates import PeakRates, measure_peak_rates
+    from specrl.envs.hardware import PROFILE_VERSION
     from specrl.reports.profile import analyse
 
     engine = open_engine(config)
     requests = usable_requests(prompts, engine, params)[:MAX_RECORDED]
     logger.info("Measuring bandwidth, compute and step times.")
-    peak = measure_peak_rates(choose_device(config.device))
+    device = choose_device(config.device)
+    peak = measure_peak_rates(device)
     costs = engine.profile(seconds / 2)
     engine.adopt(Priors(costs))
     logger.info("Measuring acceptance.")
     recordings = list(engine.record(requests, seconds / 2).values())
+    peak = PeakRates(
+        *map(max, astuple(peak), astuple(measure_peak_rates(device)))
+    )  # one may meet a slow spell
+    if costs.is_thin:
+        logger.warning("Too few timings agreed to trust these figures. Raise --seconds, or stop other work.")
     if config.random_weights:
         logger.warning("The weights are random: the times hold, but acceptance and speed-ups mean nothing.")
     result = analyse(
@@ -79,7 +83,12 @@ def profile(
     else:
         _print_tables(result)
     if save:
-        saved = {"kind": "profile", "version": 1, "about": engine.describe(), "costs": asdict(costs)}
+        saved = {
+            "kind": "profile",
+            "version": PROFILE_VERSION,
+            "about": engine.describe(),
+            "costs": costs.to_json(),
+        }
         write_atomically(save, json.dumps(saved, indent=2))
     write_atomically(html, result.to_html())
     logger.info("Wrote %s.", html)

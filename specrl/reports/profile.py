@@ -57,6 +57,7 @@ class Profile:
     hit_rate: float
     depths: list[DepthRow]
     budgets: list[BudgetRow]
+    thin: bool  # too few timings agreed to trust it
 
     @property
     def batch_sizes(self) -> list[int]:
@@ -71,6 +72,8 @@ class Profile:
         knee = f"A step takes little longer for {self.knee_tokens} tokens than for one."
         if self.knee_tokens == 1:
             knee = "Every token added to a step costs time."
+        if self.thin:
+            knee = f"This profile is thin: too few timings agreed. {knee}"
         paying = [size for size in self.batch_sizes if self.best(size).depth]
         if not paying:
             return f"{knee} No fixed depth beats plain decoding, though choosing when to draft still may."
@@ -176,18 +179,20 @@ def analyse(
                 total = rate(sequences, step)
                 budgets.append(BudgetRow(budget, sequences, step.depth, total, total / sequences))
     target_ms = _milliseconds(target)
+    target_gflops = {n: n * target.flops_per_token / ms / 1e6 for n, ms in target_ms.items()}
     return Profile(
         about=about,
         drafter="lookup" if by_lookup else "model",
         bandwidth_gb_per_second=bandwidth / 1e9,
-        peak_gflops=flops / 1e9,
+        peak_gflops=max(flops / 1e9, *target_gflops.values()),  # what a pass reached is no less real
         knee_tokens=target.knee_tokens,
         target_ms=target_ms,
         draft_ms=_milliseconds(costs.draft),
-        target_gflops={n: n * target.flops_per_token / ms / 1e6 for n, ms in target_ms.items()},
+        target_gflops=target_gflops,
         recorded_tokens=sum(map(len, recordings)),
         context_tokens=round(context),
         hit_rate=steps[1].delivered - 1,
         depths=[depth_row(step) for step in steps],
         budgets=budgets,
+        thin=costs.is_thin,
     )

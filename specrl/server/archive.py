@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from specrl.engine.control.monitor import StepRecord
+from specrl.engine.control.record import StepRecord
 from specrl.engine.control.recorder import Recorder
 from specrl.engine.errors import InputError
 from specrl.engine.recordings import RecordingSet

@@ -7,7 +7,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from specrl.engine.control.monitor import StepRecord
+from specrl.engine.control.ledger import DRAFTER_NAMES
+from specrl.engine.control.record import StepRecord
 
 FALLBACK_REASONS = ("error", "nonsense", "slow")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
@@ -17,13 +18,13 @@ class _Drafts(Collector):
     """Depths, and acceptance by position, from one tally of outcomes."""
 
     def __init__(self) -> None:
-        self.outcomes: Tally[tuple[bool, int, int]] = Tally()  # by lookup or not, depth used and accepted
+        self.outcomes: Tally[tuple[int, int, int]] = Tally()  # by drafter, depth used and accepted
 
     def collect(self) -> Iterator[Metric]:
         depths: Tally[tuple[str, int]] = Tally()
         verified, accepted = depths.copy(), depths.copy()
-        for (use_lookup, depth, hits), count in dict(self.outcomes).items():  # a copy: steps go on meanwhile
-            source = "none" if not depth else "lookup" if use_lookup else "model"
+        for (drafter, depth, hits), count in dict(self.outcomes).items():  # a copy: steps go on meanwhile
+            source = DRAFTER_NAMES[drafter] if depth else "none"
             depths[source, depth] += count
             for position in range(1, depth + 1):
                 verified[source, position] += count
@@ -81,14 +82,15 @@ class Metrics:
 
     def notice(self, record: StepRecord) -> None:
         self._drafts.outcomes.update(
-            zip(record.use_lookup.tolist(), record.used.tolist(), record.accepted.tolist(), strict=True)
+            zip(record.drafters.tolist(), record.used.tolist(), record.accepted.tolist(), strict=True)
         )
         self._tokens.inc(int(record.delivered.sum()))
         self._flops.inc(record.flops)
         self._wasted_flops.inc(max(0.0, record.wasted_flops))
         self._draft_seconds.inc(record.draft_seconds)
         self._verify_seconds.inc(record.verify_seconds)
-        self._step.observe(record.seconds)
+        if len(record.observation):
+            self._step.observe(record.decode_seconds)
         self.kv_use.set(record.observation.kv_use)
         for done in record.finished:
             self._ttft.observe(done.ttft)

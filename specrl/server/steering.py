@@ -5,9 +5,9 @@ from pathlib import Path
 
 from specrl.api import check_fit
 from specrl.engine.control.guard import Guard
-from specrl.engine.control.monitor import StepRecord
 from specrl.engine.control.plan import Controller
 from specrl.engine.control.policy import Policy
+from specrl.engine.control.record import StepRecord
 from specrl.engine.control.recorder import Explorer
 from specrl.engine.interface import LiveEngine
 from specrl.server.metrics import Metrics

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from specrl.engine.control.monitor import StepRecord
+from specrl.engine.control.record import StepRecord
 from specrl.engine.errors import InputError
 from specrl.engine.interface import LiveEngine
 from specrl.server.archive import Archive
@@ -45,6 +45,7 @@ class Worker:
         self._unfinished_lock = threading.Lock()
         self._jobs: dict[int, Job] = {}  # by the engine's id for each of their sequences
         self._batch_size = 0
+        self._undelivered: StepRecord | None = None
         self._unsent: set[Job] = set()
         self._sent_at = self._alive_at = time.monotonic()
         self._drain_deadline = math.inf
@@ -97,7 +98,8 @@ class Worker:
                     self._step()
             except Exception:
                 self._fail()
-            self._publish()
+            if not self._undelivered:
+                self._publish()
             if self._archive:
                 self._archive.save_if_due()
         if self._archive:
@@ -131,17 +133,20 @@ class Worker:
             self._drop(job, _engine_failure())
 
     def _step(self) -> None:
-        record = self.engine.advance(self.steering.guard)
-        self._batch_size = len(record.observation) - len(record.finished) if record else 0
+        record = self._undelivered = self.engine.advance(self.steering.guard, meanwhile=self._deliver)
+        self._batch_size = len(record.observation) - len(record.finished)
+        self.steering.notice(record)
+        if not self.engine.num_requests:
+            self._deliver()
+
+    def _deliver(self) -> None:
+        """The last step's text and figures. The next step does not need them, so this runs in its pass."""
+        record, self._undelivered = self._undelivered, None
         if record is None:
             return
-        self.steering.notice(record)
         self._metrics.notice(record)
         if self._archive:
             self._archive.notice(record)
-        self._deliver(record)
-
-    def _deliver(self, record: StepRecord) -> None:
         for output in record.outputs:
             job = self._jobs[output.id]
             job.pieces.append((job.running[output.id], output))
@@ -150,6 +155,7 @@ class Worker:
                 job.done = not job.running
             if job.stream or job.done:
                 self._unsent.add(job)
+        self._publish()
 
     def _publish(self) -> None:
         running = min(self._batch_size, len(self._jobs))
@@ -172,6 +178,8 @@ class Worker:
         self._metrics.sequences.labels(reason).inc()
 
     def _drop(self, job: Job, error: ApiError | None) -> None:
+        if not self.has_failed:
+            self._deliver()  # which may finish the job
         if job.done:
             return
         for request_id in list(job.running):
@@ -191,7 +199,7 @@ class Worker:
     def _fail(self) -> None:
         """The engine is never touched again: after half a step, its caches could give wrong text."""
         logger.exception("The engine has failed, and its requests with it. Restart the server.")
-        self.has_failed = True
+        self.has_failed, self._undelivered = True, None
         self._metrics.healthy.set(0)
         self._drop_all(_engine_failure())
 

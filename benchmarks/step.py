@@ -1,0 +1,191 @@
+"""The engine's step beside that of a release, each in its own process, taking turns.
+
+python -m benchmarks.step host                    # host time, with models that cost nothing
+python -m benchmarks.step decode --policy RUN/policy.safetensors
+python -m benchmarks.step capacity --run RUN --trace azure_conv.csv    # simulated
+python -m benchmarks.step fit --run RUN           # simulated; this checkout alone
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+
+from specrl import Policy
+from specrl.engine.control.observation import Priors
+from specrl.engine.control.rules import Rule, Setting
+from specrl.engine.recordings import RecordingSet
+from specrl.envs.hardware import on_hardware
+from specrl.envs.twin import Machine, Twin, Weather, replay_request
+from specrl.envs.workloads import resized
+
+ROOT = Path(__file__).parents[1]
+RELEASE = "02cc17e"
+TUNING_ROWS, SCORED_ROWS = (2000, 3000), (0, 2000)
+
+
+@contextmanager
+def worker(root):
+    command = [sys.executable, ROOT / "benchmarks" / "step_worker.py"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(root)}, **pipes) as process:
+
+        def ask(method, **arguments):
+            print(json.dumps([method, arguments]), file=process.stdin, flush=True)
+            return json.loads(process.stdout.readline())
+
+        yield ask
+
+
+@contextmanager
+def both_sides(commit):
+    """The release's worker, and this checkout's."""
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        archive = subprocess.run(["git", "-C", ROOT, "archive", commit], check=True, capture_output=True)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+        yield [stack.enter_context(worker(root)) for root in (folder, ROOT)]
+
+
+def interleaved(sides, starts, turns, steps, **load):
+    """[turns, side, (seconds, tokens)]. Who goes first alternates."""
+    results = np.zeros((starts * turns, 2, 2))
+    for turn in range(starts * turns):
+        if turn % turns == 0:
+            for ask in sides:
+                ask("start", **load)
+        for side in (turn % 2, 1 - turn % 2):
+            results[turn, side] = list(sides[side]("run", steps=steps).values())
+    return results
+
+
+def speedup(results):
+    """This checkout's tokens a second over the release's, with a 95% interval from resampling the turns."""
+    picks = np.random.default_rng(0).integers(len(results), size=(2000, len(results)))
+    totals = np.concatenate([results.sum(0)[None], results[picks].sum(1)])
+    rates = totals[..., 1] / totals[..., 0]
+    ratios = rates[:, 1] / rates[:, 0]
+    return "{:.2f} ({:.2f} to {:.2f})".format(ratios[0], *np.quantile(ratios[1:], [0.025, 0.975]))
+
+
+def host(args):
+    settings = {
+        "depth 4": {"depth": 4},
+        "with floor and trim": {"depth": 4, "floor": 1e-9, "trim": True},
+        "plain": {},
+    }
+    with both_sides(args.release) as sides:
+        for (name, setting), batch in product(settings.items(), (256, 32, 1)):
+            results = interleaved(sides, 3 if batch > 1 else 10, 4, 16, batch=batch, setting=setting)
+            before, after = 1e3 * results[..., 0].mean(0) / 16
+            print(f"{name}, batch {batch}: {before:.2f} ms, now {after:.2f}; {speedup(results)} times less")
+
+
+def decode(args):
+    target = Policy.load(args.policy).about["target"]
+    with both_sides(args.release) as sides:
+        for batch, (name, setting) in product(args.batch, {"plain": {}, "policy": str(args.policy)}.items()):
+            steps = max(1, 4 // batch)
+            results = interleaved(
+                sides,
+                2 if batch < 4 else 1,
+                32 // steps + 4,
+                steps,
+                batch=batch,
+                setting=setting,
+                target=target,
+            )
+            print(
+                f"batch {batch}, {name}: {speedup(results)} times the release's tokens a second", flush=True
+            )
+
+
+def capacity(args):
+    """Depths and budgets are chosen on some rows of the trace, and scored on others."""
+    load = {"run": str(args.run), "trace": str(args.trace)}
+    depths = [{"depth": depth} for depth in (2, 3, 4)]
+    with both_sides(args.release) as (release, ours):
+        for name, ask, options in (
+            ("the release", release, depths),
+            ("the release, with the trim", release, [option | {"trim": True} for option in depths]),
+            ("the default budget", ours, depths),
+            ("a fixed budget", ours, [option | {"budget": b} for option in depths for b in (192, 256, 384)]),
+        ):
+            best = max(
+                options, key=lambda option, ask=ask: ask("capacity", rows=TUNING_ROWS, **load, **option)
+            )
+            scored = ask("capacity", rows=SCORED_ROWS, **load, **best)
+            print(f"Simulated, {name}: {scored:.2f} requests a second, with {best}", flush=True)
+
+
+def fit(args):
+    """Steps vary by 10%, and one in 25 stalls for five times as long."""
+    recorded = RecordingSet.load(args.run)
+    texts = [resized(replay_request(recording), None, 2000) for recording in recorded.recordings]
+    for hardware, batch in ((None, 1), (None, 8), ("h100:27b:0.5b", 8), ("h100:27b:0.5b", 128)):
+        machine = Machine.of(on_hardware(recorded, hardware), batch, 8)
+        truth, knee = machine.priors.costs, machine.priors.costs.target.knee_tokens
+        flat = replace(
+            truth.target, seconds=tuple(np.maximum(truth.target.seconds, 2 * truth.target.curve(knee)))
+        )
+        cases = {
+            "twice as slow": (truth, 2.0),
+            "twice as fast": (truth, 0.5),
+            "bent": (replace(truth, target=flat), 1.0),
+        }
+        for name, (profile, drift) in cases.items():
+            errors = [_fit_error(machine, texts, profile, drift, seed) for seed in range(20)]
+            label = f"{hardware or 'the run'}, batch {batch}, {name}"
+            print(f"Simulated, {label}: {np.mean(errors):.1%} on average, {max(errors):.1%} at worst")
+
+
+def _fit_error(machine, texts, profile, drift, seed):
+    """The mean error in the cost of the passes that ran, 50 steps after the change."""
+    twin, rng, records = Twin(machine, seed=seed), np.random.default_rng(seed), []
+    twin.adopt(Priors(profile, machine.priors.calibration))
+    for index in range(machine.max_batch_size):
+        twin.submit(texts[(seed + index) % len(texts)])
+    twin.fill()
+    for factor in [1.0] * 100 * (drift != 1) + [drift] * 50:
+        twin.change_weather(Weather(target=factor * (5 if rng.random() < 0.04 else 1), jitter=0.1))
+        records.append(twin.advance(Rule({1: Setting(int(rng.integers(5)))})))
+    passes = [(record.observation.context, record.used) for record in records[-50:]]
+    truth = machine.priors.costs
+    return np.mean(
+        [abs(twin.costs.verify_seconds(*p) / (drift * truth.verify_seconds(*p)) - 1) for p in passes]
+    )
+
+
+def main():
+    studies = {study.__name__: study for study in (host, decode, capacity, fit)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    commands = parser.add_subparsers(dest="study", required=True)
+    for name, needs in {
+        "host": (),
+        "decode": ("policy",),
+        "capacity": ("run", "trace"),
+        "fit": ("run",),
+    }.items():
+        command = commands.add_parser(name)
+        for flag in needs:
+            command.add_argument(f"--{flag}", type=lambda text: Path(text).resolve(), required=True)
+        if name != "fit":
+            command.add_argument("--release", default=RELEASE, help="the commit to compare with")
+        if name == "decode":
+            command.add_argument("--batch", type=int, nargs="+", default=[1, 2, 4, 8, 16, 32])
+    args = parser.parse_args()
+    studies[args.study](args)
+
+
+if __name__ == "__main__":
+    main()

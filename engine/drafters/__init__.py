@@ -1,0 +1,7 @@
+"""The drafters. To add one, write its file and list it here."""
+
+from specrl.engine.drafters.base import MainDrafter
+from specrl.engine.drafters.model import ModelDrafter
+
+# The first that claims --draft runs, with lookup beside it.
+MAIN_DRAFTERS: list[type[MainDrafter]] = [ModelDrafter]

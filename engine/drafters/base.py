@@ -1,0 +1,99 @@
+"""What the engine needs from a drafter."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+from specrl.engine.config import EngineConfig
+from specrl.engine.control.chances import Chances
+from specrl.engine.control.observation import Outlook
+from specrl.engine.costs import Floats, Ints, PassCost
+from specrl.engine.models.checkpoints import Checkpoint
+from specrl.engine.models.runner import Runner
+from specrl.engine.profiling import PassTimer
+from specrl.engine.recordings import Recording
+from specrl.engine.sampling import Sampler
+from specrl.kernels.reference import Backend
+
+
+class Order(NamedTuple):
+    """The drafts that a step wants of one drafter. Arrays are [N]."""
+
+    slots: Ints
+    depths: Ints  # at least 1, and within the drafter's room
+    floors: Floats  # stop once a draft is less likely than this to survive
+    min_confidence: float
+    bands: Ints  # each sequence's, in `chances`
+    chances: Chances
+
+
+class Proposal(NamedTuple):
+    drafted: Ints  # [N]
+    # [N, deepest], for the calibration to turn into chances. Calling it may wait for the device.
+    signals: Callable[[], Floats]
+
+
+class Drafter(ABC):
+    """It writes its guesses into `Texts`, after each text's end. State is indexed by slot."""
+
+    def admit(self, slot: int) -> None:  # noqa: B027 (optional)
+        """The slot has a new text."""
+
+    def release(self, slot: int) -> None:  # noqa: B027 (optional)
+        """The slot's text has ended, or must wait."""
+
+    def prepare_to_serve(self) -> None:  # noqa: B027 (optional)
+        """Turn on savings that would distort a measurement."""
+
+    def warm_up(self) -> None:  # noqa: B027 (optional)
+        """Compile and capture, so that no timed step pays for it."""
+
+    @abstractmethod
+    def outlook(self, slots: Ints) -> Outlook:
+        """Changes nothing."""
+
+    @abstractmethod
+    def propose(self, order: Order) -> Proposal:
+        """Catch up, then draft."""
+
+    @abstractmethod
+    def keep(self, slots: Ints) -> None:
+        """After each commit, for the whole batch: the texts have grown, and drafts beyond them are stale."""
+
+
+class MainDrafter(Drafter):
+    """One that --draft names. Its signal is a confidence from 0 to 1.
+
+    It comes up in three stages, so that nothing is read before all that can be refused has been, and the
+    cache is sized by the memory that the weights leave.
+    """
+
+    weight_bytes = 0  # that `load` will take
+    page_bytes = 0  # that it needs beside each page of the target's cache; known after `load`
+
+    @staticmethod
+    @abstractmethod
+    def claims(name: str) -> bool:
+        """Whether this value of --draft is its own."""
+
+    def __init__(self, config: EngineConfig, target: Checkpoint, backend: Backend) -> None:
+        """Raises InputError if it cannot draft for this target."""
+
+    def load(self, max_length: int) -> None:
+        """Read the weights."""
+
+    @abstractmethod
+    def attach(self, target: Runner, sampler: Sampler) -> None:
+        """Take what it needs of the target: its texts, its sampling and the size of its cache."""
+
+    @abstractmethod
+    def guess_cost(self) -> PassCost:
+        """Of a round, by the sequences in it. The engine fits it to measured steps."""
+
+    def timer(self, max_batch_size: int) -> PassTimer | None:
+        """For the profile, which otherwise takes the guess."""
+        return None
+
+    @abstractmethod
+    def trace(self, slot: int, recording: Recording) -> None:
+        """Fill in its hits and confidences along the slot's whole text, which is not being generated."""

@@ -1,0 +1,37 @@
+"""The token ids of the admitted sequences, by slot."""
+
+import numpy as np
+
+from specrl.engine.control.plan import DEPTH_LIMIT
+from specrl.engine.costs import Ints
+from specrl.engine.models.link import Link, Mirror
+
+
+class Texts:
+    """A row holds a sequence's text, and after it whatever has been drafted.
+
+    Passes read their tokens here and write their samples back, so no token waits on the host between them.
+    The slot after the last is scratch, for a graph's padding.
+    """
+
+    def __init__(self, link: Link, num_slots: int, max_length: int) -> None:
+        self.link = link
+        self.num_slots = num_slots
+        self.tokens = Mirror(link, (num_slots + 1, max_length + DEPTH_LIMIT + 1), np.int32)
+        self.lengths = np.zeros(num_slots, np.int64)
+
+    def start(self, slot: int, tokens: Ints) -> None:
+        self.tokens.put((slot, slice(len(tokens))), tokens)
+        self.lengths[slot] = len(tokens)
+
+    def of(self, slot: int) -> Ints:
+        return self.tokens.host[slot, : self.lengths[slot]]
+
+    def after_ends(self, slots: Ints, width: int) -> tuple[Ints, Ints]:
+        """The index of the next `width` tokens of each."""
+        return slots[:, None], self.lengths[slots, None] + np.arange(width)
+
+    def extend(self, slots: Ints, tokens: Ints, counts: Ints) -> None:
+        """By the first `counts` of `tokens` [N, width], which the device has sampled and so has already."""
+        self.tokens.host[self.after_ends(slots, tokens.shape[1])] = tokens
+        self.lengths[slots] += counts

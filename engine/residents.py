@@ -1,0 +1,92 @@
+"""The built-in engine's requests: their slots, and their share of the target's cache."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from specrl.engine.control.ledger import with_row
+from specrl.engine.costs import Ints
+from specrl.engine.drafters.base import Drafter
+from specrl.engine.models.runner import Runner
+from specrl.engine.outputs import Streams
+from specrl.engine.pages import pages_for
+from specrl.engine.requests import Request
+from specrl.engine.sampling import Sampler
+from specrl.engine.tokenizer import TextStream, Tokenizer
+from specrl.kernels.layout import PAGE_SIZE
+
+
+@dataclass(slots=True)
+class _Entry:
+    request: Request
+    seed: int
+    stream: TextStream
+    tokens: Ints  # prompt and output, as of when it last had no slot
+
+
+class Residents:
+    """The scheduler's `Memory`. The target's cache always lacks a text's last token: a step feeds it."""
+
+    def __init__(
+        self, target: Runner, drafters: Sequence[Drafter], sampler: Sampler, tokenizer: Tokenizer
+    ) -> None:
+        self.streams = Streams(tokenizer, target.texts.num_slots)
+        self.slot_of = np.zeros(0, np.int64)  # by ledger row
+        self._texts, self._pages = target.texts, target.pages
+        self._drafters, self._sampler, self._tokenizer = drafters, sampler, tokenizer
+        self._entries: dict[int, _Entry] = {}  # by ledger row
+        self.spare_slot = self._texts.num_slots - 1  # for texts that are not being generated
+        self._free_slots = list(reversed(range(self.spare_slot)))
+
+    def add(self, row: int, request: Request) -> None:
+        params = request.params
+        seed = secrets.randbits(63) if params.seed is None else params.seed
+        stream = TextStream(self._tokenizer, params.stop)
+        self._entries[row] = _Entry(request, seed, stream, np.array(request.prompt_ids, np.int32))
+        self.slot_of = with_row(self.slot_of, row)
+
+    def forget(self, row: int) -> None:
+        del self._entries[row]
+
+    @property
+    def capacity(self) -> int:
+        return self._pages.pool.num_pages * PAGE_SIZE
+
+    @property
+    def free(self) -> int:
+        return self._pages.pool.num_free * PAGE_SIZE
+
+    def footprint(self, context: Ints) -> Ints:
+        footprint: Ints = (pages_for(context) + 1) * PAGE_SIZE
+        return footprint
+
+    def admit(self, row: int) -> int | None:
+        entry, pages = self._entries[row], self._pages
+        prefix = pages.find_prefix(entry.tokens)
+        # A spare page for each resident, or the newcomer would be preempted at once.
+        spares = self.spare_slot - len(self._free_slots)
+        if pages_for(len(entry.tokens)) - pages.pool.num_held(prefix) + spares > pages.pool.num_free:
+            return None
+        slot = self.slot_of[row] = self._free_slots.pop()
+        self.seat(slot, entry.request, entry.seed, entry.tokens)
+        self.streams.admit(slot, entry.request.params, entry.stream)
+        pages.start(slot, prefix)
+        pages.reserve(np.array([slot]), np.array([len(entry.tokens)]))
+        for drafter in self._drafters:
+            drafter.admit(slot)
+        return len(prefix) * PAGE_SIZE
+
+    def seat(self, slot: int, request: Request, seed: int, tokens: Ints) -> None:
+        """Give a slot its text and its sampling settings."""
+        self._texts.start(slot, tokens)
+        self._sampler.admit(slot, request.params, seed, request.choice, len(request.prompt_ids))
+
+    def release(self, row: int) -> None:
+        slot = int(self.slot_of[row])
+        self._entries[row].tokens = self._texts.of(slot).copy()
+        self._pages.release(slot)
+        for drafter in self._drafters:
+            drafter.release(slot)
+        self._free_slots.append(slot)

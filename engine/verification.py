@@ -1,0 +1,56 @@
+"""A step's one target pass, over last tokens, drafts and prompt chunks, and its verdict on the drafts."""
+
+import numpy as np
+
+from specrl.engine.costs import Floats, Ints
+from specrl.engine.models.link import Download
+from specrl.engine.models.runner import Runner, Segments
+from specrl.engine.outputs import NO_LOGPROBS, Logprobs, Streams, Verified
+from specrl.engine.sampling import Sampler
+
+
+class Verification:
+    """Building one launches the pass and its sampling. The host is then free until `wait`."""
+
+    def __init__(
+        self,
+        target: Runner,
+        sampler: Sampler,
+        streams: Streams,
+        slots: Ints,
+        used: Ints,
+        reading: Ints,
+        chunk_sizes: Ints,
+    ) -> None:
+        self._link, self._widths = target.link, used + 1
+        self._downloads: list[Download] = []
+        self._logprobs: Logprobs | None = None
+        segments = Segments(slots, self._widths, self._widths)
+        if len(chunks := chunk_sizes.nonzero()[0]):
+            riders = Segments(reading[chunks], chunk_sizes[chunks], 0 * chunks)
+            segments = Segments(*map(np.concatenate, zip(segments, riders, strict=True)))
+        if not len(segments.slots):
+            return
+        rows = target.forward(segments)
+        if not len(slots):
+            return
+        row_slots = slots.repeat(self._widths)
+        sampled, confidence = sampler.sample(rows, row_slots)
+        sampler.write(rows, sampled)  # up to the first miss this is the draft again, and then its correction
+        self._downloads = [Download(self._link, x) for x in (rows.fed, sampled, confidence)]
+        if (alternatives := streams.alternatives[row_slots]).max() != NO_LOGPROBS:
+            self._logprobs = Logprobs(self._link, rows.logits, sampled, alternatives)
+
+    def wait(self) -> tuple[Verified, Floats]:
+        """The step's read-back. Also gives the target's confidence in each row's token."""
+        widths = self._widths
+        if not self._downloads:
+            self._link.wait()
+            return Verified(widths[:, None], widths, widths, None), np.zeros(0)
+        fed, sampled, confidence = (download.wait() for download in self._downloads)
+        first_rows, steps = widths.cumsum() - widths, np.arange(widths.max())
+        rows = first_rows[:, None] + steps
+        tokens = sampled.take(rows, mode="clip")
+        # A draft token is accepted if the target, after the token before it, chose the same.
+        agrees = (tokens == fed.take(rows + 1, mode="clip")) & (steps < widths[:, None] - 1)
+        return Verified(tokens, agrees.argmin(1), first_rows, self._logprobs), confidence
