@@ -172,7 +172,7 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
     def _draft(
         self, observation: Observation, plan: Plan, slots: Ints, depths: Ints, drafters: Ints
     ) -> Proposals:
-        if not depths.any():
+        if not np.count_nonzero(depths):
             return []
         # A draft never preempts: it takes the room there is.
         room = self.target.pages.reserve(slots, observation.context + depths) - observation.context
@@ -200,7 +200,7 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
         pages.roll_back(slots)
         for drafter in self._drafters.values():
             drafter.keep(slots)
-        while (pages.reserve(slots, lengths[slots]) < lengths[slots]).any():
+        while np.count_nonzero(pages.reserve(slots, lengths[slots]) < lengths[slots]):
             if not sum(pages.shrink(slot, lengths[slot]) for slot in slots.tolist()):
                 self.scheduler.preempt_newest()
                 slots = slot_of[self.scheduler.running]

@@ -30,7 +30,7 @@ class Sampler:
             texts.link, (slots, 4), np.int64
         )  # noise stream, is noisy, top-k, prompt length
         self._reals = Mirror(texts.link, (slots, 5), np.float32)  # temperature, top-p and the three penalties
-        self.is_noisy, self.is_penalised = np.zeros((2, slots), bool)
+        self._is_noisy, self._is_penalised = np.zeros((2, slots), bool)
         self._reals.put(slice(None), (1, 1, 1, 0, 0))
 
     def warm_up(self, vocab_size: int) -> None:
@@ -41,16 +41,22 @@ class Sampler:
             self.draw(rows, is_greedy=is_greedy)
 
     def admit(self, slot: int, params: SamplingParams, seed: int, choice: int, prompt_length: int) -> None:
-        noisy = self.is_noisy[slot] = not params.is_greedy
-        self.is_penalised[slot] = params.has_penalties
+        noisy = self._is_noisy[slot] = not params.is_greedy
+        self._is_penalised[slot] = params.has_penalties
         temperature, top_k, top_p = (params.temperature, params.top_k, params.top_p) if noisy else (1, 0, 1)
         self._integers.put(slot, (noise_stream(seed, choice), noisy, min(top_k, 2**31 - 1), prompt_length))
         penalties = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
         self._reals.put(slot, (temperature, top_p, *penalties))
 
+    def is_greedy(self, slots: Ints) -> bool:
+        return not np.count_nonzero(self._is_noisy[slots])
+
+    def has_penalties(self, slots: Ints) -> bool:
+        return bool(np.count_nonzero(self._is_penalised[slots]))
+
     def sample(self, rows: Rows, slots: Ints) -> tuple[Tensor, Tensor]:
         """A token and its confidence for each row; `slots` is `rows.slots` on the host. No logit changes."""
-        return self.draw(self.penalised(rows, slots), is_greedy=not self.is_noisy[slots].any())
+        return self.draw(self.penalised(rows, slots), is_greedy=self.is_greedy(slots))
 
     def draw(self, rows: Rows, *, is_greedy: bool) -> tuple[Tensor, Tensor]:
         """`sample` without the penalties, in a form that a graph can hold."""
@@ -62,12 +68,8 @@ class Sampler:
         self._backend.keep_likeliest(scores, top_k, top_p)
         return self._backend.sample(scores, noise_keys(stream, rows.positions + 1) * is_noisy)
 
-    def write(self, rows: Rows, tokens: Tensor) -> None:
-        """Put each row's token into its text, after the one that was fed."""
-        self._texts.tokens.device[rows.slots, rows.positions + 1] = tokens.int()
-
     def penalised(self, rows: Rows, slots: Ints) -> Rows:
-        which = self.is_penalised[slots].nonzero()[0]
+        which = self._is_penalised[slots].nonzero()[0]
         if not len(which):
             return rows
         scores = rows.logits.to(torch.float32, copy=True)

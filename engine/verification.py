@@ -26,7 +26,7 @@ class Verification:
         self._downloads: list[Download] = []
         self._logprobs: Logprobs | None = None
         segments = Segments(slots, self._widths, self._widths)
-        if len(chunks := chunk_sizes.nonzero()[0]):
+        if len(reading) and len(chunks := chunk_sizes.nonzero()[0]):
             riders = Segments(reading[chunks], chunk_sizes[chunks], 0 * chunks)
             segments = Segments(*map(np.concatenate, zip(segments, riders, strict=True)))
         if not len(segments.slots):
@@ -36,9 +36,10 @@ class Verification:
             return
         row_slots = slots.repeat(self._widths)
         sampled, confidence = sampler.sample(rows, row_slots)
-        sampler.write(rows, sampled)  # up to the first miss this is the draft again, and then its correction
+        # Up to the first miss this is the draft again, and then its correction.
+        target.texts.write_after(rows.slots, rows.positions, sampled)
         self._downloads = [Download(self._link, x) for x in (rows.fed, sampled, confidence)]
-        if (alternatives := streams.alternatives[row_slots]).max() != NO_LOGPROBS:
+        if np.count_nonzero((alternatives := streams.alternatives[row_slots]) != NO_LOGPROBS):
             self._logprobs = Logprobs(self._link, rows.logits, sampled, alternatives)
 
     def wait(self) -> tuple[Verified, Floats]:

@@ -2,7 +2,9 @@
 
 import copy
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import torch
 import transformers
 
@@ -11,7 +13,13 @@ from specrl.engine.control.plan import Plan
 from specrl.engine.control.rules import OFF
 from specrl.engine.load import load_engine
 from specrl.engine.models.checkpoints import byte_tokenizer
+from specrl.engine.models.link import Link
+from specrl.engine.models.runner import Rows, Runner, Segments
+from specrl.engine.models.texts import Texts
 from specrl.engine.requests import Output
+from specrl.engine.sampling import Sampler
+from specrl.kernels.noise import noise_keys, noise_stream
+from specrl.kernels.reference import Backend
 
 CHAT_TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}\n{% endfor %}<assistant>"
 
@@ -59,6 +67,59 @@ def open_tiny(target, draft, backend=None, **settings):
     return load_engine(EngineConfig(target=target, draft=draft, **{"device": "cpu"} | settings), backend)
 
 
+class GraphBackend(Backend):
+    """The reference's arithmetic on the GPU's path: state apart from the host's, and padded passes."""
+
+    capturable = True
+
+    def __init__(self):
+        super().__init__(torch.device("cpu"), torch.float32)
+
+
+def all_pages_are_free(engine):
+    pools = [runner.pages.pool for runner in (engine.target, engine.drafter.runner)]
+    return all(pool.num_free == pool.num_pages for pool in pools)
+
+
+class Segment(NamedTuple):
+    start: int  # tokens already in the cache
+    length: int
+    pages: list[int]
+    num_logits: int
+
+
+def bare_runner(model, num_pages, kind=Runner, *more):
+    return kind(model, Texts(Link(model.backend), 4, model.shape.max_length), num_pages, *more)
+
+
+@torch.inference_mode()
+def forward(runner, tokens, segments):
+    """The logits of a pass over pages of the caller's choosing. Tokens past the last segment are ignored."""
+    tokens, first = np.asarray(tokens), 0
+    for slot, (start, length, pages, _) in enumerate(segments):
+        pages = pages[: runner.pages.table.host.shape[1]]
+        runner.texts.tokens.put((slot, slice(start, start + length)), tokens[first : first + length])
+        runner.pages.table.put((slot, slice(len(pages))), pages)
+        runner.pages.cached.put(slot, start)
+        first += length
+    counts, num_logits = np.array([(segment.length, segment.num_logits) for segment in segments]).T
+    return runner.forward(Segments(np.arange(len(segments)), counts, num_logits)).logits.clone()
+
+
+def noise_key(seed, choice, position):
+    return int(noise_keys(torch.tensor(noise_stream(seed, choice)), torch.tensor(position)))
+
+
+def sample_rows(backend, logits, params, seed):
+    """Tokens and confidences, as if row j came after j + 1 tokens of one text."""
+    sampler, positions = (
+        Sampler(backend, Texts(Link(backend), 1, 1)),
+        torch.arange(len(logits), device=logits.device),
+    )
+    sampler.admit(0, params, seed, 0, 0)
+    return sampler.sample(Rows(logits, 0 * positions, positions, positions), np.zeros(len(logits), int))
+
+
 class Scripted:
     """A controller from a function of the observation that returns depths or a Plan."""
 
@@ -72,12 +133,14 @@ class Scripted:
         return plan if isinstance(plan, Plan) else Plan.of_depths(plan)
 
 
-def run(engine, requests, controller=OFF, texts=True):
-    """Each request's whole Output, in order, and every step's record."""
+def run(engine, requests, controller=OFF, texts=True, fill=False):
+    """Each request's whole Output, in order, and the record of every step that decoded."""
     pieces = {engine.submit(request): [] for request in requests}
     records = []
     while engine.num_requests:
-        if record := engine.advance(controller):
+        if fill:
+            engine.fill()
+        if (record := engine.advance(controller)).observation:
             records.append(record)
             for output in record.outputs:
                 pieces[output.id].append(output)

@@ -136,6 +136,12 @@ class FakeScheduler:
             self.requests[name].spec_token_ids = [1] * self.depth
 
 
+def ledger_states(scheduler):
+    """Copies, by request name."""
+    steering = scheduler.serving.steering
+    return {name: steering.monitor.ledger.states[t.row].copy() for name, t in steering.tracked.items()}
+
+
 def play(scheduler, *, asynchronous, hits=2, before_step=lambda index: None, model_output=SimpleNamespace):
     """vLLM's engine loop, with a model that accepts up to `hits` tokens. Returns each pass's depths."""
     in_flight, depths = deque(), []

@@ -28,11 +28,11 @@ class Specrl:
     def __call__(self, job: Job) -> Result:
         params = SamplingParams(job.max_tokens, ignore_eos=True)
         outputs: dict[int, Tokens] = {self.engine.submit(Request(p, params)): [] for p in job.prompts}
-        self.engine.observe(fill=True)
+        self.engine.fill()
         started = time.perf_counter()
         while self.engine.num_requests:
             record = self.engine.advance(self.policy if self.policy and job.mode == "policy" else OFF)
-            for output in record.outputs if record else ():
+            for output in record.outputs:
                 outputs[output.id] += output.token_ids
         return Result(list(outputs.values()), len(outputs) * job.max_tokens, time.perf_counter() - started)
 

@@ -1,26 +1,44 @@
 """The cost model in use: it starts from the profile, and goes on fitting itself to measured steps.
 
-An extended Kalman filter over log corrections to the profile. One correction is the machine's and one is
-each model's, so a drift seen at one size moves all sizes. The rest belong to single knots and rates, so a
-bend in the profile is mended where it is.
+A Kalman filter over log corrections to the profile. One correction is the machine's and one is each model's,
+so a drift seen at one size moves all sizes. The rest belong to single knots and rates, so a bend in the
+profile is mended where it is. Steps are taken in groups: a stall then stands out from its neighbours,
+while a drift has them on its side.
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from specrl.engine.costs import RATES, Costs, Floats, PassCost, Work
 
+GROUP_STEPS = 8
 # Standard deviations, in log seconds.
 STEP_NOISE = 0.08  # of one measurement
-MACHINE_ERROR, MACHINE_WANDER = 0.7, 0.015  # to begin with, and more in each step
+MACHINE_ERROR, MACHINE_WANDER = 0.7, 0.06  # to begin with, and more with each group
 MODEL_ERROR = 0.2
 BEND, KNOT_ERROR, RATE_ERROR = 0.25, 0.08, 0.3  # a bend spans about an octave of sizes
-# Steps in which a correction that is not confirmed fades. One that keeps a size or a drafter from being
+# Groups in which a correction that is not confirmed fades. One that keeps a size or a drafter from being
 # used would otherwise stand for ever.
-MODEL_MEMORY, KNOT_MEMORY = 400, 4000
-OUTLIER = 1.5  # deviations; a measurement further out pulls no harder (Huber)
+MODEL_MEMORY, KNOT_MEMORY = 50, 500
+NOISE_DEGREES = 3  # of Student's t: the heavy tail is what shrugs off outliers
 SIZES = (*(2**power for power in range(13)), 2**16)  # knots, beside the profile's own
+
+Sample = tuple[Work, float]  # with its seconds
+
+
+def _rising(values: Floats, weights: Floats) -> tuple[float, ...]:
+    """Isotonic regression, by pooling adjacent violators."""
+    pools: list[tuple[float, float, int]] = []  # mean, weight, knots
+    for mean, weight in zip(values.tolist(), weights.tolist(), strict=True):
+        count = 1
+        while pools and pools[-1][0] > mean:
+            other, its_weight, its_count = pools.pop()
+            mean = (mean * weight + other * its_weight) / (weight + its_weight)
+            weight, count = weight + its_weight, count + its_count
+        pools.append((mean, weight, count))
+    return tuple(mean for mean, _, count in pools for _ in range(count))
 
 
 class _Curve:
@@ -30,7 +48,9 @@ class _Curve:
         self.sizes = tuple(sorted({*profile.tokens, *SIZES}))
         self.profiled = np.array([*profile.curve(self.sizes), *profile.rates])
         self.span = slice(first, first + len(self.profiled))
+        self.samples: list[Sample] = []
         self._axis, self._knots = np.array(self.sizes, float), np.arange(len(self.sizes), dtype=float)
+        self._visits = np.zeros(len(self.sizes))
         self._flops = profile.flops_per_token
 
     def shape_covariance(self) -> Floats:
@@ -39,17 +59,21 @@ class _Curve:
         covariance[:knots, :knots] += BEND**2 * np.exp(-0.5 * (octaves[:, None] - octaves) ** 2)
         return covariance
 
-    def amounts(self, work: Work) -> Floats:
-        """How much of each knot's and rate's seconds the work takes."""
-        places = np.interp(work.passes, self._axis, self._knots)
-        return np.concatenate([np.maximum(1 - abs(places[:, None] - self._knots), 0).sum(0), work[1:]])
+    def take_samples(self) -> tuple[Floats, Sequence[float]]:
+        """How much of each knot's and rate's seconds each sample takes, and what it really took."""
+        works, seconds = zip(*self.samples, strict=True)
+        self.samples = []
+        places = np.interp(np.concatenate([work.passes for work in works]), self._axis, self._knots)
+        firsts = np.cumsum([0, *(len(work.passes) for work in works[:-1])])
+        knots = np.add.reduceat(np.maximum(1 - abs(places[:, None] - self._knots), 0), firsts)
+        self._visits += knots.sum(0) - self._visits / KNOT_MEMORY
+        return np.concatenate([knots, [work[1:] for work in works]], 1), seconds
 
     def cost(self, values: Floats) -> PassCost:
-        seconds = values[: len(self.sizes)]
-        # More tokens never take less time: where knots disagree, they meet half way.
-        rising = (np.maximum.accumulate(seconds) + np.minimum.accumulate(seconds[::-1])[::-1]) / 2
+        """More tokens never take less time. Where knots disagree, the one that was measured more is right."""
+        seconds = _rising(values[: len(self.sizes)], self._visits + 0.01)
         rates = dict(zip(RATES, values[len(self.sizes) :].tolist(), strict=True))
-        return PassCost(self.sizes, tuple(rising.tolist()), **rates, flops_per_token=self._flops)
+        return PassCost(self.sizes, seconds, **rates, flops_per_token=self._flops)
 
 
 class CostFit:
@@ -60,7 +84,7 @@ class CostFit:
         self._curves = [_Curve(profile.target, 0)]
         if profile.draft:
             self._curves.append(_Curve(profile.draft, self._curves[0].span.stop))
-        self._profiled = np.concatenate([curve.profiled for curve in self._curves])
+        self._profiled = self._values = np.concatenate([curve.profiled for curve in self._curves])
         # The state: a correction for each knot and rate, then one for each model, then the machine's.
         values, models = len(self._profiled), len(self._curves)
         size = values + models + 1
@@ -75,27 +99,41 @@ class CostFit:
         self._fade_pairs = np.outer(self._fade, self._fade)
         self._wander = self._covariance * (1 - self._fade_pairs)
         self._wander[-1, -1] = MACHINE_WANDER**2
-        self._values = self._profiled
 
-    def notice(self, *measured: tuple[Work, float] | None) -> None:
-        """One step: the target's work and seconds, then the main drafter's if it ran."""
-        self._state *= self._fade
-        self._covariance *= self._fade_pairs
-        self._covariance += self._wander
-        for curve, sample in zip(self._curves, measured, strict=False):
+    def notice(self, verifying: Sample, drafting: Sample | None) -> None:
+        for curve, sample in zip(self._curves, (verifying, drafting), strict=False):
             if sample and 0 < sample[1] < math.inf:
-                self._correct(curve, *sample)
+                curve.samples.append(sample)
+
+    def refit(self) -> None:
+        """Once there is a whole group."""
+        if len(self._curves[0].samples) < GROUP_STEPS:
+            return
+        slopes, surprises = [], []  # of log seconds by the state; and log seconds, less what was expected
+        for curve in self._curves:
+            if curve.samples:
+                amounts, seconds = curve.take_samples()
+                parts = amounts * self._values[curve.span]
+                expected = parts.sum(1)
+                slopes.append(parts @ self._spread[curve.span] / expected[:, None])
+                surprises.append(np.log(seconds / expected))
+        self._correct(np.concatenate(slopes), np.concatenate(surprises))
+        self._values = self._profiled * np.exp(self._spread @ self._state)
         target, *draft = (curve.cost(self._values[curve.span]) for curve in self._curves)
         self.costs = Costs(target, draft[0] if draft else None)
 
-    def _correct(self, curve: _Curve, work: Work, seconds: float) -> None:
-        parts = curve.amounts(work) * self._values[curve.span]
-        expected = float(parts.sum())
-        slopes = parts @ self._spread[curve.span] / expected  # of log seconds, by the state
-        along = self._covariance @ slopes
-        variance, surprise = float(slopes @ along) + STEP_NOISE**2, math.log(seconds / expected)
-        variance *= max(1.0, abs(surprise) / (OUTLIER * math.sqrt(variance)))
-        gain = along / variance
-        self._state += gain * surprise
-        self._covariance -= gain[:, None] * along
-        self._values = self._profiled * np.exp(self._spread @ self._state)
+    def _correct(self, slopes: Floats, surprises: Floats) -> None:
+        covariance = self._covariance * self._fade_pairs + self._wander
+        along = slopes @ covariance
+        explained = along @ slopes.T
+        # Each measurement's noise follows from how far it lies from the others: first from their median,
+        # then from the fit.
+        misfits = surprises - np.sort(surprises)[len(surprises) // 2]
+        for _ in range(2):
+            noise = (NOISE_DEGREES * STEP_NOISE**2 + misfits**2) / (NOISE_DEGREES + 1)
+            inverse = np.linalg.inv(explained + np.diag(noise))
+            pulls = inverse @ surprises
+            misfits = noise * pulls
+        self._state = self._state * self._fade + pulls @ along
+        covariance -= along.T @ inverse @ along
+        self._covariance = (covariance + covariance.T) / 2  # any asymmetry from rounding would grow

@@ -97,7 +97,7 @@ class Ledger:
 
     def deliver(self, rows: Ints, tokens: Ints, now: float) -> None:
         generated = self["generated"][rows]
-        if not generated.all():
+        if np.count_nonzero(generated) < len(rows):
             self._start_clocks(rows[(generated == 0) & (tokens > 0)], now)
         self["generated"][rows] = generated + tokens
         self["context"][rows] += tokens

@@ -36,7 +36,6 @@ class Monitor:
 
     def _start_fits(self) -> None:
         self._cost_fit, self._chance_fit = CostFit(self.priors.costs), ChanceFit(self.priors.chances)
-        self._unfitted: list[tuple[tuple[Work, float], tuple[Work, float] | None]] = []
 
     def adopt(self, priors: Priors) -> None:
         """Start from these, keeping our own word on whether there is a main drafter."""
@@ -82,10 +81,10 @@ class Monitor:
         seen, drafted = record.observation, record.main_drafted
         verifying = verify_work(seen.context, record.used, record.prefill), record.pass_seconds
         drafting = None
-        if record.draft_seconds and drafted.any():
+        if record.draft_seconds and np.count_nonzero(drafted):
             drafting = draft_work(seen.context, drafted, seen.draft_lag), record.draft_seconds
         if is_timed and (len(seen) or record.prefill.tokens):
-            self._unfitted.append((verifying, drafting))
+            self._cost_fit.notice(verifying, drafting)
         if not len(seen):
             return
         self._follow_sequences(record, now)
@@ -96,12 +95,12 @@ class Monitor:
 
     def fit_costs(self) -> None:
         """To the steps settled so far. The next step does not depend on it, so it can wait for a pass."""
-        for measured in self._unfitted:
-            self._cost_fit.notice(*measured)
-        self._unfitted.clear()
+        self._cost_fit.refit()
 
     def _follow_sequences(self, record: StepRecord, now: float) -> None:
         ledger, rows = self.ledger, record.observation.rows
+        # Not the observation's: under asynchronous scheduling an earlier step has landed since.
+        record.first_positions = ledger["generated"][rows]
         ledger.deliver(rows, record.delivered, now)
         if record.target_confidence is not None:
             ledger["target_confidence"][rows] = record.target_confidence

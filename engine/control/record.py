@@ -52,6 +52,7 @@ class StepRecord:
     separate_prefill_seconds: float = 0.0  # where prompts cannot ride in the pass
     signals: Floats | None = None  # [N, max depth], of the drafted tokens; None where the engine has none
     target_confidence: Floats | None = None  # in each sequence's last token
+    first_positions: Ints = field(init=False)  # of the delivered tokens, in each output; set by the monitor
     finished: list[Finished] = field(default_factory=list)
     make_outputs: Callable[[], list[Output]] = list
 

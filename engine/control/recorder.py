@@ -73,7 +73,7 @@ class Recorder:
         self._costs = observation.priors.costs
         self._steps += 1
         self._log_ratios += np.log([observation.pace.verify_ratio, observation.pace.draft_ratio])
-        firsts, tried = observation.sequences["generated"].tolist(), record.tried * (record.drafters == MAIN)
+        firsts, tried = record.first_positions.tolist(), record.tried * (record.drafters == MAIN)
         columns = (observation.ids.tolist(), firsts, tried.tolist(), record.accepted.tolist())
         for index, (request_id, first, count, accepted) in enumerate(zip(*columns, strict=True)):
             trace = self._traces.setdefault(request_id, _Trace())

@@ -1,5 +1,6 @@
 """A small model with the target's vocabulary, which drafts one token for each sequence in a round."""
 
+from collections.abc import Callable
 from functools import partial
 from itertools import product
 
@@ -99,21 +100,24 @@ class ModelDrafter(MainDrafter):
     def propose(self, order: Order) -> Proposal:
         read = self._texts.lengths[order.slots] - 1
         depths = np.minimum(order.depths, self._pages.reserve(order.slots, read + order.depths) - read)
-        drafted, active = np.zeros(len(depths), np.int64), (depths > 0).nonzero()[0]
-        may_stop = bool(order.min_confidence or order.floors.any())
+        may_stop = bool(order.min_confidence or np.count_nonzero(order.floors))
         if may_stop:
             self._set_stops(order)
-        slots, rounds = order.slots[active], []
-        counts, ones = self._catch_up(slots), np.ones(len(active), np.int64)
+        active = (depths > 0).nonzero()[0]
+        slots, ones, last_rounds = order.slots[active], np.ones(len(active), np.int64), set(depths.tolist())
+        run_round, segments = self._round_of(slots, may_stop), Segments(slots, self._catch_up(slots), ones)
+        rounds: list[tuple[Ints, Download]] = []
         while len(active):
-            confidence, *goes_on = self._round(Segments(slots, counts, ones), may_stop)
+            confidence, *above_floors = run_round(segments)
             rounds.append((active, Download(self._link, confidence)))
-            drafted[active] = len(rounds)
-            stays = depths[active] > len(rounds)
-            if may_stop and stays.any():
-                stays &= Download(self._link, goes_on[0]).wait()
-            active, slots = active[stays], slots[stays]
-            counts = ones = ones[: len(active)]
+            if may_stop or len(rounds) in last_rounds:
+                stays = depths[active] > len(rounds)
+                if may_stop and np.count_nonzero(stays):
+                    stays &= Download(self._link, above_floors[0]).wait()
+                    depths[active[~stays]] = len(rounds)
+                active, slots = active[stays], slots[stays]
+                ones = ones[: len(active)]
+            segments = Segments(slots, ones, ones)
 
         def signals() -> Floats:
             confidences = np.zeros((len(depths), len(rounds)))
@@ -121,7 +125,7 @@ class ModelDrafter(MainDrafter):
                 confidences[drafting, position] = download.wait()
             return confidences
 
-        return Proposal(drafted, signals)
+        return Proposal(np.maximum(depths, 0), signals)
 
     def _set_stops(self, order: Order) -> None:
         stops = np.ones((len(order.slots), self._stops.host.shape[1]))
@@ -148,14 +152,14 @@ class ModelDrafter(MainDrafter):
     def _read_only(rows: Rows) -> tuple[Tensor, ...]:
         return ()
 
-    def _round(self, segments: Segments, may_stop: bool) -> tuple[Tensor, ...]:
-        """One graph replay. Penalties read whole texts, which have no fixed shape, so they follow theirs."""
-        sampler, slots = self._sampler, segments.slots
+    def _round_of(self, slots: Ints, may_stop: bool) -> Callable[[Segments], tuple[Tensor, ...]]:
+        """One graph replay. Penalties read whole texts, which have no fixed shape, so they come after one."""
+        sampler, runner = self._sampler, self.runner
         # Always working out the stops halves the graphs.
-        tail = self._tails[not sampler.is_noisy[slots].any(), may_stop or self._model.capturable]
-        if sampler.is_penalised[slots].any():
-            return tail(sampler.penalised(self.runner.forward(segments), slots))
-        return self.runner.run(segments, tail)
+        tail = self._tails[sampler.is_greedy(slots), may_stop or self._model.capturable]
+        if sampler.has_penalties(slots):
+            return lambda segments: tail(sampler.penalised(runner.forward(segments), segments.slots))
+        return lambda segments: runner.run(segments, tail)
 
     def _in_vocabulary(self, rows: Rows) -> Rows:
         return (
@@ -167,7 +171,7 @@ class ModelDrafter(MainDrafter):
     def _end_round(self, rows: Rows, *, is_greedy: bool, may_stop: bool) -> tuple[Tensor, ...]:
         """Each row's confidence; and with `may_stop`, whether its draft is still above its floors."""
         tokens, confidence = self._sampler.draw(self._in_vocabulary(rows), is_greedy=is_greedy)
-        self._sampler.write(rows, tokens)
+        self._texts.write_after(rows.slots, rows.positions, tokens)
         if not may_stop:
             return (confidence,)
         stops = self._stops.device[rows.slots]

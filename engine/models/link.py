@@ -61,8 +61,6 @@ class Mirror:
         self.device = torch.from_numpy(self.host)
         if not link.is_shared:
             self.device = torch.zeros_like(self.device, device=link.device)
-        # For code that only indexes and calculates: on small arrays NumPy is several times as fast.
-        self.resident: Any = self.host if link.is_shared else self.device
 
     def put(self, index: Any, values: Any) -> None:
         """`index` is an integer, a slice or an array of integers, or a tuple of those."""

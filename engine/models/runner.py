@@ -11,6 +11,7 @@ from specrl.engine.costs import Ints
 from specrl.engine.models.base import Model
 from specrl.engine.models.texts import Texts
 from specrl.engine.pages import PageTables, pages_for
+from specrl.kernels.cpu.backend import CpuBackend
 from specrl.kernels.layout import PAGE_SIZE, KVCache, RaggedBatch
 
 
@@ -73,6 +74,10 @@ class Runner:
         self.pages = PageTables(texts, num_pages, model.shape.max_length)
         self.cache = KVCache(self._zero_pages(), self._zero_pages())
         self.passes = 0
+        self._packer = None
+        if isinstance(backend := model.backend, CpuBackend) and self.link.is_shared:
+            state = texts.tokens.device, self.pages.table.device, self.pages.cached.device
+            self._packer = backend.packer(*state, model.shape.vocab_size)
 
     def _zero_pages(self) -> Tensor:
         shape, dtype = self.model.shape, self.model.backend.dtype
@@ -97,32 +102,31 @@ class Runner:
 
     def run(self, segments: Segments, tail: Tail) -> tuple[Tensor, ...]:
         """One pass, and the results of its tail, which are valid until the next. Needs inference mode."""
+        self.passes += 1
+        if self._packer:
+            tokens, batch, rows, *about_rows = self._packer(*segments)
+            return tail(Rows(self.model.forward(tokens, batch, self.cache, rows), *about_rows))
         cached = self.pages.cached.host
         ends = cached[segments.slots] + segments.counts
         results = self._launch(Layout.of(segments), int(segments.counts.max()), int(ends.max()), tail)
         cached[segments.slots] = ends
-        self.passes += 1
         return results
 
     def _launch(self, layout: Layout, width: int, longest: int, tail: Tail) -> tuple[Tensor, ...]:
-        if not self.link.is_shared:
-            joined = self.link.upload(np.concatenate(layout, dtype=np.int32))
-            layout = Layout(*joined.split([len(field) for field in layout]))
-        return self._compute(layout, width, longest, tail)
+        joined = self.link.upload(np.concatenate(layout, dtype=np.int32))
+        return self._compute(Layout(*joined.split([len(field) for field in layout])), width, longest, tail)
 
     def _compute(self, layout: Layout, width: int, longest: int, tail: Tail) -> tuple[Tensor, ...]:
         """No shape here depends on a value, and nothing waits for one, so a graph can hold it."""
-        table, cached, tensor = self.pages.table.resident, self.pages.cached.resident, torch.as_tensor
+        table, cached = self.pages.table.device, self.pages.cached.device
         positions = cached[layout.token_slots] + layout.offsets
         cached[layout.slots] = lengths = cached[layout.slots] + layout.counts
         places = table[layout.token_slots, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
         pages = table[layout.slots, : pages_for(longest)]
-        starts = tensor(layout.query_starts)
-        batch = RaggedBatch(tensor(positions), tensor(places), starts, tensor(lengths), tensor(pages), width)
-        tokens = self.texts.tokens.resident[layout.token_slots, positions]
+        batch = RaggedBatch(positions, places, layout.query_starts, lengths, pages, width)
+        tokens = self.texts.tokens.device[layout.token_slots, positions]
         # An id that only the other model has becomes 0, which costs acceptance at worst.
-        known = tokens * (tokens < self.model.shape.vocab_size)
-        logits = self.model.forward(tensor(known), batch, self.cache, tensor(layout.rows))
-        return tail(
-            Rows(logits, *map(tensor, (layout.row_slots, positions[layout.rows], tokens[layout.rows])))
+        logits = self.model.forward(
+            tokens * (tokens < self.model.shape.vocab_size), batch, self.cache, layout.rows
         )
+        return tail(Rows(logits, layout.row_slots, positions[layout.rows], tokens[layout.rows]))

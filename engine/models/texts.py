@@ -1,6 +1,7 @@
 """The token ids of the admitted sequences, by slot."""
 
 import numpy as np
+from torch import Tensor
 
 from specrl.engine.control.plan import DEPTH_LIMIT
 from specrl.engine.costs import Ints
@@ -31,7 +32,15 @@ class Texts:
         """The index of the next `width` tokens of each."""
         return slots[:, None], self.lengths[slots, None] + np.arange(width)
 
+    def write_after(self, slots: Tensor, positions: Tensor, tokens: Tensor) -> None:
+        """On the device: the token sampled at each position."""
+        if self.link.is_shared:  # on small arrays NumPy is several times as fast
+            self.tokens.host[slots.numpy(), positions.numpy() + 1] = tokens.numpy()
+        else:
+            self.tokens.device[slots, positions + 1] = tokens.int()
+
     def extend(self, slots: Ints, tokens: Ints, counts: Ints) -> None:
         """By the first `counts` of `tokens` [N, width], which the device has sampled and so has already."""
-        self.tokens.host[self.after_ends(slots, tokens.shape[1])] = tokens
+        if not self.link.is_shared:
+            self.tokens.host[self.after_ends(slots, tokens.shape[1])] = tokens
         self.lengths[slots] += counts

@@ -9,6 +9,7 @@ from torch import Tensor
 from specrl.kernels.cpu import native
 from specrl.kernels.cpu.build import load_library
 from specrl.kernels.cpu.forms import fastest_form, working_forms
+from specrl.kernels.cpu.packing import Packer
 from specrl.kernels.layout import PAGE_SIZE, KVCache, Linear, RaggedBatch, Stack
 from specrl.kernels.reference import Backend
 
@@ -81,6 +82,9 @@ class CpuBackend(Backend):
         if id(stack) not in self._stacks:
             self._stacks[id(stack)] = native.NativeStack(library, stack)
         return self._stacks[id(stack)](x, cache, batch)
+
+    def packer(self, texts: Tensor, table: Tensor, cached: Tensor, vocab: int) -> Packer | None:
+        return None if self._library is None else Packer(self._library, texts, table, cached, vocab)
 
     def keep_likeliest(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> None:
         if self._library is None:

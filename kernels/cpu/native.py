@@ -4,6 +4,7 @@ import ctypes
 from ctypes import POINTER, byref, c_float, c_int32, c_int64, c_void_p
 from typing import Any, cast
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,29 +16,29 @@ _MATRICES = ("qkv", "attention_out", "gate_up", "down")
 _NORMS = ("attention_norm", "mlp_norm", "query_norm", "key_norm")
 
 
-def _struct(*groups: tuple[Any, str]) -> type[ctypes.Structure]:
+def struct(*groups: tuple[Any, str]) -> type[ctypes.Structure]:
     fields = [(name, kind) for kind, names in groups for name in names.split()]
     return type("Struct", (ctypes.Structure,), {"_fields_": fields})
 
 
-_Matrix = _struct((c_void_p, "data scale bias"), (c_int32, "inputs outputs format"))
-_Layer = _struct((_Matrix, " ".join(_MATRICES)), (c_void_p, " ".join(_NORMS)), (c_int32, "window"))
-_Stack = _struct(
+_Matrix = struct((c_void_p, "data scale bias"), (c_int32, "inputs outputs format"))
+_Layer = struct((_Matrix, " ".join(_MATRICES)), (c_void_p, " ".join(_NORMS)), (c_int32, "window"))
+_Stack = struct(
     (POINTER(_Layer), "layers"),
     (c_void_p, "final_norm cos sin"),
     (c_int32, "num_layers hidden heads kv_heads head_dim mlp_width"),
     (c_float, "eps"),
 )
-_Batch = _struct(
+_Batch = struct(
     (c_void_p, "positions slots query_starts context_lengths page_table"),
     (c_int32, "tokens sequences max_pages max_query"),
 )
-_Attention = _struct(
+_Attention = struct(
     (c_void_p, "q keys values out"), (c_int32, "q_stride heads kv_heads head_dim window"), (c_float, "scale")
 )
 
 
-def _pointer(tensor: Tensor | None) -> c_void_p:
+def pointer(tensor: Tensor | None) -> c_void_p:
     return c_void_p(None if tensor is None else tensor.data_ptr())
 
 
@@ -46,7 +47,7 @@ def _describe(batch: RaggedBatch) -> Any:
     if not all(tensor.dtype == torch.int32 and tensor.is_contiguous() for tensor in tensors):
         raise ValueError("A ragged batch holds contiguous int32 tensors.")
     sizes = (len(batch.positions), *batch.page_table.shape, batch.max_query)
-    return byref(_Batch(*map(_pointer, tensors), *sizes))
+    return byref(_Batch(*map(pointer, tensors), *sizes))
 
 
 def narrowest(weight: Tensor) -> Tensor:
@@ -81,7 +82,7 @@ class NativeLinear:
         self._scale, self._bias = (
             None if x is None else F.pad(x.float(), (0, padding)) for x in (scale, bias)
         )
-        pointers = map(_pointer, (self._data, self._scale, self._bias))
+        pointers = map(pointer, (self._data, self._scale, self._bias))
         self.matrix = _Matrix(*pointers, self._inputs, self._outputs, _FORMATS[weight.dtype])
 
     @property
@@ -93,7 +94,7 @@ class NativeLinear:
         if x.shape[1:] != (self._inputs,):
             raise ValueError(f"Expected [tokens, {self._inputs}], got {list(x.shape)}.")
         out = x.new_empty(len(x), self._outputs)
-        self._library.matmul(byref(self.matrix), _pointer(x), len(x), _pointer(out), torch.get_num_threads())
+        self._library.matmul(byref(self.matrix), pointer(x), len(x), pointer(out), torch.get_num_threads())
         return out
 
 
@@ -106,14 +107,14 @@ class NativeStack:
         layers = [
             _Layer(
                 *(cast(NativeLinear, getattr(layer, name)).matrix for name in _MATRICES),
-                *(_pointer(getattr(layer, name)) for name in _NORMS),
+                *(pointer(getattr(layer, name)) for name in _NORMS),
                 layer.window,
             )
             for layer in stack.layers
         ]
         self._struct = _Stack(
             (_Layer * len(layers))(*layers),
-            *map(_pointer, (stack.final_norm, stack.cos, stack.sin)),
+            *map(pointer, (stack.final_norm, stack.cos, stack.sin)),
             len(layers),
             len(stack.final_norm),
             stack.num_heads,
@@ -132,9 +133,9 @@ class NativeStack:
         self._library.run_stack(
             byref(self._struct),
             _describe(batch),
-            *map(_pointer, (x, cache.keys, cache.values)),
+            *map(pointer, (x, cache.keys, cache.values)),
             c_int64(cache.keys.stride(0)),
-            *map(_pointer, (wide, narrow, out)),
+            *map(pointer, (wide, narrow, out)),
             torch.get_num_threads(),
         )
         return out
@@ -152,32 +153,27 @@ def attention(
     q = q.contiguous()
     out = torch.empty_like(q)
     sizes = (q.shape[1] * q.shape[2], q.shape[1], keys.shape[1], q.shape[2], window)
-    arguments = _Attention(*map(_pointer, (q, keys, values, out)), *sizes, scale)
+    arguments = _Attention(*map(pointer, (q, keys, values, out)), *sizes, scale)
     library.attention(byref(arguments), _describe(batch), torch.get_num_threads())
     return out
 
 
 def sample(library: ctypes.CDLL, logits: Tensor, keys: Tensor | None) -> tuple[Tensor, Tensor]:
-    logits = logits.float()
-    if logits.stride(1) != 1:
-        logits = logits.contiguous()
-    tokens, shares = torch.empty(len(logits), dtype=torch.int64), logits.new_empty(len(logits))
-    library.sample(
-        _pointer(logits),
-        c_int64(logits.stride(0)),
-        *logits.shape,
-        *map(_pointer, (keys, tokens, shares)),
-        torch.get_num_threads(),
-    )
+    if logits.dtype != torch.float32 or logits.stride(1) != 1:
+        logits = logits.float().contiguous()
+    rows, vocab = logits.shape
+    tokens, shares = torch.from_numpy(np.empty(rows, np.int64)), torch.from_numpy(np.empty(rows, np.float32))
+    results = pointer(keys), pointer(tokens), pointer(shares)
+    library.sample(pointer(logits), c_int64(logits.stride(0)), rows, vocab, *results, torch.get_num_threads())
     return tokens, shares
 
 
 def keep_likeliest(library: ctypes.CDLL, scores: Tensor, top_k: Tensor, top_p: Tensor) -> None:
     limits = top_k.long().contiguous(), top_p.float().contiguous()
     library.keep_likeliest(
-        _pointer(scores),
+        pointer(scores),
         c_int64(scores.stride(0)),
         *scores.shape,
-        *map(_pointer, limits),
+        *map(pointer, limits),
         torch.get_num_threads(),
     )

@@ -13,7 +13,7 @@ def test_the_verdict_warns_when_a_neighbour_slows_one_controllers_runs(slowdown,
     twin, controllers = Twin(machine), {"fixed": Rule({1: Setting(2)}), "off": OFF}
 
     def on_run(label):
-        twin.weather = Weather(target=slowdown if label.endswith("off") else 1.0)
+        twin.change_weather(Weather(target=slowdown if label.endswith("off") else 1.0))
 
     comparison = compare(twin, controllers, "batch 1", [Load(requests, 1, 200)], on_run=on_run)
     verdict = Evaluation([comparison], controllers, ABOUT).verdict()

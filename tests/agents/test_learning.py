@@ -21,6 +21,7 @@ def mean_depth(machine, policy, hit_rate, batch_size, weather=None):
     twin = Twin(machine, weather)
     for seed in range(batch_size):
         twin.submit(replay_request(recording(hit_rate, length=400, seed=100 + seed)))
+    twin.fill()
     return np.mean([twin.advance(policy).used for _ in range(40)][10:])
 
 
@@ -69,7 +70,11 @@ def test_the_numpy_runtime_makes_the_trained_networks_decisions():
 @pytest.mark.parametrize("steps", [1, 65])
 def test_fault_17_tiny_rollouts_leave_the_weights_finite(steps):
     machine, requests = machine_and_requests(1)
-    env = SlotEnv(twin_worlds(machine, requests, Actions(), OFF, seed=0)[:1], Actions(), FEATURES)
+    env = SlotEnv(
+        twin_worlds(machine, requests, blank_policy(machine, "throughput"), OFF, seed=0)[:1],
+        Actions(),
+        FEATURES,
+    )
     assert np.isfinite(env.reset()).all()  # no draft yet: 0 of 0 accepted
     learner = Learner(env, steps, seed=0)
     before = learner.layers()[0][0]

@@ -52,12 +52,13 @@ def test_the_verdict_says_plainly_when_a_rule_wins(tuner):
     assert evaluation.verdict().startswith("Simulated: deep loses to its strongest rival, off")
 
 
-def test_a_controller_whose_text_differs_is_reported(tiny_target, tiny_draft):
+def test_a_controller_whose_text_differs_is_reported(tiny_target, tiny_draft, monkeypatch):
     engine = open_tiny(tiny_target, tiny_draft)
+    honest = engine.target.model.forward
 
     def depths(cheat):
         def choose(observation):
-            engine.forced_hits = (lambda *_: True) if cheat else None
+            monkeypatch.setattr(engine.target.model, "forward", (lambda *x: -honest(*x)) if cheat else honest)
             return [4] * len(observation)
 
         return Scripted(choose)

@@ -8,19 +8,24 @@ import pytest
 
 from specrl.engine.control.calibration import Calibration
 from specrl.engine.control.guard import RETRY_AFTER_STEPS, Guard
-from specrl.engine.control.observation import Acceptance, Observation, Pace, Priors, SequenceState
+from specrl.engine.control.ledger import MAIN
+from specrl.engine.control.monitor import Monitor
+from specrl.engine.control.observation import Outlook, Priors
 from specrl.engine.control.plan import trim
 from specrl.engine.control.rules import Rule, Setting, parse_rule
-from specrl.engine.costs import Costs, PassCost
+from specrl.engine.costs import Costs, PassCost, Prefill
 from specrl.engine.errors import InputError
 from specrl.envs.twin import Machine, Twin, Weather, replay_request
 from tests.synthetic import KNEE, recording
 
 
-def observe(size, costs=KNEE):
-    return Observation(
-        [SequenceState(i, 10 + 50 * i, 100) for i in range(size)], Priors(costs), Pace(), 8, 0.0
-    )
+def observe(size, costs=KNEE, drafts=()):
+    """After each sequence has had these (used, accepted) drafts."""
+    monitor = Monitor(Priors(costs), 8)
+    rows = np.array([monitor.ledger.add(index, 10 + 50 * index, 100, 0.0) for index in range(size)])
+    for draft in drafts:
+        monitor.ledger.add_drafts(rows, *(np.full(size, value) for value in (MAIN, *draft)))
+    return monitor.observe(rows, Outlook(*np.zeros((3, 2, size), int)), 0.0)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -30,24 +35,23 @@ def test_the_trim_is_as_good_as_trying_everything(seed):
     seen = observe(3, stairs)
     survival = rng.choice([0.3, 0.6, 0.9], (3, 4)).cumprod(1)  # with many ties
     drafted, worths = rng.integers(5, size=3), rng.choice([0.5, 1, 2], 3)
+    prompts = Prefill(seed % 4)
 
     def surplus(kept):
         expected = sum(
             worth * row[:count].sum() for worth, row, count in zip(worths, survival, kept, strict=True)
         )
-        return expected - seen.rate * stairs.verify_seconds(seen.context, np.array(kept))
+        return expected - seen.rate * stairs.verify_seconds(seen.context, np.array(kept), prompts)
 
     best = max(map(surplus, itertools.product(*(range(count + 1) for count in drafted))))
-    kept = trim(survival, drafted, worths, seen)
+    kept = trim(survival, drafted, worths, seen, prompts.tokens)
     assert (kept <= drafted).all() and surplus(kept) == pytest.approx(best)
 
 
 def test_a_whole_draft_is_no_miss_and_tokens_after_a_miss_are_no_trials():
-    history = Acceptance()
-    history.update(used=3, accepted=3)
-    assert (history.hits, history.trials, history.last_was_whole) == (3, 3, True)
-    history.update(used=8, accepted=1)
-    assert (history.hits, history.trials, history.last_was_whole) == (4, 5, False)
+    for drafts, expected in (([(3, 3)], (3, 3, 1)), ([(3, 3), (8, 1)], (4, 5, 0))):
+        history = observe(1, drafts=drafts).acceptance
+        assert (history.hits[0, MAIN], history.trials[0, MAIN], history.last_was_whole[0, MAIN]) == expected
 
 
 @pytest.mark.parametrize(
@@ -65,11 +69,9 @@ def test_written_rules(text, depths):
 
 
 def test_ema_follows_the_batchs_acceptance():
-    seen, rule = observe(2), Setting(8, ema_lead=1)
     for accepted, depth in ((6, 7), (0, 1)):
-        for state, _ in itertools.product(seen.sequences, range(30)):
-            state.model.update(8, accepted)
-        assert rule.plan(seen).depths.tolist() == [depth, depth]
+        seen = observe(2, drafts=[(8, 4)] * 30 + [(8, accepted)] * 30)
+        assert Setting(8, ema_lead=1).plan(seen).depths.tolist() == [depth, depth]
 
 
 @pytest.mark.parametrize(

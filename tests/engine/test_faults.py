@@ -11,8 +11,16 @@ from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, Top
 from specrl.engine.control.rules import OFF, Rule, Setting
 from specrl.engine.errors import InputError
 from specrl.engine.requests import Request, SamplingParams
-from specrl.engine.sampling import Rows, Sampling, sample
-from tests.tiny import Scripted, blurred, build_model, open_tiny, run, save_model
+from tests.tiny import (
+    Scripted,
+    all_pages_are_free,
+    blurred,
+    build_model,
+    open_tiny,
+    run,
+    sample_rows,
+    save_model,
+)
 
 PROMPT = [10, 20, 30, 40, 50]
 GREEDY = SamplingParams(24)
@@ -23,7 +31,7 @@ def depth(tokens):
 
 
 def one(engine, params=GREEDY, controller=OFF, prompt=PROMPT):
-    return replace(run(engine, [Request(prompt, params)], controller)[0][0], id=0)
+    return run(engine, [Request(prompt, params)], controller)[0][0]._replace(id=0)
 
 
 def tokens_of(engine, requests, controller=OFF):
@@ -77,7 +85,7 @@ def test_fault_03_no_surplus_tokens_or_logprobs_after_a_stop(own_draft, stopping
 def test_fault_04_tokens_past_the_end_are_not_counted(own_draft, monkeypatch):
     monkeypatch.setattr(own_draft.tokenizer, "eos_ids", {one(own_draft).token_ids[2]})
     (output,), (record,) = run(own_draft, [Request(PROMPT, GREEDY)], depth(7))
-    assert record.delivered[0] == record.accepted[0] == record.finished[0].state.generated == 3
+    assert record.delivered[0] == record.accepted[0] == record.finished[0].generated == 3
     assert len(output.token_ids) == 3
 
 
@@ -97,7 +105,7 @@ def test_fault_07_a_text_outgrows_the_draft_context(tiny_target, tmp_path):
     draft = save_model(blurred(build_model(max_position_embeddings=64)), tmp_path)
     engine = open_tiny(tiny_target, draft, max_model_len=256)
     requests = [Request(list(range(length)), SamplingParams(30)) for length in (5, 60, 100)]
-    outputs, records = run(engine, requests, depth(4))
+    outputs, records = run(engine, requests, depth(4), fill=True)
     assert [output.token_ids for output in outputs] == tokens_of(engine, requests)
     assert records[0].used.tolist() == [4, 4, 0]
     assert not any(record.used[record.observation.context > 64].any() for record in records)
@@ -131,8 +139,9 @@ def test_fault_08_samples_follow_the_filtered_target(tmp_path):
 
 def test_fault_08_bfloat16_logits_are_sampled_without_bias(pair):
     logits = torch.tensor([[0.1, 1.3, -2, 1.0, 0.9, 0, 0.5, -1]], dtype=torch.bfloat16)
-    rows = Rows(Sampling(SamplingParams(1, 0.7, 3, 0.8), 0, 0, 0), 0, 20_000, ())
-    drawn, _ = sample(pair.target.model.backend, logits.expand(20_000, 8), [rows])
+    drawn, _ = sample_rows(
+        pair.target.model.backend, logits.expand(20_000, 8), SamplingParams(1, 0.7, 3, 0.8), 0
+    )
     assert_fits(np.bincount(drawn, minlength=8), filtered(logits)[0].numpy())
 
 
@@ -193,12 +202,13 @@ def test_fault_12_the_draft_cache_catches_up_after_a_pause(own_draft):
 
 
 def test_fault_13_the_drafter_does_only_the_work_asked(pair, monkeypatch):
-    fed, forward = [], pair.drafter.runner.forward
+    fed, forward = [], pair.drafter.runner.run
     monkeypatch.setattr(
-        pair.drafter.runner, "forward", lambda x, parts: fed.append(len(parts)) or forward(x, parts)
+        pair.drafter.runner, "run", lambda parts, tail: fed.append(len(parts.slots)) or forward(parts, tail)
     )
     for _ in range(3):
         pair.submit(Request(PROMPT, GREEDY))
+    pair.fill()
     pair.advance(Scripted(lambda _: [0, 0, 0]))
     assert fed == []
     record = pair.advance(Scripted(lambda _: [0, 1, 3]))
@@ -225,9 +235,10 @@ def test_fault_15_every_page_comes_back(tiny_target, tmp_path):
     while engine.num_requests:
         record = engine.advance(Scripted(lambda seen: rng.integers(9, size=len(seen))))
         reasons |= {output.finish_reason for output in record.outputs}
-        engine.abort(record.outputs[0].id)
+        if record.outputs:
+            engine.abort(record.outputs[0].id)
     assert reasons == {None, "stop", "length"}
-    assert engine.target_pool.num_free == engine.draft_pool.num_free == 32
+    assert all_pages_are_free(engine)
 
 
 def test_fault_20_impossible_depths_are_clamped_and_recorded(own_draft):
@@ -235,6 +246,7 @@ def test_fault_20_impossible_depths_are_clamped_and_recorded(own_draft):
     _, records = run(own_draft, requests, Scripted(lambda seen: [8, 8, 99, -1][-len(seen) :]))
     assert records[0].used.tolist() == [0, 2, 8, 0]
     own_draft.submit(requests[0])
+    own_draft.fill()
     with pytest.raises(ValueError, match="a depth for each"):
         own_draft.advance(Scripted(lambda _: [8, 8]))
     own_draft.reset()

@@ -1,21 +1,22 @@
 """A controller changes speed, never text."""
 
+import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from specrl.engine.control.ledger import LOOKUP, MAIN
 from specrl.engine.control.plan import Plan
 from specrl.engine.control.rules import OFF, Rule, Setting
 from specrl.engine.errors import InputError
-from specrl.engine.interface import PREFILL_CHUNK
-from specrl.engine.lookup import LookupIndex
 from specrl.engine.recordings import UNKNOWN
 from specrl.engine.requests import Request, SamplingParams
-from specrl.engine.tokenizer import TextStream
-from tests.tiny import Scripted, open_tiny, run
+from specrl.engine.tokenizer import TextStream, Tokenizer
+from tests.tiny import GraphBackend, Scripted, all_pages_are_free, open_tiny, run
 
 WARM = SamplingParams(40, temperature=1, seed=3)
 PROMPTS = [[7], [1, 2, 3] * 9, list(range(256)), list(range(100, 117))]
@@ -35,18 +36,14 @@ def texts(engine, requests, controller=OFF):
     return [(o.token_ids, o.text, o.finish_reason) for o in run(engine, requests, controller)[0]]
 
 
-def all_pages_are_free(engine):
-    return all(pool.num_free == pool.num_pages for pool in (engine.target_pool, engine.draft_pool))
-
-
 @pytest.fixture(scope="module")
 def engine(tiny_target, tiny_draft):
     return open_tiny(tiny_target, tiny_draft)
 
 
-@pytest.fixture(scope="module")
-def cramped(tiny_target, tiny_draft):
-    engine = open_tiny(tiny_target, tiny_draft, kv_cache_tokens=128, max_batch_size=4)
+@pytest.fixture(scope="module", params=[None, GraphBackend()], ids=["cpu", "graphs"])
+def cramped(request, tiny_target, tiny_draft):
+    engine = open_tiny(tiny_target, tiny_draft, request.param, kv_cache_tokens=128, max_batch_size=4)
     engine.prepare_to_serve()
     return engine
 
@@ -69,34 +66,18 @@ def test_without_a_draft_model_depths_go_to_lookup(engine, tiny_target):
     assert any(record.used.any() for record in records)
 
 
-def test_lookup_continues_the_latest_longest_match():
-    index = LookupIndex()
-    index.extend([1, 2, 3, 4, 9, 3, 5])
-    assert (index.match, index.propose(2)) == (0, [])
-    index.extend([1, 2, 3])
-    assert (index.match, index.propose(9)) == (3, [4, 9, 3, 5, 1, 2, 3, 4, 9])
-
-
-def test_a_long_prompt_is_read_in_chunks_while_others_decode(tiny_target):
-    engine = open_tiny(tiny_target, "ngram")
-    short = engine.submit(Request([1, 2], WARM))
-    engine.submit(Request([n % 251 for n in range(3 * PREFILL_CHUNK)], WARM))
-    for step in (1, 2):
-        assert [output.id for output in engine.advance(OFF).outputs] == [short]
-        assert engine.prefill_tokens == step * PREFILL_CHUNK
-    assert len(engine.advance(OFF).outputs) == 2
-
-
 def test_both_models_reuse_a_prefix(tiny_target):
     engine, shared = open_tiny(tiny_target, tiny_target), list(range(64))
     request, rule = Request([*shared, 9, 9], WARM), Rule({1: Setting(3)})
     expected = texts(open_tiny(tiny_target, "ngram"), [request])[0][0]
     engine.prepare_to_serve()
     run(engine, [Request([*shared, 1], WARM)], rule)
-    before = engine.prefill_tokens
+    engine.submit(request)
+    assert engine.advance(rule).prefill.tokens == 1
+    engine.reset()
     (output,), records = run(engine, [request], rule)
     assert output.token_ids == expected
-    assert engine.prefill_tokens - before == records[0].observation.draft_lag[0] == 1
+    assert 1 == records[0].observation.draft_lag[0] == 1
     assert all((record.accepted == record.used).all() for record in records)
 
 
@@ -118,18 +99,26 @@ def test_an_impossible_prompt_is_refused(engine, prompt, cause):
 
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(
-    text=st.text("ab é語🙂", max_size=20), stop=st.lists(st.text("ab語", min_size=1, max_size=3), max_size=2)
+    is_compiled=st.booleans(),
+    text=st.text("ab é語🙂", max_size=20),
+    stop=st.lists(st.text("ab語", min_size=1, max_size=3), max_size=2),
 )
-def test_a_stream_gives_the_text_before_the_first_stop(engine, text, stop):
-    stream, streamed = TextStream(engine.tokenizer, stop), ""
+def test_a_stream_gives_the_text_before_the_first_stop(engine, is_compiled, text, stop):
+    tokenizer = (
+        engine.tokenizer
+        if is_compiled
+        else Tokenizer(SimpleNamespace(decode=engine.tokenizer.source.decode), [0])
+    )
+    stream, streamed = TextStream(tokenizer, stop), ""
     for token in engine.tokenizer.encode(text):
         if not stream.stopped:
-            streamed += stream.push(token)
+            streamed += stream.push([token])[0]
     seen = next((text[:n] for n in range(len(text) + 1) if any(s in text[:n] for s in stop)), text)
-    assert streamed + stream.flush() == seen[: min((seen.find(s) for s in stop if s in seen), default=None)]
+    streamed += "" if stream.stopped else stream.push([], is_last=True)[0]
+    assert streamed == seen[: min((seen.find(s) for s in stop if s in seen), default=None)]
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@settings(max_examples=50, derandomize=True, deadline=None, database=None)
 @given(seed=st.integers(0, 2**32))
 def test_random_traffic_gives_plain_text_and_returns_every_page(engine, cramped, seed):
     rng = np.random.default_rng(seed)
@@ -143,7 +132,9 @@ def test_random_traffic_gives_plain_text_and_returns_every_page(engine, cramped,
                 seed=index,
                 stop=("a", "Zq") if rng.random() < 0.3 else (),
                 frequency_penalty=rng.choice([0, 0, 0, 0.5]),
+                top_p=rng.choice([1, 0.9]),
             ),
+            slo_ttft=rng.choice([math.inf, 1e-9, 0.01, 100]),  # none, hopeless, tight and loose
         )
         for index in range(rng.integers(1, 9))
     ]
@@ -151,19 +142,27 @@ def test_random_traffic_gives_plain_text_and_returns_every_page(engine, cramped,
     def any_plan(seen):
         size = len(seen)
         worths = rng.uniform(0, 3, size) if rng.random() < 0.3 else None
-        return Plan(rng.integers(9, size=size), rng.random(size) < 0.3, rng.choice([0, 0.2], size), worths)
+        return Plan(
+            rng.integers(9, size=size),
+            rng.choice([MAIN, MAIN, LOOKUP], size),
+            rng.choice([0, 0.2], size),
+            worths,
+            prefill_budget=rng.choice([None, 0, 1, 7, 500]),
+            max_rounds=rng.choice([None, None, 0, 2]),
+        )
 
-    upcoming, received, aborted = requests[::-1], {}, set()
+    upcoming, received, aborted, records = requests[::-1], {}, set(), []
     while upcoming or cramped.num_requests:
         while upcoming and rng.random() < 0.6:
             received[cramped.submit(upcoming.pop())] = []
         if received and rng.random() < 0.04:
             aborted.add(victim := int(rng.choice(list(received))))
             cramped.abort(victim)
-        if record := cramped.advance(Scripted(any_plan)):
-            for output in record.outputs:
-                assert output.id not in aborted
-                received[output.id].append(output)
+        records.append(cramped.advance(Scripted(any_plan)))
+        assert aborted.isdisjoint(records[-1].observation.ids.tolist())
+    for record in records[::-1]:  # text does not depend on when it is asked for
+        for output in record.outputs:
+            received[output.id].insert(0, output)
 
     assert all_pages_are_free(cramped)
     for (request_id, parts), (tokens, text, _) in zip(received.items(), texts(engine, requests), strict=True):
@@ -188,7 +187,7 @@ def test_a_recording_predicts_live_acceptance_exactly(engine, params, setting):
             assert accepted == recording.hits[position : position + used].cumprod().sum()
             miss = position + accepted
             path = np.array([*recording.confidence[position : miss + 1], *recording.after_miss[miss]])[:used]
-            np.testing.assert_allclose(record.draft_confidence[0, :used][path > 0], path[path > 0], atol=1e-4)
+            np.testing.assert_allclose(record.signals[0, :used][path > 0], path[path > 0], atol=1e-4)
         else:
             assert accepted == min(used, recording.lookup_run[position])
         position += accepted + 1

@@ -14,8 +14,11 @@ from safetensors.torch import load_file, save_file
 
 from specrl.engine import load
 from specrl.engine.errors import InputError
-from specrl.engine.models.checkpoints import byte_tokenizer
+from specrl.engine.models.checkpoints import Checkpoint, byte_tokenizer
 from specrl.engine.models.residency import release
+from specrl.engine.models.weights import held_bytes
+from specrl.kernels.gpu.backend import TritonBackend
+from specrl.kernels.reference import Backend
 from tests.tiny import build_model, open_tiny, save_model
 
 
@@ -123,3 +126,37 @@ def test_released_weights_leave_memory_and_stay_readable(tmp_path):
     release([mapped, private])
     assert resident() < mapped.nbytes / 10
     assert mapped.all() and private.all()
+
+
+def test_the_memory_check_counts_what_will_be_held(tmp_path):
+    experts = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    folder = save_model(build_model("qwen3_moe", **experts).bfloat16(), tmp_path)
+    model = open_tiny(folder, "ngram").target.model
+    held = model.shape.weight_bytes + sum(parameter.nbytes for parameter in model._source.parameters())
+    assert held_bytes(Checkpoint.open(folder), model.backend) == pytest.approx(held, rel=0.01)
+    assert held > 1.5 * (tmp_path / "model.safetensors").stat().st_size
+
+
+def test_flags_that_cannot_act_are_refused(tiny_target, tiny_draft, tmp_path):
+    reference = Backend(torch.device("cpu"), torch.float32)
+    for target, draft, backend, settings in (
+        (
+            tiny_target,
+            tiny_draft,
+            TritonBackend(torch.device("cpu"), torch.float32),
+            {"quantize_draft": True},
+        ),
+        (tiny_target, "ngram", None, {"quantize_draft": True}),
+        (tiny_target, tiny_draft, None, {"engine": "vllm", "quantize_draft": True}),
+        (tiny_target, "ngram", None, {"engine": "vllm", "exact": True}),
+        (tiny_target, "ngram", reference, {"exact": True}),
+        (save_model(build_model("gpt2"), tmp_path), "ngram", None, {"exact": True}),
+    ):
+        with pytest.raises(InputError, match=f"--{list(settings)[-1].replace('_', '-')}.*Leave it out"):
+            open_tiny(target, draft, backend, **settings)
+
+
+def test_exact_on_a_cpu_takes_the_batch_invariant_matmul(tiny_target, monkeypatch):
+    monkeypatch.setenv("SPECRL_MATMUL", "plain")
+    names = [open_tiny(tiny_target, "ngram", exact=exact).describe()["backend"] for exact in (False, True)]
+    assert names == ["cpu (plain)", "cpu (native)"]

@@ -8,11 +8,20 @@ import torch
 from specrl.engine.errors import InputError
 from specrl.engine.models.decoder import Decoder, is_lean
 from specrl.engine.models.generic import GenericModel
-from specrl.engine.models.runner import Runner, Segment
 from specrl.engine.requests import Request, SamplingParams
 from specrl.kernels.cpu.backend import CpuBackend
 from specrl.kernels.reference import Backend
-from tests.tiny import Scripted, blurred, build_model, open_tiny, run, save_model
+from tests.tiny import (
+    Scripted,
+    Segment,
+    bare_runner,
+    blurred,
+    build_model,
+    forward,
+    open_tiny,
+    run,
+    save_model,
+)
 
 
 def rope(kind, **more):
@@ -72,13 +81,13 @@ def test_logits_match_transformers(name, backend):
         expected = source(torch.stack([first, second]), use_cache=False).logits
 
     assert is_lean(source.config) == (name in LEAN)
-    runner = Runner((Decoder if name in LEAN else GenericModel)(copy.deepcopy(source), backend, 64), 6)
+    runner = bare_runner((Decoder if name in LEAN else GenericModel)(copy.deepcopy(source), backend, 64), 6)
     done_first = done_second = 0
     for a, b in [(20, 3), (1, 33), (24, 9)]:
         tokens = torch.cat([first[done_first : done_first + a], second[done_second : done_second + b]])
         segments = [Segment(done_first, a, [4, 0, 2], a), Segment(done_second, b, [1, 5, 3], 1)]
         wanted = torch.cat([expected[0, done_first : done_first + a], expected[1, None, done_second + b - 1]])
-        torch.testing.assert_close(runner.forward(tokens, segments), wanted, atol=3e-4, rtol=1e-3)
+        torch.testing.assert_close(forward(runner, tokens, segments), wanted, atol=3e-4, rtol=1e-3)
         done_first, done_second = done_first + a, done_second + b
 
 
@@ -103,6 +112,20 @@ def test_attention_that_cannot_be_replaced_is_refused(model_type, tmp_path):
     folder = save_model(build_model(model_type), tmp_path)
     with pytest.raises(InputError, match=f"cannot run {model_type}"):
         open_tiny(folder, "ngram")
+
+
+def test_a_16_bit_model_keeps_its_rotary_frequencies(monkeypatch):
+    def load():
+        source = build_model("gpt_neox", max_position_embeddings=100_000, initializer_range=0.3)
+        source.gpt_neox.rotary_emb.inv_freq += 0.01  # so that bfloat16 holds none of them exactly
+        return source, GenericModel(source, Backend(torch.device("cpu"), torch.bfloat16), 100_000)
+
+    source, _ = load()
+    assert source.gpt_neox.rotary_emb.inv_freq.dtype == torch.float32
+    assert {parameter.dtype for parameter in source.parameters()} == {torch.bfloat16}
+    monkeypatch.setattr(torch.nn.Module, "to", lambda module, _: module.bfloat16())  # buffers and all
+    with pytest.raises(InputError, match="logits differ"):
+        load()
 
 
 @pytest.mark.hub

@@ -14,10 +14,12 @@ from safetensors.numpy import save_file
 
 from specrl import InputError, Policy
 from specrl.agents.run_folder import RunFolder
-from specrl.engine.control.features import FEATURES
+from specrl.engine.control.features import FEATURES, features
+from specrl.engine.control.plan import Plan
 from specrl.engine.recordings import RecordingSet
 from specrl.engine.storage import open_arrays, save_arrays
 from specrl.envs.hardware import on_hardware
+from specrl.envs.twin import Machine, Twin, Weather, replay_request
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "v1"
 POLICY = SAMPLES / "policy.safetensors"
@@ -36,6 +38,19 @@ def test_version_1_files_open_whole():
     assert [int(r.hits.sum()) for r in recorded.recordings] == expected["hits"]
     assert policy.priors.costs == recorded.costs and policy.summary["twin"]["loads"] == [1, 2, 4]
     assert RunFolder(SAMPLES).load_checkpoint().finished_stages == ["profile", "record", "tune", "rehearse"]
+
+
+def test_a_version_1_policy_sees_and_decides_what_it_did_in_its_release():
+    policy, recorded = Policy.load(POLICY), RecordingSet.load(SAMPLES)
+    twin = Twin(Machine(policy.priors, 4, policy.actions.max_depth), Weather(1.5, 0.8))
+    for recording in recorded.recordings[:3]:
+        twin.submit(replace(replay_request(recording), slo_tpot=recorded.costs.target.seconds[0]))
+    twin.fill()
+    for step, released in enumerate(json.loads((SAMPLES / "decisions.json").read_text())):
+        rows, turn = features(seen := twin.observe()), np.arange(len(seen)) + step
+        np.testing.assert_allclose(rows, released["features"], atol=1e-4)
+        assert policy.choose(rows).tolist() == released["choices"]
+        twin.step(seen, Plan(turn % 4, 1 * (turn % 3 == 0), np.zeros(len(seen))))
 
 
 def test_fault_18_a_moved_policy_decides_the_same_in_a_new_process(tmp_path):

@@ -20,7 +20,7 @@ from specrl.engine.control.policy import Policy
 from specrl.engine.recordings import RecordingSet
 from specrl.engine.vllm.command import serve_command
 from tests.tiny import blurred, build_model, save_model
-from tests.vllm_fakes import LOOPBACK_ONLY, length_policy, play
+from tests.vllm_fakes import LOOPBACK_ONLY, ledger_states, length_policy, play
 
 pytestmark = [
     pytest.mark.vllm,
@@ -124,7 +124,7 @@ def test_real_scheduler_classes_with_made_up_outputs(models, asynchronous, tmp_p
     states = {}
 
     def disturb(index):
-        states.update({name: t.state for name, t in scheduler.serving.steering.tracked.items()})
+        states.update(ledger_states(scheduler))
         if index == 10:
             scheduler.finish_requests("dropped", RequestStatus.FINISHED_ABORTED)
 
@@ -132,7 +132,7 @@ def test_real_scheduler_classes_with_made_up_outputs(models, asynchronous, tmp_p
     assert depths[1] == {"long": 3, "short": 1}
     assert any(request.num_preemptions for request in requests)
     for request in requests:
-        assert request.num_output_tokens == states[request.request_id].generated == request.max_tokens
+        assert request.num_output_tokens == states[request.request_id]["generated"] == request.max_tokens
     serving = scheduler.serving
     assert not serving.is_bypassed and not serving.guard.fallbacks and not serving.steering.tracked
 

@@ -13,7 +13,7 @@ from specrl.engine.recordings import UNKNOWN, RecordingSet
 from specrl.engine.vllm.compatibility import USED_NAMES, check_interface
 from specrl.engine.vllm.serving import Serving
 from tests.tiny import Scripted
-from tests.vllm_fakes import FakeScheduler, length_policy, play
+from tests.vllm_fakes import FakeScheduler, ledger_states, length_policy, play
 
 both_modes = pytest.mark.parametrize("asynchronous", [False, True])
 
@@ -54,8 +54,8 @@ def test_history_follows_the_outputs(start, asynchronous):
     seen = []
 
     def choose(observation):
-        state = observation.sequences[0]
-        seen.append((state.generated, state.model.hits, state.model.trials))
+        history = observation.acceptance
+        seen.append((observation.sequences["generated"][0], history.hits[0, 0], history.trials[0, 0]))
         return [4]
 
     scheduler = start(asynchronous, choose=choose)
@@ -83,11 +83,11 @@ def test_aborts_and_preemptions_leave_nothing_behind(start, asynchronous):
     states, events = {}, {4: lambda: scheduler.abort("dropped"), 6: lambda: scheduler.preempt("kept")}
 
     def disturb(index):
-        states.update({name: t.state for name, t in scheduler.serving.steering.tracked.items()})
+        states.update(ledger_states(scheduler))
         events.pop(index, lambda: None)()
 
     play(scheduler, asynchronous=asynchronous, before_step=disturb)
-    assert is_complete(kept) and (states["kept"].generated, states["kept"].tokens_left) == (50, 0)
+    assert is_complete(kept) and (states["kept"]["generated"], states["kept"]["tokens_left"]) == (50, 0)
     assert not scheduler.serving.is_bypassed and not scheduler.serving.steering.tracked
 
 
@@ -116,7 +116,7 @@ def test_prefill_and_idleness_stay_out_of_the_pace(start, monkeypatch):
     ratios = []
 
     def arrive(index):
-        ratios.append(scheduler.serving.steering.pace.verify_ratio)
+        ratios.append(scheduler.serving.steering.monitor.pace.verify_ratio)
         if index == 5:
             scheduler.add("late", 64, 5)
 

@@ -48,21 +48,21 @@ def test_both_envs_pass_both_checkers_and_share_their_spaces(live):
 def test_the_observation_shows_batch_size_acceptance_and_latency():
     def after_steps(weather):
         env = twin(max_batch_size=16)
-        env.engine.weather = weather
+        env.engine.change_weather(weather)
         env.reset(seed=1)
         for _ in range(8):
             observation, *_ = env.step(np.full(16, 4))
         return (
             observation,
             dict(zip(BATCH_FEATURES, observation["batch"], strict=True)),
-            env.engine.observation,
+            env.engine.observe(),
         )
 
     observation, batch, seen = after_steps(Weather())
     size = int(observation["mask"].sum())
     assert size == len(seen) > 1 and batch["batch_size"] == pytest.approx(np.log2(size) / 2 - 1)
     shown = observation["sequences"].reshape(16, -1)[:size, SEQUENCE_FEATURES.index("model_rate")]
-    true = [s.model.hits / max(s.model.trials, 1) for s in seen.sequences]
+    true = seen.acceptance.hits[:, 0] / np.maximum(seen.acceptance.trials[:, 0], 1)
     assert np.corrcoef(shown, true)[0, 1] > 0.95
     _, slowed, _ = after_steps(Weather(target=2))
     assert (
@@ -74,7 +74,7 @@ def test_the_observation_shows_batch_size_acceptance_and_latency():
 def test_reward_is_tokens_less_priced_time():
     env = twin()
     env.reset(seed=0)
-    rate = env.engine.observation.rate
+    rate = env.engine.observe().rate
     _, reward, _, _, info = env.step(np.full(4, 3))
     assert reward == pytest.approx(info["delivered"].sum() - rate * info["step_seconds"])
 

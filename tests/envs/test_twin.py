@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 from specrl.agents.measure import follow_arrivals, hold_concurrency
+from specrl.agents.rehearsal import blank_policy
 from specrl.engine.control.actions import Actions
-from specrl.engine.control.calibration import KNOTS, Curves
+from specrl.engine.control.calibration import KNOTS, Calibration, Curves
+from specrl.engine.control.chances import Chances
 from specrl.engine.control.observation import Priors
 from specrl.engine.control.plan import Plan
 from specrl.engine.control.rules import OFF, Rule, Setting
@@ -22,7 +24,7 @@ from specrl.envs.twin import Machine, Twin, replay_request
 from specrl.envs.workloads import Traffic, resized
 from specrl.envs.worlds import TwinWorld, twin_worlds
 from tests.synthetic import KNEE, easy_and_hard, machine_and_requests, recording
-from tests.tiny import open_tiny, run
+from tests.tiny import Scripted, open_tiny, run
 
 
 def fixed(depth):
@@ -37,15 +39,23 @@ def test_the_twin_takes_the_live_engines_steps(tiny_target, tiny_draft, temperat
     requests = [Request(engine.tokenizer.encode_prompt("so it goes " * count), params) for count in (1, 2, 3)]
     recordings = engine.record(requests).values()
     twin = Twin(Machine(engine.priors, 2))
-    _, live = run(engine, requests, Rule({1: setting}))
-    _, simulated = run(
-        twin, [resized(replay_request(r), None, 40) for r in recordings], Rule({1: setting}), texts=False
+    engine.share_prompts(False)
+    # With deadlines and a budget, the order does not depend on either clock.
+    rule = Scripted(lambda seen: replace(setting.plan(seen), prefill_budget=9))
+    replays = [resized(replay_request(r), None, 40) for r in recordings]
+    live, simulated = (
+        run(each, [replace(r, slo_ttft=1e4 * (3 - i)) for i, r in enumerate(texts)], rule, texts=False)[1]
+        for each, texts in ((engine, requests), (twin, replays))
     )
 
     def steps(records):
-        return [(r.used.tolist(), r.delivered.tolist(), r.observation.draft_lag.tolist()) for r in records]
+        return [
+            (r.used.tolist(), r.delivered.tolist(), r.observation.draft_lag.tolist(), r.prefill)
+            for r in records
+        ]
 
     assert steps(simulated) == steps(live) and sum(r.accepted.sum() for r in live) > 20
+    assert any(r.prefill.tokens and r.used.any() for r in live)
 
 
 def test_throughput_follows_from_the_costs():
@@ -89,28 +99,37 @@ def test_unknown_positions_are_drawn_from_the_known_ones():
 
 def test_on_vllm_a_short_depth_saves_no_drafting_and_feedback_is_late():
     twin = Twin(Machine(Priors(KNEE), traits=Traits(sees_logits=False, drafts_ahead=True, feedback_delay=1)))
-    twin.draft_table = {1: 5, 2: 0}
     twin.submit(replay_request(recording(1.0, prompt_tokens=1)))
-    first = twin.advance(fixed(2))
+    twin.fill()
+
+    def ahead(depth, rounds):
+        return Scripted(lambda seen: replace(Plan.of_depths([depth]), max_rounds=rounds))
+
+    first = twin.advance(ahead(2, 5))
     assert (first.used[0], first.draft_seconds) == (2, pytest.approx(5 * 0.008))
-    state = first.observation.sequences[0]
-    assert state.model.hits == 0
-    twin.advance(fixed(8))
-    assert state.model.hits == 2
-    twin.submit(replay_request(recording(1.0)))
-    assert twin.advance(fixed(8)).used.tolist() == [0, 0]
+    assert twin.observe().acceptance.hits.sum() == 0
+    twin.advance(ahead(8, 5))
+    assert twin.observe().acceptance.hits.sum() == 2
+    assert twin.advance(ahead(8, 0)).used.tolist() == [0]
+    assert twin.advance(fixed(3)).draft_seconds == pytest.approx(3 * 0.008 + 2 * 0.001)
 
 
 def test_stacked_what_ifs_equal_single_ones_and_credit_is_their_difference():
     machine, requests = machine_and_requests(6)
     actions, rng = Actions(), np.random.default_rng(0)
-    world = TwinWorld(Twin(machine), Traffic(requests, 3, 6, rng), actions, "throughput", fixed(1))
+    world = TwinWorld(
+        Twin(machine), Traffic(requests, 3, 6, rng), blank_policy(machine, "throughput"), fixed(1), rng
+    )
     for _ in range(30):
+        world.observe()
+        world.engine.fill()
         size = len(world.observe())
+        if world.seen.queue_length:  # a prompt would ride in the step, and not in these what-ifs
+            continue
         choices, expected = rng.integers(actions.sizes, size=(size, 4)), []
 
         def value(choices):
-            return world.values(world.engine.what_if(actions.to_plan(choices)))
+            return world.values(world.engine.what_if(world.seen, actions.to_plan(choices)))
 
         for index in range(size):
             other = choices.copy()
@@ -123,7 +142,7 @@ def test_a_token_in_an_easy_stretch_saves_fewer_steps():
     text = recording(0.5, length=120)
     text.hits[:60], text.confidence[:60], text.confidence[60:] = 1, 1.0, 0.0
     curves = Curves(model=tuple(KNOTS))
-    saved = steps_saved(replay_of(text, curves, 8), source=0)[:, 0]
+    saved = steps_saved(replay_of(text, curves, 8), 0, Chances.of(Calibration((curves,))), 0.0)[:, 0]
     # Sure drafts deliver five tokens a step, and hopeless ones a single token.
     assert saved[:40].mean() == pytest.approx(1 / 5) and saved[70:110] == pytest.approx(1)
 
@@ -133,7 +152,8 @@ def test_a_long_context_makes_a_token_worth_more():
     twin = Twin(Machine(Priors(costs)))
     for length in (10, 1000):
         twin.submit(replay_request(recording(0.5, prompt_tokens=length)))
-    worths = credit_prices(twin.observe(fill=True), "throughput").worths
+    twin.fill()
+    worths = credit_prices(twin.observe(), "throughput").worths
     # Each pays for half of the weights, and for its own context.
     assert worths == pytest.approx(np.array([0.05 + 0.001, 0.05 + 0.1]) / (0.201 / 2))
 
@@ -142,8 +162,9 @@ def test_live_credit_falls_with_measured_time():
     twin = Twin(Machine(Priors(KNEE)))
     for _ in range(2):
         twin.submit(replay_request(recording(1.0, prompt_tokens=1)))
+    twin.fill()
     at = prices(twin.observe(), "throughput")
-    record = twin.step(Plan.of_depths([3, 0]))
+    record = twin.step(twin.observe(), Plan.of_depths([3, 0]))
     owed = 20 * 0.001  # each leaves the drafter one token to read later
     assert measured_credit(record, at) == pytest.approx([3 - 20 * 3 * 0.008 - owed, -owed])
     record.draft_seconds *= 2
@@ -154,6 +175,7 @@ def test_objectives_value_the_sequences_at_stake():
     twin = Twin(Machine(Priors(KNEE)))
     for length, target in ((20, 0.08), (100, 1.0), (20, 0.001)):
         twin.submit(replace(resized(replay_request(recording(0.5)), None, length), slo_tpot=target))
+    twin.fill()
     twin.advance(OFF)
     pressed, safe, lost = prices(twin.observe(), "goodput").worths
     assert pressed > 5 * max(safe, lost)
@@ -165,10 +187,13 @@ def test_fault_21_worlds_see_different_workloads():
     machine, requests = machine_and_requests(1)
 
     def workload(index):
-        world, seen = twin_worlds(machine, requests, Actions(), OFF, seed=3)[index], []
+        world, seen = (
+            twin_worlds(machine, requests, blank_policy(machine, "throughput"), OFF, seed=3)[index],
+            [],
+        )
         for _ in range(200):
             world.observe()
-            seen.append(world.seen.counts.tolist())
+            seen.append((world.seen.context.tolist(), world.seen.tokens_left.tolist()))
             world.step(world.reference_choices())
         return seen
 

@@ -7,12 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from specrl.engine.models.decoder import Decoder
-from specrl.engine.models.runner import Runner, Segment, pack_segments
 from specrl.kernels.cpu.backend import CpuBackend
 from specrl.kernels.layout import PAGE_SIZE, RaggedBatch
-from specrl.kernels.noise import NO_NOISE, gumbel, noise_key
+from specrl.kernels.noise import NO_NOISE, gumbel
 from specrl.kernels.reference import Backend
-from tests.tiny import build_model
+from tests.tiny import Segment, bare_runner, build_model, forward, noise_key
 
 CPU = torch.device("cpu")
 REFERENCE = Backend(CPU, torch.float32)
@@ -71,8 +70,15 @@ def test_a_wrong_width_is_refused_before_memory_is_read(backend):
 
 
 def ragged(spans, tables):
-    segments = [Segment(start, count, pages, 0) for (start, count), pages in zip(spans, tables, strict=True)]
-    return RaggedBatch(*map(torch.from_numpy, pack_segments(segments)[:5]), max(n for _, n in spans))
+    places = [(row, at) for row, (start, count) in enumerate(spans) for at in range(start, start + count)]
+    arrays = (
+        [at for _, at in places],
+        [tables[row][at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for row, at in places],
+        list(itertools.accumulate((count for _, count in spans), initial=0)),
+        list(map(sum, spans)),
+        tables,
+    )
+    return RaggedBatch(*(torch.tensor(x, dtype=torch.int32) for x in arrays), max(n for _, n in spans))
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(1, 1, 16), (9, 3, 64), (5, 1, 48), (4, 2, 24)])
@@ -117,15 +123,15 @@ def test_noise_is_the_shared_noise(backend):
 @pytest.mark.parametrize("quantize", [False, True])
 def test_logits_are_the_same_bits_alone_in_a_batch_and_inside_a_draft(backend, threads, quantize):
     source = build_model("qwen3", hidden_size=72, intermediate_size=101, vocab_size=251).bfloat16()
-    runner = Runner(Decoder(source, backend, 64, quantize=quantize), 8)
+    runner = bare_runner(Decoder(source, backend, 64, quantize=quantize), 8)
     text, other = torch.randint(251, (2, 40))
-    alone = torch.cat([runner.forward(text[i : i + 1], [Segment(i, 1, [0, 1, 2], 1)]) for i in range(40)])
+    alone = torch.cat([forward(runner, text[i : i + 1], [Segment(i, 1, [0, 1, 2], 1)]) for i in range(40)])
 
     torch.set_num_threads(threads)
     segments = [Segment(0, 23, [6, 7], 0), Segment(0, 31, [5, 3, 4], 31)]
-    in_batch = runner.forward(torch.cat([other[:23], text[:31]]), segments)
-    in_draft = runner.forward(torch.cat([text[31:33], other[:3]]), [Segment(31, 5, [5, 3, 4], 5)])
-    after_rejection = runner.forward(text[33:], [Segment(33, 7, [5, 3, 4], 7)])
+    in_batch = forward(runner, torch.cat([other[:23], text[:31]]), segments)
+    in_draft = forward(runner, torch.cat([text[31:33], other[:3]]), [Segment(31, 5, [5, 3, 4], 5)])
+    after_rejection = forward(runner, text[33:], [Segment(33, 7, [5, 3, 4], 7)])
     assert torch.equal(torch.cat([in_batch, in_draft[:2], after_rejection]), alone)
 
 

@@ -2,16 +2,19 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import triton
 import triton.language as tl
 
+from specrl.kernels.gpu import truncation
 from specrl.kernels.gpu.backend import TritonBackend
 from specrl.kernels.gpu.sampling import CHUNK, uniform_noise
 from specrl.kernels.layout import PAGE_SIZE, RaggedBatch
-from specrl.kernels.noise import NO_NOISE, gumbel, noise_key
+from specrl.kernels.noise import NO_NOISE, gumbel
 from specrl.kernels.reference import Backend
+from tests.tiny import noise_key
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 HALF = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16  # the interpreter has no bfloat16
@@ -206,15 +209,63 @@ def test_sample_stays_in_the_vocabulary_without_a_finite_logit(value):
     assert 0 <= tokens.item() <= 2 * CHUNK
 
 
-@pytest.mark.parametrize("starts_dtype", [torch.int32, torch.int64])
-def test_accepted_lengths(starts_dtype):
-    depths, accepted = [0, 3, 3, 8, 40, 70, 0], [0, 0, 3, 5, 40, 33, 0]
-    starts = ints([0, *(depth + 1 for depth in depths)]).cumsum(0).to(starts_dtype)
-    fed = torch.randint(1, 1000, (int(starts[-1]),)).to(DEVICE)
-    sampled = fed.roll(-1)  # agrees even across the end of a sequence
-    for start, depth, count in zip(starts.tolist(), depths, accepted, strict=False):
-        if count < depth:
-            sampled[start + count] = 0
-    actual = TRITON.accepted_lengths(fed, sampled, starts)
-    assert actual.tolist() == accepted
-    assert_close(actual, REFERENCE.accepted_lengths(fed, sampled, starts))
+@pytest.fixture
+def rows_alike(monkeypatch):
+    """A GPU's matmul treats every row of a tile alike. The BLAS behind the interpreter's does not."""
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(
+            np, "matmul", lambda a, b, dtype: (a.astype(dtype)[:, :, None] * b.astype(dtype)).sum(1)
+        )
+
+
+@pytest.mark.usefixtures("rows_alike")
+@both_dtypes
+@pytest.mark.parametrize("window", [0, 70])
+def test_exact_attention_gives_the_same_bits_at_any_depth_and_beside_any_neighbour(window, dtype):
+    context, heads, exact = 530, (4, 1, 16), TRITON.batch_invariant(16)  # the keys wrap around the splits
+    whole, num_pages = ragged([(1, context), (1, 90)])
+    keys, values = (filled_cache(whole, num_pages, 1, 16, dtype) for _ in range(2))
+    q = randn(2, context, heads[0], 16, dtype=dtype)
+
+    def watched(backend, *spans):
+        """The result at position 520 of sequence 0, in a pass of (sequence, first position, tokens)."""
+        positions = [range(first, first + count) for _, first, count in spans]
+        flat, starts = [p for part in positions for p in part], np.cumsum([0, *map(len, positions)]).tolist()
+        table = whole.page_table[[span[0] for span in spans]]
+        batch = RaggedBatch(*map(ints, (flat, flat, starts, [p.stop for p in positions])), table, len(flat))
+        queries = torch.cat([q[owner, first : first + count] for owner, first, count in spans])
+        return backend.attention(queries, keys, values, batch, 0.25, window)[flat.index(520)]
+
+    alone = watched(exact, (0, 520, 1))
+    assert_close(alone, watched(REFERENCE, (0, 520, 1)), dtype)
+    passes = [[(0, 520, 8)], [(0, 510, 11)], [(1, 87, 3), (0, 519, 3)], [(0, 520, 1), (1, 0, 5)]]
+    assert all(torch.equal(watched(exact, *spans), alone) for spans in passes)
+    if dtype == torch.float32:  # which is what the usual kernel does not promise
+        assert not all(torch.equal(watched(TRITON, *spans), alone) for spans in passes)
+
+
+@pytest.mark.usefixtures("rows_alike")
+@both_dtypes
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_the_exact_matmul_gives_a_row_the_same_bits_in_any_batch(has_bias, dtype):
+    weight, x = randn(45, 200, dtype=dtype) / 14, randn(70, 200, dtype=dtype)
+    bias = randn(45, dtype=dtype) if has_bias else None
+    exact = TritonBackend(DEVICE, dtype).batch_invariant(16)
+    logits = exact.pack(weight, bias, is_head=True)
+    assert_close(logits(x), REFERENCE.pack(weight, bias)(x.float()))
+    assert torch.equal(logits(x[66:67]), logits(x)[66:67]) and logits(x[:0]).shape == (0, 45)
+    assert torch.equal(exact.pack(weight, bias)(x), logits(x).to(dtype))
+
+
+@both_dtypes
+def test_head_norm(dtype):
+    arguments = (randn(3, 7, 24, dtype=dtype)[:, 2:5], randn(24, dtype=dtype), 1e-5)
+    assert_close(TRITON.head_norm(*arguments), REFERENCE.head_norm(*arguments), dtype)
+
+
+def test_filters_over_several_blocks():
+    scores = 3 * randn(2, 2 * truncation.BLOCK + 5)
+    limits, expected = (ints([50, 0], torch.int64), ints([1, 0.9], torch.float32)), scores.clone()
+    TRITON.keep_likeliest(scores, *limits)
+    REFERENCE.keep_likeliest(expected, *limits)
+    assert torch.equal(scores, expected) and scores[0].isfinite().sum() == 50

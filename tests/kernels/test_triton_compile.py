@@ -31,6 +31,7 @@ def launch_everything():
 
     backend = TritonBackend(torch.device("cpu"), torch.bfloat16)
     backend.resident_programs = 264
+    exact = backend.batch_invariant(128)
     ints, longs = torch.zeros(9, dtype=torch.int32), torch.zeros(8, dtype=torch.int64)
     for dtype, max_query, (heads, kv_heads, head_dim), window, softcap in ATTENTION_CASES:
         batch = RaggedBatch(ints[:8], ints[:8], ints, ints[:8], ints.new_zeros(8, 4), max_query)
@@ -40,12 +41,15 @@ def launch_everything():
             *qkv.split([heads, kv_heads, kv_heads], 1), angles, angles, *cache, batch
         )
         backend.attention(q, *cache, batch, 0.1, window, softcap)
+        exact.attention(q, *cache, batch, 0.1, window, softcap)
     x = torch.empty(8, 4096, dtype=torch.bfloat16)
     backend.add_rms_norm(x, x, x[0], 1e-5)
     backend.gated_activation(x.new_empty(8, 2 * 14336))
     backend.sample(x.new_empty(8, 128256), None)
     backend.sample(x.new_empty(8, 128256), longs)
-    backend.accepted_lengths(longs, longs, ints)
+    backend.keep_likeliest(torch.empty(8, 128256), longs, torch.empty(8))
+    for bias, is_head in ((None, True), (x[0], False)):
+        exact.pack(x.new_empty(4096, 4096), bias, is_head=is_head)(x)
 
 
 def compile_everything():

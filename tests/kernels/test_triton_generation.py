@@ -10,11 +10,12 @@ from specrl.kernels.reference import Backend
 from tests.tiny import Scripted, open_tiny, run
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-MIXED_DEPTHS = Scripted(lambda seen: [(state.id + state.generated + 2) % 4 for state in seen.sequences])
+MIXED_DEPTHS = Scripted(lambda seen: (seen.ids + seen.sequences["generated"] + 2) % 4)
 
 
-def check_generation(target, draft, requests):
-    engine = open_tiny(target, draft, TritonBackend(DEVICE, torch.float32), kv_cache_tokens=8192)
+def check_generation(target, draft, requests, **settings):
+    engine = open_tiny(target, draft, TritonBackend(DEVICE, torch.float32), kv_cache_tokens=8192, **settings)
+    engine.warm_up()
     assert isinstance(engine.target, GraphRunner)
     assert isinstance(engine.drafter.runner, GraphRunner)
     outputs, records = run(engine, requests, MIXED_DEPTHS)
@@ -29,6 +30,12 @@ def test_speculation_gives_the_references_plain_text(tiny_target, tiny_draft):
         Request([7, 200, 3], SamplingParams(max_tokens=8, temperature=0.8, top_k=40, seed=5)),
     ]
     check_generation(tiny_target, tiny_draft, requests)
+
+
+def test_exact_arithmetic_gives_the_same_text(tiny_target, tiny_draft):
+    check_generation(
+        tiny_target, tiny_draft, [Request([7, 200, 3], SamplingParams(7, 0.8, 40, seed=5))], exact=True
+    )
 
 
 @pytest.mark.gpu

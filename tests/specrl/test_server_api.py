@@ -23,7 +23,7 @@ def seen():
 @pytest.fixture(scope="module")
 def server(tiny_target, tiny_draft, seen):
     def depth_3(observation):
-        seen[:] = [(state.slo_ttft, state.slo_tpot) for state in observation.sequences]
+        seen[:] = [(state["slo_ttft"], state["slo_tpot"]) for state in observation.sequences]
         return [3] * len(observation)
 
     engine = open_tiny(tiny_target, tiny_draft, max_model_len=256)
@@ -65,9 +65,9 @@ def test_a_chat_uses_the_template_and_streams_the_same(server, plain):
 def test_a_chats_earlier_turns_are_not_read_again(server):
     first = [{"role": "system", "content": "Be brief. " * 10}, {"role": "user", "content": "Hi"}]
     answer = server.chat(messages=first).choices[0].message
-    before = server.engine.prefill_tokens
+    before = server.metric("prefill_tokens_total")
     reply = server.chat(messages=[*first, answer.model_dump(), {"role": "user", "content": "More"}])
-    assert server.engine.prefill_tokens - before < reply.usage.prompt_tokens - 100
+    assert 0 < server.metric("prefill_tokens_total") - before < reply.usage.prompt_tokens - 100
 
 
 def test_a_chat_without_max_tokens_runs_to_the_end_of_the_context(server):

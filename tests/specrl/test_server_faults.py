@@ -9,7 +9,7 @@ from specrl.engine.control.actions import Actions
 from specrl.engine.control.rules import OFF
 from specrl.engine.requests import Request, SamplingParams
 from tests.serving import ALLOW_COMPLETIONS, pinned_policy, serving, wait_for
-from tests.tiny import Scripted, open_tiny, run
+from tests.tiny import Scripted, all_pages_are_free, open_tiny, run
 
 pytestmark = ALLOW_COMPLETIONS
 
@@ -160,9 +160,9 @@ def test_fault_16_a_client_that_leaves_frees_its_sequence(tiny_target, tiny_draf
             wait_for(lambda: server.metric("sequences_total", reason="abort") == aborts)
 
         unstreamed = server.send_without_reading(**long)
-        wait_for(lambda: engine.scheduler.running)
+        wait_for(lambda: len(engine.scheduler.running))
         queued = server.send_without_reading(**long, stream=True)
-        wait_for(lambda: engine.scheduler.waiting)
+        wait_for(lambda: len(engine.scheduler.waiting))
         leave(queued, 1)
         leave(unstreamed, 2)
         stream = server.complete(**long, stream=True)
@@ -171,7 +171,7 @@ def test_fault_16_a_client_that_leaves_frees_its_sequence(tiny_target, tiny_draf
         leave(stream, 3)
         assert streamed(bystander) == (plain(PROMPT, max_tokens=16).text, "length")
     assert not engine.num_requests
-    assert all(pool.num_free == pool.num_pages for pool in (engine.target_pool, engine.draft_pool))
+    assert all_pages_are_free(engine)
 
 
 @pytest.mark.parametrize(("action", "depth"), [(0, 2), (-1, 5)])

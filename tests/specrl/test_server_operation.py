@@ -127,7 +127,7 @@ def test_the_guard_falls_back_and_says_so(engine, log, monkeypatch, reason):
 
     choose = {
         "error": lambda _: 1 / 0,
-        "nonsense": lambda _: Plan(np.array([np.nan]), np.zeros(1, bool), np.zeros(1)),
+        "nonsense": lambda _: Plan(np.array([np.nan]), np.zeros(1, int), np.zeros(1)),
         "slow": dawdle,
     }[reason]
     with serving(engine, Scripted(choose)) as server:
