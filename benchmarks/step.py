@@ -12,6 +12,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import product
@@ -20,6 +21,7 @@ from pathlib import Path
 import numpy as np
 
 from specrl import Policy
+from specrl.engine.config import DEFAULT_TARGET
 from specrl.engine.control.observation import Priors
 from specrl.engine.control.rules import Rule, Setting
 from specrl.engine.recordings import RecordingSet
@@ -108,6 +110,21 @@ def decode(args):
             )
 
 
+def shared(args):
+    """Two engines on the same cores, against one alone. A fair share is half."""
+    with ExitStack() as stack:
+        pairs = list(zip(*(stack.enter_context(both_sides(args.release)) for _ in range(2)), strict=True))
+        for name, pair in zip(("the release", "this checkout"), pairs, strict=True):
+            for ask in pair:
+                ask("start", batch=1, setting={"depth": 2}, target=DEFAULT_TARGET)
+            with ThreadPoolExecutor(2) as pool:
+                turns = [
+                    [pair[0]("run", steps=8), *pool.map(lambda ask: ask("run", steps=8), pair)] for _ in range(4)
+                ]
+            alone, *together = np.array([[part["seconds"] for part in turn] for turn in turns]).sum(0)
+            print(f"{name}: each of two runs at {alone / np.mean(together):.2f} of its speed alone, {alone / 32:.3f} s a step")
+
+
 def capacity(args):
     """Depths and budgets are chosen on some rows of the trace, and scored on others."""
     load = {"run": str(args.run), "trace": str(args.trace)}
@@ -165,13 +182,14 @@ def _fit_error(machine, texts, profile, drift, seed):
 
 
 def main():
-    studies = {study.__name__: study for study in (host, decode, capacity, fit)}
+    studies = {study.__name__: study for study in (host, decode, shared, capacity, fit)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     commands = parser.add_subparsers(dest="study", required=True)
     for name, needs in {
         "host": (),
+ "shared": (),
         "decode": ("policy",),
         "capacity": ("run", "trace"),
         "fit": ("run",),

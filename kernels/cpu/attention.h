@@ -91,11 +91,11 @@ INLINE void attend_tile(const Attention *a, const Batch *b, int sequence, int kv
     for (int d = 0; d < dim; d += LANES) *(vec *)(out[r] + d) /= totals[r];
 }
 
-// Called by every thread of a team.
+// Every thread of a team calls it, then waits.
 static void team_attention(const Attention *a, const Batch *b) {
   const int group = a->heads / a->kv_heads, blocks = (b->max_query * group + QUERY_BLOCK - 1) / QUERY_BLOCK;
   float *scores = malloc(sizeof(float) * QUERY_TILE * b->max_pages * PAGE);
-#pragma omp for collapse(3) schedule(dynamic)
+#pragma omp for collapse(3) schedule(dynamic) nowait
   for (int sequence = 0; sequence < b->sequences; sequence++)
     for (int kv_head = 0; kv_head < a->kv_heads; kv_head++)
       for (int block = 0; block < blocks; block++) {

@@ -95,12 +95,12 @@ static __attribute__((noinline)) void multiply(const Tile *t, int rows) {
   }
 }
 
-// out [rows, outputs] = x [rows, inputs] times w, plus out if `add`. Called by every thread of a team.
+// out [rows, outputs] = x [rows, inputs] times w, plus out if `add`. Every thread of a team calls it, then waits.
 static void team_matmul(const Matrix *w, const float *x, int rows, float *out, int add) {
   const int line = line_bytes(w->format), tiles = (rows + MAX_ROWS - 1) / MAX_ROWS;
   const int64_t panel_bytes = (int64_t)w->inputs * line;
   const int panels = (w->outputs + PANEL - 1) / PANEL, stride = rows <= 2 ? 2 : 1;
-#pragma omp for schedule(static)
+#pragma omp for schedule(guided, 2) nowait  // a thread that shares its core takes less
   for (int panel = 0; panel < panels; panel += stride)
     for (int index = 0, row = 0; index < tiles; index++) {
       int count = (rows - row) / (tiles - index);  // even tiles: 7 rows are 3 + 4, never 6 + 1

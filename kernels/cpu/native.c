@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "matmul.h"
 #include "packing.h"
+#include "team.h"
 #include "truncation.h"
 
 typedef struct {
@@ -28,14 +29,14 @@ static void rms_norm(const float *x, const float *weight, int size, float eps, f
 }
 
 static void team_rms_norm(const Stack *s, const float *x, const float *weight, int tokens, float *out) {
-#pragma omp for
+#pragma omp for nowait
   for (int64_t t = 0; t < tokens; t++) rms_norm(x + t * s->hidden, weight, s->hidden, s->eps, out + t * s->hidden);
 }
 
 static void team_rotate_and_store(const Stack *s, const Layer *layer, const Batch *b, float *qkv, float *keys,
                                   float *values) {
   const int dim = s->head_dim, half = dim / 2, rotated = s->heads + s->kv_heads;
-#pragma omp for collapse(2)
+#pragma omp for collapse(2) nowait
   for (int64_t t = 0; t < b->tokens; t++)
     for (int head = 0; head < rotated; head++) {
       float *x = qkv + (t * (rotated + s->kv_heads) + head) * dim;
@@ -55,7 +56,7 @@ static void team_rotate_and_store(const Stack *s, const Layer *layer, const Batc
 }
 
 static void team_gated_activation(const float *gate_up, int tokens, int width, float *out) {
-#pragma omp for collapse(2)
+#pragma omp for collapse(2) nowait
   for (int64_t t = 0; t < tokens; t++)
     for (int i = 0; i < width; i += LANES) {
       const float *row = gate_up + t * 2 * width;
@@ -68,34 +69,37 @@ static void team_gated_activation(const float *gate_up, int tokens, int width, f
 // `x` is overwritten. `wide` and `narrow` are scratch, for a matmul's output and its input.
 void run_stack(const Stack *s, const Batch *b, float *x, float *keys, float *values, int64_t layer_size,
                float *wide, float *narrow, float *out, int threads) {
+  Team team = NEW_TEAM;
 #pragma omp parallel num_threads(threads)
   {
     for (int index = 0; index < s->num_layers; index++) {
       const Layer *layer = s->layers + index;
       Attention attention = {wide, keys + index * layer_size, values + index * layer_size, narrow, layer->qkv.outputs,
                              s->heads, s->kv_heads, s->head_dim, layer->window, 1 / sqrtf(s->head_dim)};
-      team_rms_norm(s, x, layer->attention_norm, b->tokens, out);
-      team_matmul(&layer->qkv, out, b->tokens, wide, 0);
-      team_rotate_and_store(s, layer, b, wide, attention.keys, attention.values);
-      team_attention(&attention, b);
-      team_matmul(&layer->attention_out, narrow, b->tokens, x, 1);
-      team_rms_norm(s, x, layer->mlp_norm, b->tokens, out);
-      team_matmul(&layer->gate_up, out, b->tokens, wide, 0);
-      team_gated_activation(wide, b->tokens, s->mlp_width, narrow);
-      team_matmul(&layer->down, narrow, b->tokens, x, 1);
+      team_rms_norm(s, x, layer->attention_norm, b->tokens, out), team_wait(&team);
+      team_matmul(&layer->qkv, out, b->tokens, wide, 0), team_wait(&team);
+      team_rotate_and_store(s, layer, b, wide, attention.keys, attention.values), team_wait(&team);
+      team_attention(&attention, b), team_wait(&team);
+      team_matmul(&layer->attention_out, narrow, b->tokens, x, 1), team_wait(&team);
+      team_rms_norm(s, x, layer->mlp_norm, b->tokens, out), team_wait(&team);
+      team_matmul(&layer->gate_up, out, b->tokens, wide, 0), team_wait(&team);
+      team_gated_activation(wide, b->tokens, s->mlp_width, narrow), team_wait(&team);
+      team_matmul(&layer->down, narrow, b->tokens, x, 1), team_wait(&team);
     }
-    team_rms_norm(s, x, s->final_norm, b->tokens, out);
+    team_rms_norm(s, x, s->final_norm, b->tokens, out), team_wait(&team);
   }
 }
 
 void matmul(const Matrix *w, const float *x, int rows, float *out, int threads) {
+  Team team = NEW_TEAM;
 #pragma omp parallel num_threads(threads)
-  team_matmul(w, x, rows, out, 0);
+  team_matmul(w, x, rows, out, 0), team_wait(&team);
 }
 
 void attention(const Attention *a, const Batch *b, int threads) {
+  Team team = NEW_TEAM;
 #pragma omp parallel num_threads(threads)
-  team_attention(a, b);
+  team_attention(a, b), team_wait(&team);
 }
 
 INLINE uvec mix32(uvec x) {

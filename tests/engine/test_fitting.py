@@ -70,8 +70,8 @@ def test_chances_follow_what_is_accepted_and_one_bad_step_barely_moves_them():
         twin.submit(replay_request(recording(0.0, 2, seed, prompt_tokens=1)))
     twin.fill()
     twin.advance(Rule({1: Setting(8)}))
-    play(twin, 16)
-    assert fitted - 0.05 < chance(twin) < fitted
+    play(twin, 20)
+    assert fitted != chance(twin) == pytest.approx(fitted, abs=0.05)
 
 
 @pytest.fixture

@@ -111,9 +111,9 @@ def test_a_prompt_with_no_room_lets_short_ones_past_and_is_never_kept_out(tiny_t
         prompt = rng.integers(256, size=prompt_tokens).tolist()
         return engine.submit(Request(prompt, SamplingParams(output_tokens), **fields))
 
-    first = submit(150, 40)
+    first = submit(150, 40, arrival=-2e6)
     engine.fill()
-    blocked, finished = submit(900, 1, arrival=-1e6), []  # first in any order
+    blocked, finished = submit(900, 1, arrival=-1e6), []  # ahead of all that follow
     while blocked not in finished:
         while engine.num_requests < 30:
             submit(10, int(rng.integers(2, 20)))
