@@ -24,7 +24,7 @@ from specrl.engine.control.policy import Policy
 from specrl.engine.control.rules import OFF
 from specrl.engine.errors import InputError
 from specrl.engine.load import load_engine
-from specrl.engine.models.runner import Runner, Segment
+from specrl.engine.models.runner import Runner, Segments
 from specrl.engine.pages import pages_for
 from specrl.engine.peak_rates import measure_peak_rates
 from specrl.engine.requests import Request, SamplingParams
@@ -59,12 +59,16 @@ def _runners(engine: BuiltinEngine) -> list[Runner]:
     return [engine.target, *([engine.drafter.runner] if engine.drafter else [])]
 
 
+@torch.inference_mode()
 def _pass_seconds(runner: Runner, context: int, repeats: int) -> float:
     """One token, sampled."""
-    token, segment = torch.tensor([1]), Segment(context, 1, range(pages_for(context + 1)), 1)
-    return _median_seconds(
-        lambda: runner.model.backend.sample(runner.forward(token, [segment]), None), repeats
-    )
+
+    def one_token() -> None:
+        runner.pages.cached.put(0, context)
+        runner.model.backend.sample(runner.forward(Segments(*np.array([[0], [1], [1]]))).logits, None)
+
+    with runner.pages.borrowed(1, context + 1):
+        return _median_seconds(one_token, repeats)
 
 
 def _stand_in_policy(engine: BuiltinEngine) -> Policy:
@@ -78,12 +82,14 @@ def _stand_in_policy(engine: BuiltinEngine) -> Policy:
     return Policy(layers, FEATURES, actions, Priors(engine.profile(8)))
 
 
-def _fill(engine: BuiltinEngine, requests: int, params: SamplingParams) -> None:
+def _fill(
+    engine: BuiltinEngine, requests: int, params: SamplingParams, max_batch_size: int | None = None
+) -> None:
     """Very short prompts: prefill is not measured, and they make the overhead's share its largest."""
-    engine.reset()
+    engine.reset(max_batch_size)
     for index in range(requests):
         engine.submit(Request(engine.tokenizer.encode(f"{index % 10}. The"), params))
-    engine.observe(fill=True)
+    engine.fill()
 
 
 @contextmanager
@@ -170,9 +176,8 @@ def scaling(engine: BuiltinEngine, repeats: int) -> Iterator[Figure]:
     )
     yield Figure(f"step at context {far} over {CONTEXT}", far_seconds / near_seconds, "times")
     yield Figure(f"bytes read at context {far} over {CONTEXT}", far_bytes / near_bytes, "times")
-    engine.max_batch_size = 4
     for queue in (QUEUE, 10 * QUEUE):
-        _fill(engine, engine.max_batch_size + queue, GREEDY)
+        _fill(engine, 4 + queue, GREEDY, max_batch_size=4)
         outside, whole = _overhead(engine, OFF, repeats)
         yield Figure(f"step with {queue} waiting", 1e3 * whole, "ms")
         yield Figure("  of which outside the model", 1e3 * outside, "ms")

@@ -119,10 +119,13 @@ def shared(args):
                 ask("start", batch=1, setting={"depth": 2}, target=DEFAULT_TARGET)
             with ThreadPoolExecutor(2) as pool:
                 turns = [
-                    [pair[0]("run", steps=8), *pool.map(lambda ask: ask("run", steps=8), pair)] for _ in range(4)
+                    [pair[0]("run", steps=8), *pool.map(lambda ask: ask("run", steps=8), pair)]
+                    for _ in range(4)
                 ]
             alone, *together = np.array([[part["seconds"] for part in turn] for turn in turns]).sum(0)
-            print(f"{name}: each of two runs at {alone / np.mean(together):.2f} of its speed alone, {alone / 32:.3f} s a step")
+            print(
+                f"{name}: each of two runs at {alone / np.mean(together):.2f} of its speed alone, {alone / 32:.3f} s a step"
+            )
 
 
 def capacity(args):
@@ -189,7 +192,7 @@ def main():
     commands = parser.add_subparsers(dest="study", required=True)
     for name, needs in {
         "host": (),
- "shared": (),
+        "shared": (),
         "decode": ("policy",),
         "capacity": ("run", "trace"),
         "fit": ("run",),
