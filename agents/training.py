@@ -67,7 +67,7 @@ class Training:
         self.recipe, self.folder, self.state = run.recipe, run.folder, run.state
         self._requests = requests
         self._given = given
-        self._effort = int(min(max(250 * run.recipe.minutes, 60), 6000))  # twin tokens behind each score
+        self._effort = int(min(max(150 * run.recipe.minutes, 60), 6000))  # twin tokens behind each score
         if engine:
             self.about = engine.describe() | {"traits": asdict(engine.traits)}
         elif given:

@@ -1,4 +1,4 @@
-"""The stages that gpu_check.py runs, one to a process. Each prints its figures, and returns whether it passed."""
+"""The stages that gpu_check.py runs, one to a process. Each prints figures, and says if it passed."""
 
 import argparse
 import copy
@@ -364,9 +364,7 @@ def exact(scale: Scale) -> bool:
         print(f"{'With' if is_exact else 'Without'} --exact, {flips} of {tokens} tokens flipped")
         del engine
     for size in sizes:
-        print(
-            f"--exact makes a step at batch {size} {seconds[size, True] / seconds[size, False]:.2f} times as long"
-        )
+        print(f"--exact at batch {size}: {seconds[size, True] / seconds[size, False]:.2f} times as long")
     return flips == 0
 
 

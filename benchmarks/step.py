@@ -1,6 +1,7 @@
 """The engine's step beside that of a release, each in its own process, taking turns.
 
 python -m benchmarks.step host                    # host time, with models that cost nothing
+python -m benchmarks.step shared                  # two engines on the same cores
 python -m benchmarks.step decode --policy RUN/policy.safetensors
 python -m benchmarks.step capacity --run RUN --trace azure_conv.csv    # simulated
 python -m benchmarks.step fit --run RUN           # simulated; this checkout alone
@@ -15,6 +16,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -123,27 +125,42 @@ def shared(args):
                     for _ in range(4)
                 ]
             alone, *together = np.array([[part["seconds"] for part in turn] for turn in turns]).sum(0)
-            print(
-                f"{name}: each of two runs at {alone / np.mean(together):.2f} of its speed alone, {alone / 32:.3f} s a step"
-            )
+            print(f"{name}: each of two runs at {alone / np.mean(together):.2f} of its speed alone")
 
 
 def capacity(args):
-    """Depths and budgets are chosen on some rows of the trace, and scored on others."""
-    load = {"run": str(args.run), "trace": str(args.trace)}
-    depths = [{"depth": depth} for depth in (2, 3, 4)]
-    with both_sides(args.release) as (release, ours):
-        for name, ask, options in (
-            ("the release", release, depths),
-            ("the release, with the trim", release, [option | {"trim": True} for option in depths]),
-            ("the default budget", ours, depths),
-            ("a fixed budget", ours, [option | {"budget": b} for option in depths for b in (192, 256, 384)]),
-        ):
-            best = max(
-                options, key=lambda option, ask=ask: ask("capacity", rows=TUNING_ROWS, **load, **option)
+    """The rate at which 90% of requests meet their targets. Settings are chosen on other rows of the trace."""
+    depths = [{"depth": depth} for depth in (1, 2, 3, 4)]
+    studies = [
+        {"the release": depths, "the release, trimming": [option | {"trim": True} for option in depths]},
+        {
+            "a fixed budget": [option | {"budget": n} for option in depths[1:] for n in (192, 256, 384)],
+            "the default budget": depths[1:],
+        },
+    ]
+
+    def study(ask, settings):
+        share_met = partial(ask, "share_met", run=str(args.run), trace=str(args.trace))
+
+        def bisect(rows, option, rounds):
+            low, high = 1.5, 7.0
+            for _ in range(rounds):
+                middle = (low * high) ** 0.5
+                is_met = share_met(rows=rows, rate=middle, **option) >= 0.9
+                low, high = (middle, high) if is_met else (low, middle)
+            return low, high
+
+        for name, options in settings.items():
+            _, hard = bisect(TUNING_ROWS, options[len(options) // 2], 4)
+            best = options[
+                np.argmax([share_met(rows=TUNING_ROWS, rate=hard, **option) for option in options])
+            ]
+            print(
+                f"Simulated, {name}: {bisect(SCORED_ROWS, best, 7)[0]:.2f} a second, with {best}", flush=True
             )
-            scored = ask("capacity", rows=SCORED_ROWS, **load, **best)
-            print(f"Simulated, {name}: {scored:.2f} requests a second, with {best}", flush=True)
+
+    with both_sides(args.release) as sides, ThreadPoolExecutor(2) as pool:
+        list(pool.map(study, sides, studies))
 
 
 def fit(args):

@@ -54,8 +54,8 @@ class Session:
             tokens += sum(len(output.token_ids) for output in self.engine.advance(self.controller).outputs)
         return {"seconds": time.perf_counter() - started, "tokens": tokens}
 
-    def capacity(self, run, trace, rows, depth, budget=None, trim=False):
-        """Requests a second at which 90% meet their targets, on a simulated H100."""
+    def share_met(self, run, trace, rows, rate, depth, budget=None, trim=False):
+        """Of requests that come at this rate, on a simulated H100."""
         recorded = on_hardware(RecordingSet.load(Path(run)), "h100:27b:0.5b")
         machine, texts = Machine.of(recorded, 256, 8), [replay_request(r) for r in recorded.recordings]
         scenario = Scenario(
@@ -63,13 +63,8 @@ class Session:
             targets=Targets((1.5,), (0.016, 0.06)),
             max_batch_size=256,
         )
-        low, high = 1.0, 9.0
-        for _ in range(7):
-            middle = (low * high) ** 0.5
-            load = scenario.open_load(texts, middle, rows[1] - rows[0])
-            met = load.run(Twin(machine), Budgeted(Setting(depth, trim=trim), budget)).share_met
-            low, high = (middle, high) if met >= 0.9 else (low, middle)
-        return low
+        load = scenario.open_load(texts, rate, rows[1] - rows[0])
+        return load.run(Twin(machine), Budgeted(Setting(depth, trim=trim), budget)).share_met
 
 
 class Budgeted:

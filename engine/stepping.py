@@ -13,7 +13,7 @@ from specrl.engine.interface import STALE, Chore, Engine, Traits
 from specrl.engine.requests import Request
 from specrl.engine.scheduler import NO_ROWS, Chunks, Memory, Scheduler
 
-FILL_BUDGET = 256  # tokens, at least
+_FILL = replace(Plan.of_depths(()), prefill_budget=256)
 
 
 class SteppingEngine(Engine):
@@ -83,12 +83,12 @@ class SteppingEngine(Engine):
         return self._commit(*self._run(observation, plan, chunks, meanwhile), chunks, started)
 
     def fill(self) -> float:
-        began, plan = self.now(), replace(Plan.of_depths(()), prefill_budget=FILL_BUDGET)
+        began = self.now()
         while self.scheduler.can_read:
             started, nobody = self.now(), self._observe(NO_ROWS)
-            if not len((chunks := self._schedule(nobody, plan)).rows):
+            if not len((chunks := self._schedule(nobody, _FILL)).rows):
                 break
-            self._commit(*self._run(nobody, plan, chunks, list), chunks, started)
+            self._commit(*self._run(nobody, _FILL, chunks, list), chunks, started)
         return self.now() - began
 
     def _schedule_step(self, observation: Observation, plan: Plan) -> Chunks:

@@ -196,8 +196,8 @@ class Twin(SteppingEngine):
             ahead = self.max_depth if plan.max_rounds is None else plan.max_rounds
             used = np.minimum(depths, ahead)
             drafted = np.where(is_main, ahead, used)
-        elif depths.any():
-            if plan.floors.any():
+        elif np.count_nonzero(depths):
+            if np.count_nonzero(plan.floors):
                 # The main drafter finds a token doubtful only by drafting it; lookup knows beforehand.
                 likely = (seen.survival[chosen] >= plan.floors[..., None]).sum(-1)
                 drafted = np.minimum(drafted, likely + is_main)
@@ -205,19 +205,23 @@ class Twin(SteppingEngine):
                 sure = (seen.drafts.signals[:, MAIN] >= plan.min_confidence).cumprod(-1).sum(-1)
                 drafted = np.where(is_main, np.minimum(drafted, sure + 1), drafted)
             used = drafted
-            if plan.worths is not None:
+            if plan.worths is not None and np.count_nonzero(drafted):
                 used = trim(seen.survival[chosen], drafted, plan.worths, seen, prefill.tokens)
         hits = np.minimum(used, seen.drafts.runs[chosen])
         delivered = np.minimum(hits + 1, seen.remaining)
         costs, weather, by_main = self._truth.costs, self._weather, drafted * is_main
+        drafting, catch_up = np.zeros(depths.shape[:-1]), np.zeros(depths.shape)
+        if np.count_nonzero(by_main):
+            drafting = costs.drafting_seconds(seen.context, by_main) * weather.draft
+            catch_up = costs.catch_up_seconds(seen.context, seen.draft_lag) * (by_main > 0) * weather.draft
         return Outcome(
             drafters,
             drafted,
             used,
             np.minimum(hits, delivered),
             delivered,
-            costs.drafting_seconds(seen.context, by_main) * weather.draft,
-            costs.catch_up_seconds(seen.context, seen.draft_lag) * (by_main > 0) * weather.draft,
+            drafting,
+            catch_up,
             costs.verify_seconds(seen.context, used, prefill) * weather.target,
         )
 
@@ -251,7 +255,7 @@ class Twin(SteppingEngine):
             pass_seconds=float(outcome.pass_seconds) * jitter,
             prefill=chunks.prefill,
             signals=seen.drafts.signals[np.arange(len(seen)), outcome.drafters]
-            if outcome.drafted.any()
+            if np.count_nonzero(outcome.drafted)
             else None,
             target_confidence=self.shelf.replays.target_confidence[last_places],
         )
