@@ -129,7 +129,7 @@ def shared(args):
 
 
 def capacity(args):
-    """The rate at which 90% of requests meet their targets. Settings are chosen on other rows of the trace."""
+    """The rate at which 90% of requests meet their targets. Settings are tuned on other rows."""
     depths = [{"depth": depth} for depth in (1, 2, 3, 4)]
     studies = [
         {"the release": depths, "the release, trimming": [option | {"trim": True} for option in depths]},

@@ -106,7 +106,8 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
         slots, table = self._residents.slot_of[rows], np.zeros((len(Outlook._fields), 2, len(rows)), np.int64)
         for index, drafter in self._drafters.items():
             table[:, index] = drafter.outlook(slots)
-        return self._snapshot(rows, Outlook(*table), 1 - self._residents.free / self._residents.capacity)
+        pool = self.target.pages.pool
+        return self._snapshot(rows, Outlook(*table), 1 - pool.num_free / pool.num_pages)
 
     @torch.inference_mode()
     def _run(
@@ -208,7 +209,7 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
     @torch.inference_mode()
     def profile(self, seconds: float) -> Costs:
         size = self.max_batch_size
-        target = PassTimer(self.target, size, size * (1 + self.max_depth))
+        target = PassTimer(self.target, size, 1 + self.max_depth)
         draft = self.drafter.timer(size) if self.drafter else None
         is_thin = take_turns({target: 0.8, draft: 0.2} if draft else {target: 1.0}, seconds)
         guess = self.drafter.guess_cost() if self.drafter else None

@@ -48,33 +48,36 @@ def _undisturbed(timings: Sequence[float]) -> list[float]:
 
 
 class PassTimer:
-    """One model's timings. `tail` ends its passes, if they do not end in plain sampling."""
+    """One model's timings, for steps of up to `width` tokens in each of `max_sequences`.
 
-    def __init__(self, runner: Runner, max_sequences: int, max_tokens: int, tail: Tail | None = None) -> None:
-        self.runner, self._tail = runner, tail
+    `tail` ends its passes, if they do not end in plain sampling.
+    """
+
+    def __init__(self, runner: Runner, max_sequences: int, width: int, tail: Tail | None = None) -> None:
+        self.runner, self._tail, self._width = runner, tail, width
         self.timings: dict[_Shape, list[float]] = {}
         max_length = runner.model.shape.max_length
         batch, wide = min(max(max_sequences, 2), PROFILED_SEQUENCES), min(4, max_length // 2)
         context = min(512, max_length - wide)
         self._narrow, self._far = _Shape(batch, 1), _Shape(batch, 1, context)
         self._near_wide, self._far_wide = _Shape(batch, wide), _Shape(batch, wide, context)
-        self._prefill = self._of_size(min(64, PROFILED_SEQUENCES * max_length))._replace(logits=False)
+        self._prefill = self._of_size(min(64, PROFILED_SEQUENCES * max_length), 32)._replace(logits=False)
         stairs = runner.padded_sizes
         sizes = [*stairs, *(size for size in SIZES if size > max(stairs, default=0))]
         self._by_size = {
             size: shape
             for size in sizes
-            if size < 2 * max(max_tokens, 8)
-            and (shape := self._of_size(size)).sequences <= runner.texts.num_slots
+            if size < 2 * max(max_sequences * width, 8)
+            and (shape := self._of_size(size, width)).sequences <= runner.texts.num_slots
         }
         curve = [shape for size, shape in self._by_size.items() if size in ESSENTIAL_SIZES]
         rates = [self._narrow, self._far, self._near_wide, self._far_wide, self._prefill]
         self._essential = list(dict.fromkeys(curve + rates))
         self.largest = batch, context + wide  # sequences, and the tokens of each
 
-    def _of_size(self, size: int) -> _Shape:
-        """Short segments, so that attention stays out of the curve."""
-        longest = min(size, 32, self.runner.model.shape.max_length)
+    def _of_size(self, size: int, width: int) -> _Shape:
+        """Segments no wider than a step's: attention stays out of the curve, and the same graphs run."""
+        longest = min(size, width, self.runner.model.shape.max_length)
         tokens = next(n for n in range(longest, 0, -1) if size % n == 0)
         return _Shape(size // tokens, tokens)
 
@@ -83,12 +86,13 @@ class PassTimer:
         runner, slots = self.runner, np.arange(shape.sequences)
         runner.pages.cached.put(slots, shape.context)
         counts, watch = np.full(shape.sequences, shape.tokens), Stopwatch(runner.device)
+        segments = Segments(slots, counts, np.minimum(counts, self._width) * shape.logits)
         if not shape.logits:
-            runner.forward(Segments(slots, counts, 0 * counts))
+            runner.forward(segments)
         elif self._tail:
-            Download(runner.link, runner.run(Segments(slots, counts, np.sign(counts)), self._tail)[0]).wait()
+            Download(runner.link, runner.run(segments, self._tail)[0]).wait()
         else:
-            logits = runner.forward(Segments(slots, counts, counts)).logits
+            logits = runner.forward(segments).logits
             Download(runner.link, runner.model.backend.sample(logits, None)[0]).wait()
         watch.mark()
         return watch.laps()[0]

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -55,19 +56,18 @@ class Residents:
         return self._pages.pool.num_pages * PAGE_SIZE
 
     @property
-    def free(self) -> int:
-        return self._pages.pool.num_free * PAGE_SIZE
+    def vacancy(self) -> int:
+        """Each resident keeps a spare page, or a newcomer would be preempted at once."""
+        residents = self.spare_slot - len(self._free_slots)
+        return (self._pages.pool.num_free - residents + 1) * PAGE_SIZE
 
-    def footprint(self, context: Ints) -> Ints:
-        footprint: Ints = (pages_for(context) + 1) * PAGE_SIZE
-        return footprint
+    def footprint(self, context: Any) -> Any:
+        return (pages_for(context) + 1) * PAGE_SIZE
 
     def admit(self, row: int) -> int | None:
         entry, pages = self._entries[row], self._pages
         prefix = pages.find_prefix(entry.tokens)
-        # A spare page for each resident, or the newcomer would be preempted at once.
-        spares = self.spare_slot - len(self._free_slots)
-        if pages_for(len(entry.tokens)) - pages.pool.num_held(prefix) + spares > pages.pool.num_free:
+        if self.footprint(len(entry.tokens)) - PAGE_SIZE * pages.pool.num_held(prefix) > self.vacancy:
             return None
         slot = self.slot_of[row] = self._free_slots.pop()
         self.seat(slot, entry.request, entry.seed, entry.tokens)

@@ -37,8 +37,9 @@ class Sampler:
         """Compile the kernels, on the scratch slot."""
         slots = self._texts.link.upload(np.full(1, self._texts.num_slots, np.int32))
         rows = Rows(self._backend.place(torch.zeros(1, vocab_size)), slots, 0 * slots, 0 * slots)
-        for is_greedy in (True, False):
-            self.draw(rows, is_greedy=is_greedy)
+        self.draw(rows, is_greedy=False)
+        for logits in (rows.logits, rows.logits.float()):  # as after penalties
+            self.draw(rows._replace(logits=logits), is_greedy=True)
 
     def admit(self, slot: int, params: SamplingParams, seed: int, choice: int, prompt_length: int) -> None:
         noisy = self._is_noisy[slot] = not params.is_greedy

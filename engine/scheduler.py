@@ -23,7 +23,8 @@ class Memory(Protocol):
     def capacity(self) -> float: ...
 
     @property
-    def free(self) -> float: ...
+    def vacancy(self) -> float:
+        """The largest footprint that can be admitted now."""
 
     def footprint(self, context: Ints) -> Ints:
         """What a sequence needs in order to be admitted, if it shares nothing."""
@@ -137,7 +138,7 @@ class Scheduler:
             return queue
         is_admitted = np.zeros(len(self._ledger.states), bool)
         is_admitted[list(self.admitted)] = True
-        fits = self._memory.footprint(self._ledger["context"][queue]) <= min(allowance, self._memory.free)
+        fits = self._memory.footprint(self._ledger["context"][queue]) <= min(allowance, self._memory.vacancy)
         return queue[is_admitted[queue] | fits]
 
     def _room_beside(self, blocked: int, now: float, per_token: float) -> float:

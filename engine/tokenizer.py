@@ -97,12 +97,12 @@ class TextStream:
         for count, token in enumerate(tokens, 1):
             text += self._decode(token)
             if self._stop:
-                seen = text + self._tokenizer.decode(self._pending) if self._pending else text
+                seen = text + self._pending_text()
                 if cuts := [cut for stop in self._stop if (cut := seen.find(stop)) >= 0]:
                     self.stopped = True
                     return seen[: min(cuts)], count
         if is_last:
-            return text + self._give_up(), len(tokens)
+            return text + self._pending_text(), len(tokens)
         if self._stop:
             starts = range(max(0, len(text) - max(map(len, self._stop))), len(text))
             cut = next((i for i in starts if any(s.startswith(text[i:]) for s in self._stop)), len(text))
@@ -119,13 +119,19 @@ class TextStream:
             self._pending.clear()
             return piece
         self._pending.append(token)
-        if len(self._pending) % self._MAX_PENDING == 0 and self._tokenizer.decode(self._pending):
+        if len(self._pending) % self._MAX_PENDING == 0 and self._pending_text():
             return self._give_up()
         return ""
 
+    def _pending_text(self) -> str:
+        """Broken characters and all."""
+        return self._tokenizer.decode(self._pending) if self._pending else ""
+
     def _give_up(self) -> str:
-        """The pending tokens' text, broken characters and all."""
-        text = self._tokenizer.decode(self._pending) if self._pending else ""
+        text = self._pending_text()
         self._pending.clear()
         self._restart()
+        # SentencePiece drops the space before a text's first word, and the next word is not that.
+        for token in self._tokenizer.source.encode("a", add_special_tokens=False):
+            self._step(token)
         return text

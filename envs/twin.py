@@ -104,7 +104,7 @@ class Outcome(NamedTuple):
 
 
 class _EndlessCache:
-    capacity = free = math.inf
+    capacity = vacancy = math.inf
 
     def footprint(self, context: Ints) -> Ints:
         return context

@@ -16,7 +16,7 @@ from specrl.engine.errors import InputError
 from specrl.engine.models.checkpoints import Checkpoint, require_same_vocabulary
 from specrl.engine.models.graphs import runner_for
 from specrl.engine.models.link import Download, Mirror
-from specrl.engine.models.runner import Rows, Runner, Segments
+from specrl.engine.models.runner import Rows, Runner, Segments, only_rows
 from specrl.engine.models.weights import held_bytes, load_model
 from specrl.engine.profiling import PassTimer, guess_pass
 from specrl.engine.recordings import AFTER_MISS, Recording
@@ -72,12 +72,10 @@ class ModelDrafter(MainDrafter):
         return guess_pass(self._model)
 
     def timer(self, max_batch_size: int) -> PassTimer:
-        return PassTimer(
-            self.runner, max_batch_size, max_batch_size, self._tails[True, self._model.capturable]
-        )
+        return PassTimer(self.runner, max_batch_size, 1, self._tails[True, self._model.capturable])
 
     def warm_up(self) -> None:
-        self.runner.warm_up(self._tails[True, True], self._tails[False, True])
+        self.runner.warm_up(self._tails[True, True], self._tails[False, True], only_rows)
 
     def prepare_to_serve(self) -> None:
         """A measurement that repeats prompts must pay for their prefill each time."""

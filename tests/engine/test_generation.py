@@ -6,8 +6,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers import PreTrainedTokenizerFast
 
 from specrl.engine.control.ledger import LOOKUP, MAIN
 from specrl.engine.control.plan import Plan
@@ -116,6 +118,17 @@ def test_a_stream_gives_the_text_before_the_first_stop(engine, is_compiled, text
     seen = next((text[:n] for n in range(len(text) + 1) if any(s in text[:n] for s in stop)), text)
     streamed += "" if stream.stopped else stream.push([], is_last=True)[0]
     assert streamed == seen[: min((seen.find(s) for s in stop if s in seen), default=None)]
+
+
+def test_a_stray_byte_costs_the_next_word_no_space():
+    pieces = ["▁a", "<0xC3>", "<0xA9>", "<0x80>", "▁b", "a"]
+    raw = tokenizers.Tokenizer(tokenizers.models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
+    steps = tokenizers.decoders
+    raw.decoder = steps.Sequence(
+        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)]
+    )
+    stream = TextStream(Tokenizer(PreTrainedTokenizerFast(tokenizer_object=raw)), ())
+    assert stream.push([0, 1, 2, 3, 4, 4], is_last=True)[0] == "aé\ufffd b b"
 
 
 @settings(max_examples=50, derandomize=True, deadline=None, database=None)

@@ -9,6 +9,7 @@ from specrl.engine.control.observation import Priors
 from specrl.engine.control.rules import OFF, Setting
 from specrl.engine.costs import Costs, roofline
 from specrl.engine.requests import Request, SamplingParams
+from specrl.engine.residents import Residents
 from specrl.engine.scheduler import PATIENCE_SECONDS, SLOWDOWN
 from specrl.envs.twin import Machine, Twin, replay_request
 from specrl.envs.workloads import resized
@@ -120,3 +121,13 @@ def test_a_prompt_with_no_room_lets_short_ones_past_and_is_never_kept_out(tiny_t
         finished += [done.id for done in engine.advance(budgeted(1000)).finished]
         assert len(finished) < 100
     assert 3 <= finished.index(first) >= finished.index(blocked) - 4
+
+
+def test_a_full_cache_is_asked_for_room_once_a_step_however_long_the_queue(tiny_target, monkeypatch):
+    engine, asked = open_tiny(tiny_target, "ngram", kv_cache_tokens=512), []
+    for index in range(200):
+        engine.submit(Request([index] * 17, SamplingParams(8)))
+    engine.fill()
+    monkeypatch.setattr(Residents, "admit", lambda *x, admit=Residents.admit: asked.append(1) or admit(*x))
+    record = engine.advance(OFF)
+    assert 0.5 < record.observation.kv_use < 0.9 and len(asked) == 1

@@ -17,6 +17,7 @@ from specrl.engine.control.rules import OFF, Rule, Setting
 from specrl.engine.costs import PassCost
 from specrl.engine.drafters.base import MainDrafter, Proposal
 from specrl.engine.models.graphs import GraphRunner
+from specrl.engine.models.runner import Runner
 from specrl.engine.requests import Request, SamplingParams
 from specrl.engine.tokenizer import TextStream
 from specrl.envs.twin import Machine, Twin, replay_request
@@ -125,6 +126,12 @@ def test_a_draft_round_is_one_replay_that_never_calls_on_the_host(as_on_gpu, par
     with host_calls:
         bool(torch.ones(1))
     assert host_calls.names
+
+
+def test_a_profile_times_the_graphs_that_steps_replay(as_on_gpu, monkeypatch):
+    as_on_gpu.reset()
+    monkeypatch.setattr(Runner, "_launch", None)  # the eager path
+    assert 32 in as_on_gpu.profile(0).target.tokens
 
 
 def test_what_a_step_sends_does_not_grow_with_the_context(as_on_gpu, monkeypatch):
