@@ -92,5 +92,7 @@ def evaluate(
         print_evaluation(result)
     if differing := sorted({row["controller"] for row in result.rows if row["differing_texts"]}):
         typer.echo(
-            f"warning: the text of {', '.join(differing)} differed from that of {result.baseline}.", err=True
+            f"warning: the text of {', '.join(differing)} differed from that of {result.baseline}. "
+            "On a GPU, near-ties do that without --exact.",
+            err=True,
         )
