@@ -23,6 +23,7 @@ from pathlib import Path
 import numpy as np
 
 from specrl import Policy
+from specrl.cli.main import OPENMP_DEFAULTS
 from specrl.engine.config import DEFAULT_TARGET
 from specrl.engine.control.observation import Priors
 from specrl.engine.control.rules import Rule, Setting
@@ -40,7 +41,8 @@ TUNING_ROWS, SCORED_ROWS = (2000, 3000), (0, 2000)
 def worker(root):
     command = [sys.executable, ROOT / "benchmarks" / "step_worker.py"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(root)}, **pipes) as process:
+    defaults = OPENMP_DEFAULTS if root == ROOT else {}  # as each side's own command line has it
+    with subprocess.Popen(command, env=defaults | os.environ | {"PYTHONPATH": str(root)}, **pipes) as process:
 
         def ask(method, **arguments):
             print(json.dumps([method, arguments]), file=process.stdin, flush=True)
@@ -122,7 +124,7 @@ def shared(args):
             with ThreadPoolExecutor(2) as pool:
                 turns = [
                     [pair[0]("run", steps=8), *pool.map(lambda ask: ask("run", steps=8), pair)]
-                    for _ in range(4)
+                    for _ in range(8)
                 ]
             alone, *together = np.array([[part["seconds"] for part in turn] for turn in turns]).sum(0)
             print(f"{name}: each of two runs at {alone / np.mean(together):.2f} of its speed alone")
@@ -130,12 +132,12 @@ def shared(args):
 
 def capacity(args):
     """The rate at which 90% of requests meet their targets. Settings are tuned on other rows."""
-    depths = [{"depth": depth} for depth in (1, 2, 3, 4)]
+    depths = [{"depth": depth} for depth in range(2, 7)]
     studies = [
         {"the release": depths, "the release, trimming": [option | {"trim": True} for option in depths]},
         {
-            "a fixed budget": [option | {"budget": n} for option in depths[1:] for n in (192, 256, 384)],
-            "the default budget": depths[1:],
+            "a fixed budget": [option | {"budget": n} for option in depths[:3] for n in (192, 256, 384)],
+            "the default budget": depths[:3],
         },
     ]
 

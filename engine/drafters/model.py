@@ -5,6 +5,7 @@ from functools import partial
 from itertools import product
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from specrl.engine.config import EngineConfig
@@ -61,7 +62,7 @@ class ModelDrafter(MainDrafter):
         # By slot: survival so far, floor, least confidence, chance at confidence 0, its rise to each knot.
         self._stops = Mirror(self._link, (self._texts.num_slots + 1, 3 + len(KNOTS)), np.float32)
         self._knots, self._gaps = (
-            self._link.upload(x.astype(np.float32)) for x in (KNOTS[:-1], np.diff(KNOTS))
+            self._link.operand(self._link.upload(x.astype(np.float32))) for x in (KNOTS[:-1], np.diff(KNOTS))
         )
         self._tails = {
             (is_greedy, may_stop): partial(self._end_round, is_greedy=is_greedy, may_stop=may_stop)
@@ -172,12 +173,11 @@ class ModelDrafter(MainDrafter):
         self._texts.write_after(rows.slots, rows.positions, tokens)
         if not may_stop:
             return (confidence,)
-        stops = self._stops.device[rows.slots]
-        so_far, floor, least, lowest = stops[:, :4].unbind(1)
-        climbed = ((confidence[:, None] - self._knots) / self._gaps).clamp_(0, 1)
-        survival = so_far * (lowest + (climbed * stops[:, 4:]).sum(1))
-        self._stops.device[rows.slots, 0] = survival
-        return confidence, (survival >= floor) & (confidence >= least)
+        table, slots, level = map(self._link.operand, (self._stops.device, rows.slots, confidence))
+        stops = table[slots]
+        climbed = ((level[:, None] - self._knots) / self._gaps).clip(0, 1)
+        table[slots, 0] = survival = stops[:, 0] * (stops[:, 3] + (climbed * stops[:, 4:]).sum(1))
+        return confidence, torch.as_tensor((survival >= stops[:, 1]) & (level >= stops[:, 2]))
 
     def trace(self, slot: int, recording: Recording) -> None:
         """Positions past the model's context stay unknown."""

@@ -32,6 +32,10 @@ class Link:
             return torch.from_numpy(array)
         return self.staged(array).to(self.device, non_blocking=True)
 
+    def operand(self, tensor: Tensor) -> Any:
+        """For code that only indexes and calculates. On small arrays NumPy is several times as fast."""
+        return tensor.numpy() if self.is_shared else tensor
+
     def wait(self) -> None:
         self.read_backs += 1
         if self.device.type == "cuda":

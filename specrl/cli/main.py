@@ -17,6 +17,10 @@ from specrl.cli.train import train
 from specrl.cli.workload import workload
 from specrl.engine.errors import InputError
 
+# Read when torch is imported. Between two kernels OpenMP's threads otherwise spin for milliseconds, on cores
+# that a busy machine needs for the thread that they wait for.
+OPENMP_DEFAULTS = {} if "OMP_WAIT_POLICY" in os.environ else {"GOMP_SPINCOUNT": "2000"}
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(train)
 app.command()(generate)
@@ -52,6 +56,8 @@ class _Stderr(logging.Handler):
 
 
 def main() -> None:
+    for name, value in OPENMP_DEFAULTS.items():
+        os.environ.setdefault(name, value)
     logger = logging.getLogger("specrl")
     logger.handlers, logger.propagate = [_Stderr()], False
     logger.setLevel(logging.INFO)
