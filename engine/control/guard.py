@@ -12,6 +12,7 @@ from specrl.engine.control.observation import Observation, Priors
 from specrl.engine.control.plan import DEPTH_LIMIT, Controller, Plan
 from specrl.engine.control.record import StepRecord
 from specrl.engine.control.rules import OFF
+from specrl.engine.costs import Ints
 
 logger = logging.getLogger(__name__)
 
@@ -19,6 +20,7 @@ WINDOW_STEPS = 200
 MIN_SPEEDUP = 0.9  # over plain decoding, across a window
 PROBE_EVERY = 100  # steps; a plain step now and then measures what plain decoding costs today
 RETRY_AFTER_STEPS = 2000
+STEPS_IN_FLIGHT = 8  # between a decision and its record, at most
 
 
 def is_sound(plan: Plan, size: int) -> bool:
@@ -49,6 +51,7 @@ class Guard:
         self._retry_at = 0
         self._plain_ratios: deque[float] = deque(maxlen=5)  # measured over profiled, on plain steps
         self._window: deque[tuple[float, float]] = deque(maxlen=WINDOW_STEPS)
+        self._explored: deque[Ints] = deque(maxlen=STEPS_IN_FLIGHT)  # the depths that such plans asked for
 
     @property
     def priors(self) -> Priors | None:
@@ -70,6 +73,8 @@ class Guard:
             return self.fallback.decide(observation)
         try:
             if is_sound(plan, len(observation)):
+                if plan.is_exploring:
+                    self._explored.append(plan.depths)
                 return plan
         except (AttributeError, TypeError):
             pass  # not even a plan
@@ -78,6 +83,8 @@ class Guard:
 
     def notice(self, record: StepRecord) -> None:
         if self.reason or not len(record.observation):
+            return
+        if any(record.asked is depths for depths in self._explored):
             return
         profiled = record.observation.profiled_plain_seconds
         if self._steps % PROBE_EVERY == 0:

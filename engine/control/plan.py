@@ -26,6 +26,7 @@ class Plan:
     min_confidence: float = 0.0  # stop drafting after a token with less raw confidence
     prefill_budget: int | None = None  # prompt tokens that may ride in the pass; None for the default
     max_rounds: int | None = None  # of the main drafter, whose rounds the whole batch pays for
+    is_exploring: bool = False  # it overrules the controller, which is then not to blame for the step
 
     @classmethod
     def of_depths(cls, depths: Sequence[int] | Ints) -> "Plan":

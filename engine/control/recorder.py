@@ -40,6 +40,7 @@ class Explorer:
             depths=np.where(chosen, observation.max_depth, plan.depths),
             drafters=np.where(chosen, MAIN, plan.drafters),
             max_rounds=None,
+            is_exploring=True,
             min_confidence=0.0,
             floors=np.where(chosen, 0.0, plan.floors),
             worths=None if plan.worths is None else np.where(chosen, 1e3, plan.worths),

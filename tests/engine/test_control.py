@@ -12,6 +12,7 @@ from specrl.engine.control.ledger import MAIN
 from specrl.engine.control.monitor import Monitor
 from specrl.engine.control.observation import Outlook, Priors
 from specrl.engine.control.plan import trim
+from specrl.engine.control.recorder import Explorer
 from specrl.engine.control.rules import Rule, Setting, parse_rule
 from specrl.engine.costs import Costs, PassCost, Prefill
 from specrl.engine.errors import InputError
@@ -97,3 +98,14 @@ def test_the_guard_blames_a_slow_policy_and_not_a_slow_machine(hit_rate, falls_b
         reasons.append(guard.reason)
     assert set(reasons) == ({None, "slow"} if falls_back else {None})
     assert reasons[-1] is None  # it is tried again
+
+
+@pytest.mark.parametrize(("depth", "falls_back"), [(0, False), (7, True)])
+def test_exploring_is_not_charged_to_the_controller(depth, falls_back):
+    twin, guard = Twin(Machine(Priors(KNEE))), Guard(Explorer(Rule({1: Setting(depth)}), share=0.3, seed=0))
+    twin.submit(replay_request(recording(0.0, length=20_000)))
+    records = []
+    for _ in range(600):
+        records.append(twin.advance(guard))
+        guard.notice(records[-1])
+    assert any(record.used.any() for record in records) and bool(guard.fallbacks) == falls_back
