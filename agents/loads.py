@@ -13,6 +13,7 @@ from specrl.engine.requests import Request
 from specrl.envs.workloads import Targets, resized
 
 HELD_OUT_EVERY = 5  # coprime with the six kinds of bundled prompt
+JOB_TOKENS = 85  # that a job of 128-token answers holds for each place in the batch
 
 
 def is_held_out(index: int) -> bool:
@@ -46,10 +47,9 @@ def cycled(requests: Sequence[Request], count: int, first: int = 0) -> list[Requ
     return [requests[index % len(requests)] for index in range(first, first + count)]
 
 
-def batch_jobs(
-    requests: Sequence[Request], size: int, jobs: int, rng: np.random.Generator, longest: int = 256
-) -> Load:
+def batch_jobs(requests: Sequence[Request], size: int, jobs: int, rng: np.random.Generator) -> Load:
     """Jobs of twice the batch size, with answers of very unequal length, too far apart to overlap."""
+    longest = min(request.params.max_tokens for request in requests)
     lengths = np.maximum(1, longest * 2 ** rng.uniform(-4, 0, 2 * size * jobs)).astype(int).tolist()
     return Load(
         [
@@ -75,7 +75,7 @@ def loads_for(
     for size in sizes:
         tokens = round(max(effort * size**0.5, min(effort / 25, 200) * size))
         if objective == "makespan":
-            loads[size] = batch_jobs(requests, size, math.ceil(tokens / (170 * size)), rng)
+            loads[size] = batch_jobs(requests, size, math.ceil(tokens / (JOB_TOKENS * size)), rng)
         elif objective == "goodput":
             # Short answers, so that enough of them finish to count.
             short = [

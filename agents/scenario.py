@@ -76,10 +76,7 @@ class Scenario:
         for index in range(rounds):
             chosen = [self.targets.assign(request, rng) for request in cycled(requests, count, index * count)]
             if self.objective == "makespan":
-                longest = min(request.params.max_tokens for request in chosen)
-                loads.append(
-                    batch_jobs(chosen, size, math.ceil(count / size) if simulated else 1, rng, longest)
-                )
+                loads.append(batch_jobs(chosen, size, math.ceil(count / size) if simulated else 1, rng))
             else:
                 lengths = (len(r.recording) if r.recording else r.params.max_tokens for r in chosen)
                 loads.append(Load(chosen, size, sum(lengths)))

@@ -3,10 +3,12 @@ import pytest
 
 from specrl.agents.comparison import Evaluation, compare
 from specrl.agents.loads import Load, loads_for
+from specrl.agents.scenario import Scenario
 from specrl.agents.tuning import Tuner
 from specrl.engine.control.rules import OFF, RULE_NAMES, Rule, RuleSpec, Setting, parse_rule
 from specrl.engine.requests import Request, SamplingParams
 from specrl.envs.twin import Twin
+from specrl.envs.workloads import resized
 from tests.synthetic import machine_and_requests
 from tests.tiny import Scripted, open_tiny
 
@@ -66,3 +68,11 @@ def test_a_controller_whose_text_differs_is_reported(tiny_target, tiny_draft, mo
     load = Load([Request([1, 2, 3], SamplingParams(30))], 1, 30)
     comparison = compare(engine, {"off": OFF, "honest": depths(False), "cheat": depths(True)}, "", [load])
     assert [comparison.differing_texts(name, "off") for name in ("honest", "cheat")] == [0, 1]
+
+
+def test_makespan_rules_are_tuned_on_answers_as_long_as_those_scored():
+    requests = [resized(request, None, 40) for request in machine_and_requests()[1]]
+    tuned_on = loads_for("makespan", requests, [8], 600)[8]
+    ((scored_on,),) = Scenario([8], objective="makespan").loads(requests, simulated=True).values()
+    longest = [max(request.params.max_tokens for request in load.requests) for load in (tuned_on, scored_on)]
+    assert longest == pytest.approx([38, 38], abs=2)
