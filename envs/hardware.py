@@ -8,13 +8,13 @@ from specrl.engine.costs import Costs, PassCost, roofline
 from specrl.engine.errors import InputError
 from specrl.engine.recordings import RecordingSet
 
-# Data-sheet memory bandwidth (bytes/s) and dense 16-bit compute (FLOP/s).
+# Data-sheet memory bandwidth (bytes/s), dense 16-bit compute (FLOP/s) and memory (GB).
 GPUS = {
-    "a100": (2.039e12, 312e12),
-    "h100": (3.35e12, 989e12),
-    "h200": (4.8e12, 989e12),
-    "l40s": (0.864e12, 362e12),
-    "rtx4090": (1.008e12, 165e12),
+    "a100": (2.039e12, 312e12, 80),
+    "h100": (3.35e12, 989e12, 80),
+    "h200": (4.8e12, 989e12, 141),
+    "l40s": (0.864e12, 362e12, 48),
+    "rtx4090": (1.008e12, 165e12, 24),
 }
 BANDWIDTH_SHARE, COMPUTE_SHARE = 0.8, 0.6  # assumed: what good kernels reach
 DRAFT_SHARE = 1 / 12  # of the target's size, when none is named; about that of 135M to 1.7B
@@ -22,7 +22,7 @@ PROFILE_VERSION = 1
 
 
 def _gpu_pass(gpu: str, billions: float) -> PassCost:
-    bandwidth, flops = GPUS[gpu]
+    bandwidth, flops, _ = GPUS[gpu]
     kv_bytes = 131_072 * (billions / 8) ** 0.42  # through Llama 3's 8B and 70B
     return roofline(
         billions * 1e9, billions * 2e9, kv_bytes, BANDWIDTH_SHARE * bandwidth, COMPUTE_SHARE * flops
@@ -51,10 +51,15 @@ def on_hardware(recorded: RecordingSet, hardware: str | None) -> RecordingSet:
     if Path(hardware).exists():
         costs = _saved_costs(Path(hardware))
     elif named and named[1] in GPUS and float(named[2]) > 0 and float(named[3] or 1) > 0:
-        target = float(named[2])
-        costs = Costs(
-            _gpu_pass(named[1], target), _gpu_pass(named[1], float(named[3] or DRAFT_SHARE * target))
-        )
+        gpu, target = named[1], float(named[2])
+        draft = float(named[3] or DRAFT_SHARE * target)
+        needed, memory = 2 * (target + draft * bool(recorded.costs.draft)), GPUS[gpu][2]
+        if needed >= memory:
+            raise InputError(
+                f"--hardware {hardware} needs {needed:.0f} GB for 16-bit weights, and that GPU has {memory}. "
+                "Choose smaller models or a larger GPU."
+            )
+        costs = Costs(_gpu_pass(gpu, target), _gpu_pass(gpu, draft))
     else:
         raise InputError(
             f"--hardware takes a saved profile, or GPU:SIZE[:DRAFT_SIZE] such as h100:27b, not {hardware!r}. "

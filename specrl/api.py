@@ -41,9 +41,18 @@ def read_controller(name: str | os.PathLike[str], max_depth: int) -> Policy | Ru
     return Policy.load(path / "policy.safetensors" if path.is_dir() else path)
 
 
+def with_whole_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """So that a policy, or a resumed run, finds its model folders from any directory."""
+    names = {key: settings[key] for key in ("target", "draft") if settings.get(key) not in (None, NGRAM)}
+    return {
+        **settings,
+        **{key: str(Path(name).resolve()) for key, name in names.items() if Path(name).is_dir()},
+    }
+
+
 def config_for(settings: Mapping[str, Any], trained_on: Mapping[str, Any] | None = None) -> EngineConfig:
     """`settings`, with the models that they leave out taken from what a policy was trained on."""
-    given = {key: value for key, value in settings.items() if value is not None}
+    given = with_whole_paths({key: value for key, value in settings.items() if value is not None})
     if (
         trained_on
         and "target" in trained_on
@@ -52,9 +61,6 @@ def config_for(settings: Mapping[str, Any], trained_on: Mapping[str, Any] | None
         given = {
             key: trained_on[key] for key in ("target", "draft", "max_depth") if key in trained_on
         } | given
-    for key in ("target", "draft"):  # so that a policy finds its folders from any directory
-        if key in given and given[key] != NGRAM and Path(given[key]).is_dir():
-            given[key] = str(Path(given[key]).resolve())
     return EngineConfig(**given)
 
 

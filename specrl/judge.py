@@ -14,7 +14,7 @@ from specrl.agents.evaluation import measure_for_tuning, score_controllers, tune
 from specrl.agents.loads import is_held_out
 from specrl.agents.run_folder import RunFolder
 from specrl.agents.scenario import PATTERNS, Scenario
-from specrl.api import check_fit, config_for, read_controller
+from specrl.api import check_fit, config_for, read_controller, with_whole_paths
 from specrl.engine.config import EngineConfig
 from specrl.engine.control.plan import DEPTH_LIMIT, Controller
 from specrl.engine.control.policy import Policy
@@ -32,6 +32,7 @@ from specrl.inputs.arrivals import read_arrivals
 from specrl.inputs.prompts import Prompt
 from specrl.inputs.requests import prompts_or_bundled, usable_requests
 from specrl.reports.evaluation import evaluation_page
+from specrl.simulating import require_simulable
 
 logger = logging.getLogger(__name__)
 
@@ -72,6 +73,8 @@ def run_evaluation(
     """`settings` are the engine flags. The first controller is the one that the verdict is about."""
     check_objective(objective)
     params = params or SamplingParams()
+    if prompt_field and not prompts:
+        raise InputError("--prompt-field names a field of --prompts. Give that file, or leave it out.")
     names = list(dict.fromkeys(map(str, controllers)))
     policies = {
         name: p
@@ -102,6 +105,7 @@ def run_evaluation(
                 "--simulate replays recordings, not --prompts. "
                 "Give --recordings DIR, or a policy in its run folder."
             )
+        require_simulable(recorded, with_whole_paths(settings), params)
         recorded, scored = _split_recordings(on_hardware(recorded, hardware), RunFolder(folder))
         machine = Machine.of(recorded, config.max_batch_size, config.max_depth)
         engine, about = Twin(machine), recorded.about
@@ -164,6 +168,15 @@ def _check(
         and not scenario.rates,
         "--rate goes with --arrivals poisson, bursty or a trace file.": scenario.rates
         and not scenario.is_open,
+        "--time-scale, --input-scale and --output-scale act on a trace. Give one in --arrivals.": (
+            not scenario.trace and scales[:3] != (1, 1, 1)
+        ),
+        "--rate sets the pace of a trace, and so does --time-scale. Choose one.": (
+            scenario.rates and scenario.time_scale != 1
+        ),
+        "The twin has no slow spells to take turns against. Leave out --rounds.": (
+            simulate and scenario.rounds > Scenario.rounds
+        ),
         "The oracle exists only in the twin. Add --simulate.": "oracle" in specs and not simulate,
         "--hardware changes the twin's costs. Add --simulate.": hardware and not simulate,
     }

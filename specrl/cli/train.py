@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from specrl.api import config_for
+from specrl.api import config_for, with_whole_paths
 from specrl.cli.options import (
     Hardware,
     Objective,
@@ -31,6 +31,7 @@ from specrl.engine.files import write_atomically
 from specrl.engine.recordings import RecordingSet
 from specrl.engine.requests import SamplingParams
 from specrl.inputs.requests import prompts_or_bundled, usable_requests
+from specrl.simulating import require_simulable
 
 if TYPE_CHECKING:
     from specrl.agents.run_folder import Checkpoint, RunFolder
@@ -89,7 +90,7 @@ def train(
     }
     options = {
         "flags": {name: value for name, value in flags.items() if value},
-        "engine": settings,
+        "engine": with_whole_paths(settings),
         "sampling": {
             k: v for k, v in (asdict(params) | {"stop": list(params.stop)}).items() if v != _DEFAULTS[k]
         },
@@ -151,6 +152,10 @@ def _run(folder: "RunFolder", state: "Checkpoint", started: float) -> "Result":
         else None
     )
     config = config_for(options["engine"], given.about if given else start.about if start else None)
+    if given and "simulate" in flags:
+        if "prompts" in flags:
+            raise InputError("--simulate replays recordings, not --prompts. Leave one of them out.")
+        require_simulable(given, options["engine"], SamplingParams(**options["sampling"]))
     engine_name = given.about.get("engine") if given and "simulate" in flags else config.engine
     if start and (start.actions.depth_only, start.actions.max_depth) != (
         engine_name == "vllm",
