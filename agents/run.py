@@ -10,11 +10,13 @@ from specrl.engine.control.policy import Policy
 from specrl.envs.workloads import Targets
 
 SAVE_EVERY = 15.0  # seconds
+RECORDED_BY = 0.45  # of the budget
 
 
 @dataclass(frozen=True)
 class Recipe:
     minutes: float = 5.0
+    first_minutes: float | None = None  # if the budget has changed since the run began
     objective: str = "throughput"
     seed: int = 0
     live_only: bool = False
@@ -26,25 +28,33 @@ class Recipe:
 
 
 class TrainingRun:
-    """`state` says what is already done. `started` is on time.monotonic, like every moment here."""
+    """`state` says what is already done. Moments are on time.monotonic, and the budget runs from now."""
 
     def __init__(
         self,
         recipe: Recipe,
         folder: RunFolder,
         state: Checkpoint,
-        started: float,
         on_status: Callable[[str], None],
     ) -> None:
         self.recipe, self.folder, self.state = recipe, folder, state
         self.status = on_status
         self.learner: Learner | None = None  # saved with the state
-        self._origin = started - state.spent_seconds
+        self._resumed = time.monotonic()
+        self._origin = self._resumed - state.spent_seconds
+        self._is_extended = recipe.first_minutes is not None and (recipe.live_only or bool(state.candidates))
         self._saved_at = 0.0
 
     def at(self, share: float) -> float:
-        """The moment when this share of the budget is spent."""
-        return self._origin + share * 60 * self.recipe.minutes
+        """The moment when this share of the budget is spent.
+
+        Once the budget has changed, what is left of it goes to the stages that learn and check.
+        """
+        end = self._origin + 60 * self.recipe.minutes
+        if not self._is_extended:
+            return self._origin + share * (end - self._origin)
+        done = 0.0 if self.recipe.live_only else RECORDED_BY
+        return self._resumed + (share - done) / (1 - done) * (end - self._resumed)
 
     def until(self, share: float) -> float:
         return max(0.0, self.at(share) - time.monotonic())

@@ -2,9 +2,13 @@
 
 import json
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from specrl.engine.errors import InputError
 from specrl.engine.files import write_atomically
@@ -12,6 +16,7 @@ from specrl.engine.storage import Arrays, open_arrays, save_arrays
 
 FORMAT_VERSION = 1
 RUNS = Path("runs")
+LOCK = ".lock"
 
 
 @dataclass
@@ -33,6 +38,16 @@ class Checkpoint:
     chosen: str | None = None  # the one in the policy file
     network: Arrays = field(default_factory=dict)  # the latest actor and critic
 
+    def set_budget(self, name: str, amount: float) -> None:
+        """`minutes` or `decisions`. With more than before, the stages that learn run again."""
+        if self.finished_stages:
+            self.options.setdefault("first_minutes", self.options["minutes"])
+        if amount > self.options.get(name, 0):
+            if "rehearse" in self.finished_stages:
+                self.rehearsed = 0.0
+            self.finished_stages = [s for s in self.finished_stages if s not in ("rehearse", "live")]
+        self.options[name] = amount
+
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
@@ -47,12 +62,11 @@ class RunFolder:
 
     @classmethod
     def unused(cls, path: Path | None) -> "RunFolder":
-        """Nothing is created until the first save, so a run that fails to start leaves no trace."""
         if path is None:
             stamp = time.strftime("%Y%m%d-%H%M%S")
             names = (stamp if attempt == 1 else f"{stamp}-{attempt}" for attempt in range(1, 1000))
             path = next(RUNS / name for name in names if not (RUNS / name).exists())
-        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        if path.exists() and (not path.is_dir() or any(entry.name != LOCK for entry in path.iterdir())):
             remedy = ", or add --resume to go on with that run" if cls(path).checkpoint.exists() else ""
             raise InputError(f"{path} is already in use. Choose a new or empty --out folder{remedy}.")
         return cls(path)
@@ -65,6 +79,30 @@ class RunFolder:
         if latest is None:
             raise InputError(f"There is no run to resume in {path or RUNS}. Start one without --resume.")
         return cls(latest.parent)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """For one training at a time. A run that fails before its first save leaves no folder."""
+        is_new, lock = not self.path.exists(), FileLock(self.path / LOCK, blocking=False)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise InputError(
+                f"Another training is using {self.path}. Wait, or choose another --out."
+            ) from None
+        except OSError as error:
+            raise InputError(
+                f"Cannot write in {self.path}: {error.strerror}. Choose another --out."
+            ) from error
+        try:
+            yield
+        finally:
+            lock.release()
+            if not self.checkpoint.exists():
+                with suppress(OSError):
+                    (self.path / LOCK).unlink(missing_ok=True)
+                    if is_new:
+                        self.path.rmdir()
 
     def save_checkpoint(self, checkpoint: Checkpoint) -> None:
         header = asdict(checkpoint)

@@ -17,7 +17,7 @@ from specrl.agents.live_stages import record, recording_keeper, train_live
 from specrl.agents.loads import is_held_out, loads_for
 from specrl.agents.measure import Details
 from specrl.agents.rehearsal import STUDY_SHARE, Rehearsal, blank_policy
-from specrl.agents.run import TrainingRun
+from specrl.agents.run import RECORDED_BY, TrainingRun
 from specrl.agents.tuning import Tuner
 from specrl.engine.control.observation import Priors
 from specrl.engine.control.plan import Controller
@@ -67,7 +67,8 @@ class Training:
         self.recipe, self.folder, self.state = run.recipe, run.folder, run.state
         self._requests = requests
         self._given = given
-        self._effort = int(min(max(150 * run.recipe.minutes, 60), 6000))  # twin tokens behind each score
+        # Twin tokens behind each score. It stays as it began, or scores could not be compared.
+        self._effort = int(min(max(150 * (run.recipe.first_minutes or run.recipe.minutes), 60), 6000))
         if engine:
             self.about = engine.describe() | {"traits": asdict(engine.traits)}
         elif given:
@@ -114,7 +115,7 @@ class Training:
         if self._given:
             recording_keeper(self._run, empty)(dict(enumerate(self._given.recordings)))
         elif self.engine:
-            record(self._run, self.engine, self._requests, empty, self._run.until(0.45))
+            record(self._run, self.engine, self._requests, empty, self._run.until(RECORDED_BY))
 
     def _set_up(self) -> None:
         recipe = self.recipe

@@ -3,7 +3,6 @@
 import logging
 import random
 import shlex
-import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -50,7 +49,7 @@ def train(
     params: SamplingParams,
     out: Annotated[Path | None, typer.Option(help="The run folder. Default: a new one under runs/.")] = None,
     minutes: Annotated[
-        float | None, typer.Option(help="The time budget, loading included. Default: 5.")
+        float | None, typer.Option(help="The time budget, once the models are loaded. Default: 5.")
     ] = None,
     objective: Objective = None,
     slo_ttft: SloTtft = None,
@@ -74,7 +73,6 @@ def train(
     ] = False,
 ) -> None:
     """Train a depth policy against the running engine."""
-    started = time.monotonic()
     from specrl.agents.run_folder import Checkpoint, RunFolder
 
     paths = {"prompts": prompt_file, "recordings": recordings, "from": start}
@@ -95,24 +93,29 @@ def train(
             k: v for k, v in (asdict(params) | {"stop": list(params.stop)}).items() if v != _DEFAULTS[k]
         },
     }
-    if resume:
-        folder = RunFolder.to_resume(out)
-        state = folder.load_checkpoint()
-        _require_same_options(options, state.options, folder.path)
-    else:
-        folder, state = RunFolder.unused(out), Checkpoint(options | {"minutes": DEFAULT_MINUTES})
-        state.options["seed"] = random.randrange(2**31) if params.seed is None else params.seed % 2**63
-    if minutes is not None:
-        state.options["minutes"] = minutes
-    if decisions is not None:
-        state.options["decisions"] = decisions
-    try:
-        result = _run(folder, state, started)
-    except KeyboardInterrupt:
-        if folder.checkpoint.exists():
-            logger.info("Stopped. Go on with: specrl train --resume --out %s", shlex.quote(str(folder.path)))
-        raise typer.Exit(130) from None
-    _report(result, folder)
+    folder = RunFolder.to_resume(out) if resume else RunFolder.unused(out)
+    with folder.locked():
+        if resume:
+            state = folder.load_checkpoint()
+            state.options["engine"] = with_whole_paths(
+                state.options["engine"]
+            )  # older runs kept them as typed
+            _require_same_options(options, state.options, folder.path)
+        else:
+            state = Checkpoint(options | {"minutes": DEFAULT_MINUTES})
+            state.options["seed"] = random.randrange(2**31) if params.seed is None else params.seed % 2**63
+        for name, amount in (("minutes", minutes), ("decisions", decisions)):
+            if amount is not None:
+                state.set_budget(name, amount)
+        try:
+            result = _run(folder, state)
+        except KeyboardInterrupt:
+            if folder.checkpoint.exists():
+                logger.info(
+                    "Stopped. Go on with: specrl train --resume --out %s", shlex.quote(str(folder.path))
+                )
+            raise typer.Exit(130) from None
+        _report(result, folder)
 
 
 def _require_same_options(given: dict[str, Any], stored: dict[str, Any], path: Path) -> None:
@@ -125,7 +128,7 @@ def _require_same_options(given: dict[str, Any], stored: dict[str, Any], path: P
                 )
 
 
-def _run(folder: "RunFolder", state: "Checkpoint", started: float) -> "Result":
+def _run(folder: "RunFolder", state: "Checkpoint") -> "Result":
     from specrl.agents.run import Recipe, TrainingRun
     from specrl.agents.training import Training
     from specrl.envs.hardware import on_hardware
@@ -171,6 +174,7 @@ def _run(folder: "RunFolder", state: "Checkpoint", started: float) -> "Result":
         random.Random(0).shuffle(prompts)  # files are often grouped by kind, and only the first get recorded
     recipe = Recipe(
         minutes=options["minutes"],
+        first_minutes=options.get("first_minutes"),
         objective=objective,
         seed=options["seed"],
         live_only="live_only" in flags,
@@ -180,7 +184,7 @@ def _run(folder: "RunFolder", state: "Checkpoint", started: float) -> "Result":
         targets=Targets(tuple(flags.get("slo_ttft", ())), tuple(flags.get("slo_tpot", ()))),
         start=start,
     )
-    with show_progress(60 * recipe.minutes, state.spent_seconds + time.monotonic() - started) as status:
+    with show_progress(60 * recipe.minutes, state.spent_seconds) as status:
         engine, requests = None, []
         if "simulate" not in flags:
             from specrl.engine.load import open_engine
@@ -197,7 +201,7 @@ def _run(folder: "RunFolder", state: "Checkpoint", started: float) -> "Result":
                     f"The recordings are of {given.about.get('target')} with {given.about.get('draft')}, "
                     "and hold for no other pair. Leave out --target and --draft, or --recordings."
                 )
-        return Training(TrainingRun(recipe, folder, state, started, status), engine, requests, given).run()
+        return Training(TrainingRun(recipe, folder, state, status), engine, requests, given).run()
 
 
 def _report(result: "Result", folder: "RunFolder") -> None:

@@ -169,6 +169,26 @@ def test_an_interrupted_run_resumes(recordings, tmp_path):
     assert folder.load_checkpoint().twin_decisions > stopped.twin_decisions
 
 
+def test_a_finished_run_resumes_from_anywhere_and_trains_for_its_extra_minutes(
+    tiny_target, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(Path(tiny_target).parent)
+    flags = ("--target", Path(tiny_target).name, "--draft", "ngram", *SMALL, "--out", tmp_path)
+    assert specrl("train", *flags, "--max-batch-size", 1, "--minutes", 0.02).code == 0
+    before = RunFolder(tmp_path).load_checkpoint()
+    monkeypatch.chdir(tmp_path)
+    result = specrl("train", "--resume", "--out", ".", "--minutes", before.spent_seconds / 60 + 0.03)
+    after = RunFolder(tmp_path).load_checkpoint()
+    assert result.code == 0 and "Recording" not in result.err, result.err
+    assert after.twin_decisions > before.twin_decisions and after.live_decisions > before.live_decisions
+
+
+def test_two_trainings_cannot_share_a_folder(recordings, tmp_path):
+    with RunFolder(tmp_path).locked():
+        result = specrl("train", "--simulate", "--recordings", recordings, "--out", tmp_path)
+    assert result.code == 2 and "Another training" in result.err
+
+
 def test_a_policy_generates_plain_decodings_text_with_the_models_it_names(pair, trained, tmp_path):
     prompts = tmp_path / "prompts.jsonl"
     records = [{"prompt": "one"}, {"prompt": "x" * 5000}, {"turns": ["three", "more"]}]
