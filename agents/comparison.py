@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -19,6 +19,7 @@ from specrl.envs.workloads import resized
 
 MIN_BLOCKS = 8  # paired stretches of work that the bootstrap draws from
 RESAMPLES = 2000
+FEWEST_TEXTS, FEWEST_TOKENS = 3, 200  # different ones, behind a verdict; replaying them adds nothing
 STEADY = 1.25  # the most that the machine's speed may differ between runs without a warning
 
 
@@ -167,6 +168,7 @@ class Evaluation:
     controllers: Mapping[str, Controller]
     about: dict[str, Any]
     objective: str = "throughput"
+    flaws: Sequence[str] = ()  # of how it was set up; any withholds the verdict
 
     @property
     def simulated(self) -> bool:
@@ -211,6 +213,8 @@ class Evaluation:
         prefix = "Simulated: " if self.simulated else ""
         if not rivals:
             return f"{prefix}{self.subject} ran alone. Add another --controller for a verdict."
+        if flaws := [*self.flaws, *self._thinness()]:
+            return f"{prefix}No verdict: {'; '.join(flaws)}. Give it more time or more prompts."
         if self.objective != "throughput":
             return prefix + self._verdict_on_objective([ratio["against"] for ratio in rivals])
         closest = min(rivals, key=lambda ratio: ratio["ratio"])
@@ -219,8 +223,24 @@ class Evaluation:
         return (
             f"{prefix}{self.subject} {outcome} its strongest rival, {closest['against']}: "
             f"{closest['ratio']:.3f} times its throughput (95% interval {low:.3f} to {high:.3f}; "
-            "geometric mean over loads)."
+            f"geometric mean over loads).{self._losses()}"
         )
+
+    def _thinness(self) -> list[str]:
+        longest: dict[Hashable, int] = {}
+        for run in (run for comparison in self.comparisons for run in comparison.runs[self.subject]):
+            for text, tokens in run.coverage.items():
+                longest[text] = max(tokens, longest.get(text, 0))
+        tokens = sum(longest.values())
+        if len(longest) >= FEWEST_TEXTS and tokens >= FEWEST_TOKENS:
+            return []
+        return [f"the figures rest on only {tokens} different tokens, of {len(longest)} texts"]
+
+    def _losses(self) -> str:
+        """A mean over loads can hide the very loss that a controller is there to prevent."""
+        rows = [row for row in self.rows if row["controller"] == self.subject and self.baseline == "off"]
+        lost = [f"{row['load']} ({row['speedup']:.2f})" for row in rows if row["speedup_interval"][1] < 1]
+        return f" It is slower than plain decoding at {', '.join(lost)}." if lost else ""
 
     def _verdict_on_objective(self, rivals: list[str]) -> str:
         def score(name: str) -> float:

@@ -4,7 +4,7 @@ import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -70,6 +70,7 @@ class Run:
     texts: dict[int, list[int]] = field(default_factory=dict)  # token ids by order of submission; live only
     steps: list[tuple[int, float]] = field(default_factory=list)  # (tokens, seconds)
     details: Details | None = None
+    coverage: dict[Hashable, int] = field(default_factory=dict)  # tokens seen of each text; only with details
     verify_seconds: float = 0.0  # measured; like the next, kept only with details
     profiled_verify_seconds: float = 0.0
 
@@ -105,9 +106,11 @@ class _Runner:
         self.run = Run(details=details)
         self.started = engine.now()
         self._order: dict[int, int] = {}
+        self._requests: list[Request] = []
 
     def submit(self, request: Request) -> None:
         self._order[self.engine.submit(request)] = len(self._order)
+        self._requests.append(request)
         self.run.prompt_tokens += len(request.prompt_ids)
 
     def advance(self) -> StepRecord:
@@ -121,6 +124,7 @@ class _Runner:
                 run.texts.setdefault(self._order[output.id], []).extend(output.token_ids)
             if run.details:
                 run.details.add(record)
+                self._cover(record)
                 seen = record.observation
                 run.verify_seconds += record.verify_seconds
                 run.profiled_verify_seconds += float(
@@ -128,6 +132,14 @@ class _Runner:
                 )
         run.wall_seconds = self.engine.now() - self.started
         return record
+
+    def _cover(self, record: StepRecord) -> None:
+        reached = record.first_positions + record.delivered
+        for request_id, tokens in zip(record.observation.ids.tolist(), reached.tolist(), strict=True):
+            request = self._requests[self._order[request_id]]
+            text = request.recording or id(request.prompt_ids)  # copies of a request share their prompt
+            tokens = min(tokens, len(request.recording)) if request.recording else tokens
+            self.run.coverage[text] = max(tokens, self.run.coverage.get(text, 0))
 
 
 def hold_concurrency(

@@ -1,6 +1,7 @@
 """`specrl train`: profile, record, rehearse in the twin, train live, then check and export."""
 
 import itertools
+import logging
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -30,8 +31,9 @@ from specrl.engine.requests import Request
 from specrl.envs.twin import Machine, replay_request
 from specrl.envs.workloads import Targets, batch_sizes
 
+logger = logging.getLogger(__name__)
+
 CHECKPOINTS = (0.3, STUDY_SHARE, 0.8)  # where in the rehearsal the policy is scored, beside its two ends
-TIE = 0.998  # a later checkpoint wins from this share of the best score: it has seen more
 
 
 @dataclass
@@ -150,6 +152,8 @@ class Training:
         for name in names:
             self._status(f"Tuning the rule {name} in the twin")
             self.state.rules[name] = self.tuner.tune(RuleSpec(name)).to_json()
+        if time.monotonic() > self.tuner.deadline:
+            logger.warning("Time ran out while tuning, so the rules may be weak. Raise --minutes.")
 
     @property
     def rules(self) -> dict[str, Rule]:
@@ -182,7 +186,7 @@ class Training:
         loads, objective = self.tuner.loads, self.recipe.objective
         scores = {size: self.tuner.score(policy, load) for size, load in loads.items()}
         score = geometric_mean(list(scores.values()))
-        if score >= TIE * max((candidate["score"] for candidate in self.state.candidates), default=0):
+        if score > max((candidate["score"] for candidate in self.state.candidates), default=0):
             policy.save(self.folder.policy)
             self.state.chosen = label
         self.state.candidates.append({"label": label, "score": score})
@@ -275,6 +279,7 @@ class Training:
                 self.targets,
                 self.about,
             )
+            twin.flaws = [] if self.has_held_out else ["no text was held out"]
             summary |= {"twin": twin_summary(twin), "held_out": self.has_held_out}
         if self.engine:
             live = check_live(
