@@ -61,6 +61,7 @@ def test_training_runs_every_stage_and_writes_its_files(trained):
         "live",
     ]
     assert summary["twin_decisions"] > 0 and summary["live_updates"] > 0
+    assert summary["chosen"] == max(summary["candidates"], key=lambda candidate: candidate["score"])["label"]
     for check, loads in (("twin_check", {1, 2, 4}), ("live_check", {1, 4})):
         rows = summary[check]["rows"]
         assert {row["concurrency"] for row in rows} == loads
@@ -123,6 +124,13 @@ def test_fault_21_the_seed_decides_the_weights(recordings, tmp_path):
         for index, seed in enumerate((3, 3, 4))
     )
     assert (first == again).all() and (first != other).any()
+
+
+def test_training_with_nothing_held_out_gives_no_verdict(tmp_path):
+    easy_and_hard(1).save(tmp_path / "recordings.safetensors")
+    simulate_training(tmp_path, tmp_path / "run", "--max-batch-size", 1, "--decisions", 1)
+    summary = json.loads((tmp_path / "run" / "summary.json").read_text())
+    assert "No verdict: no text was held out" in summary["twin_check"]["verdict"]
 
 
 def test_training_for_makespan_on_other_hardware(recordings, tmp_path):
