@@ -100,14 +100,15 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
             self._residents.forget(row)
 
     def _token_ids(self, row: int) -> list[int]:
-        return list(self._texts.of(self._residents.slot_of[row]).tolist())
+        token_ids: list[int] = self._texts.of(self._residents.slot_of[row]).tolist()
+        return token_ids
 
     def _observe(self, rows: Ints) -> Observation:
-        slots, table = self._residents.slot_of[rows], np.zeros((len(Outlook._fields), 2, len(rows)), np.int64)
+        slots, outlook = self._residents.slot_of[rows], Outlook.blank(len(rows))
         for index, drafter in self._drafters.items():
-            table[:, index] = drafter.outlook(slots)
+            outlook.room[index], outlook.lag[index], outlook.match[index] = drafter.outlook(slots)
         pool = self.target.pages.pool
-        return self._snapshot(rows, Outlook(*table), 1 - pool.num_free / pool.num_pages)
+        return self._snapshot(rows, outlook, 1 - pool.num_free / pool.num_pages)
 
     @torch.inference_mode()
     def _run(

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from specrl.engine.control.calibration import Curves
-from specrl.engine.control.ledger import LOOKUP, MAIN, with_row
+from specrl.engine.control.ledger import LOOKUP, MAIN, NUM_DRAFTERS, with_row
 from specrl.engine.costs import Bools, Floats, Ints
 from specrl.engine.lookup import match_signals
 from specrl.engine.recordings import AFTER_MISS, UNKNOWN, Recording
@@ -40,8 +40,8 @@ class Shelf:
     def __init__(self, depth: int) -> None:
         self.depth, self._length = depth, 0
         self.starts: dict[Recording, int] = {}
-        none = np.zeros((0, 2), np.int64)
-        self.replays = Replay(np.zeros((0, 2, depth)), none, none, np.zeros(0))
+        none = np.zeros((0, NUM_DRAFTERS), np.int64)
+        self.replays = Replay(np.zeros((0, NUM_DRAFTERS, depth)), none, none, np.zeros(0))
 
     def start_of(self, recording: Recording, curves: Curves) -> int:
         if recording not in self.starts:
@@ -80,7 +80,8 @@ def _unroll(recording: Recording, curves: Curves, depth: int) -> Replay:
     ahead = (starts + steps) % length
     runs = hits[ahead].cumprod(1).sum(1, keepdims=True)
     astray = after_miss[(starts + runs) % length, (steps - runs - 1) % AFTER_MISS]
-    signals, (accepted, matches) = np.zeros((length, 2, depth)), np.zeros((2, length, 2), np.int64)
+    signals = np.zeros((length, NUM_DRAFTERS, depth))
+    accepted, matches = np.zeros((2, length, NUM_DRAFTERS), np.int64)
     signals[:, MAIN], accepted[:, MAIN] = np.where(steps <= runs, confidence[ahead], astray), runs[:, 0]
     signals[:, LOOKUP] = match_signals(recording.lookup_match, depth)
     accepted[:, LOOKUP], matches[:, LOOKUP] = recording.lookup_run, recording.lookup_match

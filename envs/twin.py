@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from specrl.engine.control.calibration import Calibration
-from specrl.engine.control.ledger import LOOKUP, MAIN, with_row
+from specrl.engine.control.ledger import LOOKUP, MAIN, NUM_DRAFTERS, with_row
 from specrl.engine.control.observation import Observation, Outlook, Priors
 from specrl.engine.control.plan import DEPTH_LIMIT, Plan, feasible, trim
 from specrl.engine.control.record import StepRecord
@@ -87,7 +87,9 @@ class TwinObservation(Observation):
     @cached_property
     def survival(self) -> Floats:
         """[N, drafters, depth]."""
-        return self.chances.survival(self.sequences["band"][:, None], np.arange(2), self.drafts.signals)
+        return self.chances.survival(
+            self.sequences["band"][:, None], np.arange(NUM_DRAFTERS), self.drafts.signals
+        )
 
 
 class Outcome(NamedTuple):
@@ -177,7 +179,7 @@ class Twin(SteppingEngine):
             self._ledger["context"][rows],
         )
         places = hidden["start"] + generated % hidden["period"]
-        drafts, (room, lag) = self.shelf.replays.at(places), np.zeros((2, 2, len(rows)), np.int64)
+        drafts, (room, lag, _) = self.shelf.replays.at(places), Outlook.blank(len(rows))
         room[LOOKUP] = DEPTH_LIMIT * (drafts.matches[:, LOOKUP] > 0)
         if self._truth.costs.draft:
             room[MAIN], lag[MAIN] = DEPTH_LIMIT, context - 1 - hidden["drafter_read"]

@@ -7,7 +7,7 @@ from statistics import median
 
 import numpy as np
 
-from specrl.engine.control.ledger import DRAFTER_NAMES
+from specrl.engine.control.ledger import NUM_DRAFTERS
 from specrl.engine.control.observation import Observation, Priors
 from specrl.engine.control.plan import DEPTH_LIMIT, Controller, Plan
 from specrl.engine.control.record import StepRecord
@@ -28,7 +28,7 @@ def is_sound(plan: Plan, size: int) -> bool:
     return bool(
         all(array.shape == (size,) for array in (plan.depths, plan.drafters, *levels))
         and plan.depths.dtype.kind == plan.drafters.dtype.kind == "i"
-        and 0 <= plan.drafters.min() <= plan.drafters.max() < len(DRAFTER_NAMES)
+        and 0 <= plan.drafters.min() <= plan.drafters.max() < NUM_DRAFTERS
         and all(cap is None or operator.index(cap) >= 0 for cap in (plan.prefill_budget, plan.max_rounds))
         and 0 <= plan.depths.min() <= plan.depths.max() <= DEPTH_LIMIT
         and all(np.isfinite(array.sum()) for array in levels)

@@ -12,6 +12,7 @@ from specrl.engine.costs import Floats, Ints
 # An engine has two drafters: whichever --draft names, and lookup beside it. Arrays are indexed so.
 MAIN, LOOKUP = 0, 1
 DRAFTER_NAMES = ("model", "lookup")  # in policies' features and in metrics
+NUM_DRAFTERS = len(DRAFTER_NAMES)
 NO_ID = -1  # of a free row
 States = NDArray[np.void]
 
@@ -47,7 +48,7 @@ STATE = np.dtype(
         ("deadline", float),  # for the last token; -inf once a target is missed for good
         ("target_confidence", float),
         ("draft_confidence", float),
-        ("history", float, (len(DRAFTER_NAMES), len(Acceptance._fields))),
+        ("history", float, (NUM_DRAFTERS, len(Acceptance._fields))),
     ]
 )
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from specrl.engine.control.calibration import Calibration
 from specrl.engine.control.chances import Chances
-from specrl.engine.control.ledger import LOOKUP, MAIN, Acceptance, States
+from specrl.engine.control.ledger import LOOKUP, MAIN, NUM_DRAFTERS, Acceptance, States
 from specrl.engine.costs import Bools, Costs, Floats, Ints
 
 
@@ -45,6 +45,11 @@ class Outlook(NamedTuple):
     room: Ints  # how deep it can go
     lag: Ints  # tokens, other than the last, that it must read first
     match: Ints  # the length of the text that it has found again
+
+    @classmethod
+    def blank(cls, size: int) -> "Outlook":
+        """For an engine to fill in: no drafter can draft for any of `size` sequences."""
+        return cls(*np.zeros((len(cls._fields), NUM_DRAFTERS, size), np.int64))
 
 
 class Waiting(NamedTuple):

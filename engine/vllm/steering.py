@@ -120,7 +120,7 @@ class Steering:
     def observe(self, ready: list[Tracked], now: float, queue_length: int, kv_use: float) -> Step:
         drafts = [tracked.request.spec_token_ids for tracked in ready]
         rows, offered = np.array([[t.row for t in ready], list(map(len, drafts))], np.int64)
-        room, lag, match = np.zeros((3, 2, len(ready)), np.int64)
+        room, _, match = outlook = Outlook.blank(len(ready))
         if self._matches and len(asking := offered.nonzero()[0]):  # the others have nothing to decide
             lengths = np.array([self._copy_text(ready[index]) for index in asking.tolist()])
             match[LOOKUP, asking] = find_matches(self._windows, rows[asking], lengths)[1]
@@ -129,7 +129,6 @@ class Steering:
         else:  # vLLM's word on whether there is a proposal, and ours on the match's length
             match[LOOKUP] = np.maximum(match[LOOKUP], offered > 0)
         room[LOOKUP] = DEPTH_LIMIT * (match[LOOKUP] > 0)
-        outlook = Outlook(room, lag, match)
         return Step(
             self.monitor.observe(rows, outlook, now, queue_length=queue_length, kv_use=kv_use), ready, drafts
         )

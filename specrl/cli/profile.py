@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import asdict, astuple
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -63,9 +63,8 @@ def profile(
     engine.adopt(Priors(costs))
     logger.info("Measuring acceptance.")
     recordings = list(engine.record(requests, seconds / 2).values())
-    peak = PeakRates(
-        *map(max, astuple(peak), astuple(measure_peak_rates(device)))
-    )  # one may meet a slow spell
+    again = measure_peak_rates(device)  # either may have met a slow spell
+    peak = PeakRates(max(peak.bandwidth, again.bandwidth), max(peak.flops, again.flops))
     if costs.is_thin:
         logger.warning("Too few timings agreed to trust these figures. Raise --seconds, or stop other work.")
     if config.random_weights:
