@@ -4,58 +4,63 @@ import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache, cached_property
 from statistics import geometric_mean
 from typing import Any
 
-from specrl.agents.loads import Load
-from specrl.engine.control.actions import FLOORS
-from specrl.engine.control.plan import Controller
+from specrl.agents.course import Course
+from specrl.agents.cross_entropy import tune_constants
 from specrl.engine.control.rules import Rule, RuleSpec, Setting
+from specrl.engine.control.slack import SlackRule
 from specrl.engine.errors import InputError
-from specrl.envs.twin import Machine, OracleSetting, Twin
+from specrl.envs.twin import OracleSetting
 
 NEED_LOGITS = ("confidence", "dspark", "best-rule", "lookup")
 PATIENCE = 2  # steps along an axis that may fail to improve before the search turns back
+FLOORS = (0.0, 0.05, 0.1, 0.15, 0.2, 0.3, 0.45, 0.6)
+CATCH_UP_LIMITS = (0.003, 0.01, 0.03, 0.06, 0.1, 0.2, 0.4, 0.8, 0.0)
+STEP_TOKENS = tuple(round(base * 2**power) for power in range(12) for base in (4, 5, 6, 7))
+EFFORT_PER_GENERATION = 150
 Axes = dict[str, Sequence[Any]]
 
 
 class Tuner:
-    """Every candidate meets the same texts on the same clock, so small differences are real."""
+    """Past the `deadline`, on time.monotonic, a search keeps the best so far."""
 
-    def __init__(
-        self,
-        machine: Machine,
-        loads: Mapping[int, Load],
-        objective: str = "throughput",
-        scores: dict[str, float] | None = None,
-        on_score: Callable[[], None] = lambda: None,
-    ) -> None:
-        self.machine = machine
-        self.loads = loads
-        self.objective = objective
-        self.scores = {} if scores is None else scores  # a saved one replays a search at once
-        self.deadline = math.inf  # on time.monotonic; past it, searches keep the best so far
-        self._on_score = on_score
+    def __init__(self, course: Course, deadline: float = math.inf) -> None:
+        self.course, self.machine, self.deadline = course, course.machine, deadline
+        self._held = course.for_throughput() if course.scenario.is_open else course
+        self._scores: dict[tuple[int, tuple[tuple[int, Setting], ...]], float] = {}
 
-    def score(self, controller: Controller, load: Load) -> float:
-        return load.run(Twin(self.machine), controller).score(self.objective)
+    def tune(self, spec: RuleSpec) -> Rule | SlackRule:
+        """The rule with its missing parameters filled in; for each load, where the rule allows."""
+        if spec.name in NEED_LOGITS and not self.machine.traits.sees_logits:
+            raise InputError(
+                f"The rule {spec.name} needs the built-in engine. On vLLM, use auto, off, fixed, table or ema."
+            )
+        return replace(spec.complete() or self._search(spec), priors=self.machine.priors)
+
+    def _search(self, spec: RuleSpec) -> Rule | SlackRule:
+        if spec.name == "slack":
+            return tune_constants(self.course, max(2, self.course.effort // EFFORT_PER_GENERATION), self.deadline)
+        if spec.name == "chunked":
+            return self._chunked(spec)
+        one_depth = spec.name in ("fixed", "disable-above")
+        rule = Rule(self._with_one_depth(spec) if one_depth else self._per_size(spec))
+        is_open = self.course.scenario.is_open and self.course.objective != "throughput"
+        return self.refine(spec, rule) if is_open else rule
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        return sorted(self._held.by_size)
 
     def _score_at(self, size: int, setting: Setting, smaller: Mapping[int, Setting]) -> float:
-        load = self.loads[size]
+        load = self._held.by_size[size]
         # A held load only ever runs at its own size; a draining one passes through the smaller.
-        rule = Rule({size: setting} if load.tokens else {**smaller, size: setting})
-        key = f"{size} {type(setting).__name__} {rule}"
-        if key not in self.scores:
-            self.scores[key] = self.score(rule, load)
-            self._on_score()
-        return self.scores[key]
-
-    def overall(self, rule: Rule) -> float:
-        """The geometric mean of a rule's scores."""
-        smaller = {size: {at: s for at, s in rule.settings.items() if at < size} for size in self.loads}
-        return geometric_mean(
-            [self._score_at(size, rule.setting(size), smaller[size]) for size in self.loads]
-        )
+        settings = {size: setting} if load.is_held else {**smaller, size: setting}
+        if (key := (size, tuple(settings.items()))) not in self._scores:
+            self._scores[key] = self._held.score_at(Rule(settings), load)
+        return self._scores[key]
 
     def _space(self, spec: RuleSpec) -> tuple[Setting, Axes]:
         """Where a search starts, and the parameters that it may change."""
@@ -78,6 +83,7 @@ class Tuner:
                 {
                     "lookup_from": matches,
                     "floor": FLOORS,
+                    "catch_up_limit": CATCH_UP_LIMITS,
                     "depth": depths,
                     "lookup_depth": depths,
                     "trim": (False, True),
@@ -95,7 +101,8 @@ class Tuner:
 
     def _climb(self, starts: Iterable[Setting], axes: Axes, score: Callable[[Setting], float]) -> Setting:
         """From the best start, walk each axis both ways, until no walk improves."""
-        best, before = max(starts, key=score), None
+        first, *others = starts
+        best, before = max([first, *(s for s in others if time.monotonic() < self.deadline)], key=score), None
         while best != before:
             before = best
             for name, values in axes.items():
@@ -120,7 +127,7 @@ class Tuner:
             if spec.name == "best-rule"
         ]
         settings: dict[int, Setting] = {}
-        for size in sorted(self.loads):
+        for size in self.sizes:
             starts = [start, *list(settings.values())[-1:]]
             if "depth" in axes:  # under load the best depth is often 0, beyond a valley
                 starts += [replace(setting, depth=0) for setting in starts]
@@ -128,12 +135,13 @@ class Tuner:
                 starts += [rule[size], replace(rule[size], trim=True, lookup_depth=start.lookup_depth)]
             if simpler:  # both drafters together: long matches are rare, so a walk from none finds no slope
                 starts += [replace(simpler[1][size], lookup_from=n, lookup_depth=start.depth) for n in (2, 4)]
+                starts += [replace(setting, catch_up_limit=x) for setting in starts for x in (0.03, 0.2)]
             settings[size] = self._climb(starts, axes, lambda s, size=size: self._score_at(size, s, settings))  # type: ignore[misc]
         return settings
 
     def _with_one_depth(self, spec: RuleSpec) -> dict[int, Setting]:
         """`fixed`, and `disable-above`, which is `fixed` up to a batch size."""
-        sizes = sorted(self.loads)
+        sizes = self.sizes
         limits = [math.inf] if spec.name == "fixed" else [spec.given["above"]] if spec.given else sizes
 
         def overall(setting: Setting, limit: float) -> float:
@@ -148,35 +156,32 @@ class Tuner:
         limit = max(limits, key=lambda limit: overall(best, limit))
         return {1: best} if limit == math.inf else {1: best, int(limit) + 1: Setting()}
 
-    def tune(self, spec: RuleSpec) -> Rule:
-        """The rule with its missing parameters filled in; for each load, where the rule allows."""
-        if spec.name in NEED_LOGITS and not self.machine.traits.sees_logits:
-            raise InputError(
-                f"The rule {spec.name} needs the built-in engine. On vLLM, use off, fixed, table or ema."
-            )
-        if rule := spec.complete():
-            return replace(rule, priors=self.machine.priors)
-        settings = (
-            self._with_one_depth(spec) if spec.name in ("fixed", "disable-above") else self._per_size(spec)
-        )
-        return Rule(settings, self.machine.priors)
+    def _chunked(self, spec: RuleSpec) -> Rule:
+        """One budget and one depth for all loads."""
 
-    def refine(self, spec: RuleSpec, rule: Rule, load: Load) -> Rule:
-        """Go on tuning under a load whose batch size varies, one batch size at a time."""
-        if spec.complete():
-            return rule
-        scores: dict[str, float] = {}
+        @cache
+        def score(setting: Setting) -> float:
+            return geometric_mean(self.course.scores(Rule({1: setting})))
 
-        def score(settings: dict[int, Setting]) -> float:
-            candidate = replace(rule, settings=settings)
-            if str(candidate) not in scores:
-                scores[str(candidate)] = self.score(candidate, load)
-            return scores[str(candidate)]
+        knee = self.machine.priors.costs.target.knee_tokens
+        budgets = [min(STEP_TOKENS, key=lambda tokens: abs(tokens - knees * knee)) for knees in (1.5, 4, 16)]
+        depths = sorted({0, min(2, self.machine.max_depth)})
+        starts = [replace(Setting(depth, step_tokens=n), **spec.given) for n in budgets for depth in depths]
+        axes: Axes = {"depth": range(self.machine.max_depth + 1), "step_tokens": STEP_TOKENS}
+        return Rule({1: self._climb(starts, {k: v for k, v in axes.items() if k not in spec.given}, score)})
+
+    def refine(self, spec: RuleSpec, rule: Rule) -> Rule:
+        """Go on tuning under arrivals, where the batch size varies, one batch size at a time."""
+        course = self.course.at_rates([1.1 * self.course.capacity(rule)]) if self.course.attainment else self.course
+
+        @cache
+        def score(*settings: tuple[int, Setting]) -> float:
+            return geometric_mean(course.scores(Rule(dict(settings))))
 
         settings = dict(rule.settings)
         one_depth = spec.name in ("fixed", "disable-above")
         axes: Axes = {"depth": range(1, self.machine.max_depth + 1)} if one_depth else self._space(spec)[1]
         for size in [1] if one_depth else sorted(settings):
             starts = dict.fromkeys([settings[size], *([] if one_depth else settings.values())])
-            settings[size] = self._climb(starts, axes, lambda s, size=size: score({**settings, size: s}))  # type: ignore[misc]
-        return replace(rule, settings=settings)
+            settings[size] = self._climb(starts, axes, lambda s, size=size: score(*{**settings, size: s}.items()))  # type: ignore[misc]
+        return Rule(settings)

@@ -1,22 +1,24 @@
 """The built-in engine: real models behind the shared step."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 import torch
 
-from specrl.engine.clock import Stopwatch
+from specrl.engine.clock import Stopwatch, TurnClock
 from specrl.engine.control.ledger import LOOKUP, MAIN
-from specrl.engine.control.observation import Observation, Outlook, Priors
+from specrl.engine.control.observation import Observation, Outlook, Priors, Traits
 from specrl.engine.control.plan import Plan, feasible, trim
 from specrl.engine.control.record import StepRecord
 from specrl.engine.costs import Costs, Floats, Ints
 from specrl.engine.drafters.base import Drafter, MainDrafter, Order, Proposal
 from specrl.engine.drafters.lookup import LookupDrafter
 from specrl.engine.errors import InputError
-from specrl.engine.interface import Chore, LiveEngine, Traits
+from specrl.engine.interface import Chore, LiveEngine
 from specrl.engine.models.runner import Runner, only_rows
 from specrl.engine.profiling import PassTimer, guess_pass, take_turns
 from specrl.engine.recordings import Recording
@@ -55,6 +57,7 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
             self._drafters[MAIN] = drafter
         self._residents = Residents(target, list(self._drafters.values()), self._sampler, tokenizer)
         self._last_record: StepRecord | None = None
+        self._clock: TurnClock | None = None  # a lane's
         costs = Costs(guess_pass(target.model), drafter.guess_cost() if drafter else None)
         super().__init__(Priors(costs), max_batch_size, max_depth, Traits(), self._residents)
         self.share_prompts(True)
@@ -69,6 +72,27 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
         for drafter in self._drafters.values():
             drafter.warm_up()
         self._sampler.warm_up(self.target.model.shape.vocab_size)
+
+    def lanes(self, count: int) -> list["BuiltinEngine"]:
+        """Each holds at most an equal share of the slots: `open_engine` can set more aside."""
+        size = min(self.max_batch_size, self._residents.spare_slot // count)
+        lanes = [copy.copy(self) for _ in range(count if size else 0)]
+        for lane in lanes:
+            lane._residents, lane._clock, lane._last_record = self._residents.beside(), TurnClock(), None
+            SteppingEngine.__init__(lane, self.priors, size, self.max_depth, self.traits, lane._residents)
+        return lanes
+
+    def turn(self) -> AbstractContextManager[None]:
+        return self._clock.running() if self._clock else super().turn()
+
+    def now(self) -> float:
+        return self._clock.now() if self._clock else super().now()
+
+    def wait_until(self, moment: float) -> None:
+        if self._clock:
+            self._clock.skip_to(moment)
+        else:
+            super().wait_until(moment)
 
     def share_prompts(self, share: bool) -> None:
         self.target.pages.share_prefixes = share

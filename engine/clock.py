@@ -1,6 +1,8 @@
-"""Timing work on a device."""
+"""Timing work on a device, and work that is done in turns."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -27,3 +29,25 @@ class Stopwatch:
             self._events[-1].synchronize()
             self._times = [self._events[0].elapsed_time(event) / 1e3 for event in self._events]
         return [end - start for start, end in zip(self._times, self._times[1:], strict=False)]
+
+
+class TurnClock:
+    """It stands still between turns, and skips what would be a wait."""
+
+    def __init__(self) -> None:
+        self._elapsed = 0.0
+        self._since: float | None = None
+
+    def now(self) -> float:
+        return self._elapsed + (0.0 if self._since is None else time.perf_counter() - self._since)
+
+    def skip_to(self, moment: float) -> None:
+        self._elapsed += max(0.0, moment - self.now())
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self._since = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._elapsed, self._since = self.now(), None

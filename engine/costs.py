@@ -131,7 +131,7 @@ class PassCost:
 
 @dataclass(frozen=True)
 class Costs:
-    """A machine's costs for one model pair. Leading axes of `used` and `drafted` are what-ifs."""
+    """A machine's costs for one model pair. `used` and `drafted` may stack alternatives."""
 
     target: PassCost
     draft: PassCost | None  # the main drafter's; None when lookup, which is free, is the only one

@@ -4,12 +4,12 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from specrl.engine.control.monitor import Monitor
-from specrl.engine.control.observation import Observation, Pace, Priors
-from specrl.engine.control.plan import Controller, Plan
+from specrl.engine.control.observation import Observation, Pace, Priors, Traits
+from specrl.engine.control.plan import Controller, Plan, idle_plan
 from specrl.engine.control.record import StepRecord
 from specrl.engine.costs import Costs
 from specrl.engine.recordings import Recording
@@ -22,24 +22,13 @@ Chore = Callable[[], object]
 STALE = "A step needs a fresh observation, and a depth for each of its sequences."
 
 
-@dataclass(frozen=True)
-class Traits:
-    """How an engine differs from the built-in one, so that the twin can play it."""
-
-    sees_logits: bool = True  # without them there is no floor, no trim and no choice of drafter
-    drafts_ahead: bool = False  # the drafter has already run all of its rounds when depths are picked
-    feedback_delay: int = 0  # steps, beyond the next, before a step's outcome is seen
-
-
 class Engine(ABC):
     """Call `observe` and then `step`; or `advance`, which does both. Only methods change an engine."""
 
     simulated = False
 
     def __init__(self, priors: Priors, max_batch_size: int, max_depth: int, traits: Traits) -> None:
-        self._monitor = Monitor(
-            priors, max_depth, drafts_ahead=traits.drafts_ahead, feedback_delay=traits.feedback_delay
-        )
+        self._monitor = Monitor(priors, max_depth, traits)
         self._max_batch_size = max_batch_size
         self._traits = traits
 
@@ -119,12 +108,27 @@ class Engine(ABC):
         if (priors := controller.priors) is not None:
             self.adopt(priors)
         observation = self.observe()
-        plan = controller.decide(observation) if len(observation) else Plan.of_depths(())
+        plan = controller.decide(observation) if len(observation) else idle_plan(controller)
         return self.step(observation, plan, started, meanwhile)
 
     def adopt(self, priors: Priors) -> None:
         """Fit costs and chances from these on, unless it already does."""
         self._monitor.adopt(priors)
+
+    def lanes(self, count: int) -> "Sequence[Engine]":
+        """Engines on the same models, each with its own requests, for controllers that take turns.
+
+        Empty if there cannot be that many. A lane's clock runs only during its `turn`.
+        """
+        return ()
+
+    def turn(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    @property
+    def preemptions(self) -> int:
+        """So far, where the engine knows."""
+        return 0
 
     def share_prompts(self, share: bool) -> None:  # noqa: B027 (optional)
         """Whether the target may skip the prefill of a prompt that it has seen. On to begin with."""

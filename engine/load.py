@@ -26,14 +26,14 @@ CACHE_SHARE = {"cpu": 0.6, "cuda": 0.85}  # of the memory left after the weights
 GRAPH_BYTES = 2 * 10**9  # the graphs' buffers and pool, which come after the cache
 
 
-def open_engine(config: EngineConfig) -> LiveEngine:
-    """The built-in engine or vLLM, as `config.engine` says, ready to be timed."""
+def open_engine(config: EngineConfig, slots: int = 0) -> LiveEngine:
+    """The built-in engine or vLLM, ready to be timed. `slots` is how many sequences its lanes will hold."""
     if config.engine == "vllm":
         from specrl.engine.vllm.live import VllmEngine
 
         return VllmEngine(config)
     try:
-        engine = load_engine(config)
+        engine = load_engine(config, slots=slots)
         engine.warm_up()
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise InputError(
@@ -42,7 +42,7 @@ def open_engine(config: EngineConfig) -> LiveEngine:
     return engine
 
 
-def load_engine(config: EngineConfig, backend: Backend | None = None) -> BuiltinEngine:
+def load_engine(config: EngineConfig, backend: Backend | None = None, slots: int = 0) -> BuiltinEngine:
     """Everything that can be refused is refused before any weights are read."""
     device = backend.device if backend else choose_device(config.device)
     checkpoint = Checkpoint.open(config.target, random_weights=config.random_weights)
@@ -64,10 +64,11 @@ def load_engine(config: EngineConfig, backend: Backend | None = None) -> Builtin
     model = load_model(checkpoint, target_backend, max_length)
     if drafter:
         drafter.load(max_length)
-    texts = Texts(Link(backend), max(config.max_batch_size + 1, PROFILED_SEQUENCES), max_length)
+    slots = max(slots, config.max_batch_size)
+    texts = Texts(Link(backend), max(slots + 1, PROFILED_SEQUENCES), max_length)
     page_bytes = model.page_bytes + (drafter.page_bytes if drafter else 0)
     target = runner_for(
-        model, texts, _cache_pages(config, page_bytes, max_length, device), 1 + config.max_depth
+        model, texts, _cache_pages(config, slots, page_bytes, max_length, device), 1 + config.max_depth
     )
     about = {
         "engine": "builtin",
@@ -110,11 +111,11 @@ def _require_memory(needed: int, device: torch.device, what: str) -> None:
         )
 
 
-def _cache_pages(config: EngineConfig, page_bytes: int, max_length: int, device: torch.device) -> int:
+def _cache_pages(config: EngineConfig, slots: int, page_bytes: int, max_length: int, device: torch.device) -> int:
     """The target and the drafter get the same number."""
     reserve = GRAPH_BYTES if device.type == "cuda" else 0
     affordable = int(CACHE_SHARE[device.type] * (free_bytes(device) - reserve)) // page_bytes
-    useful = config.max_batch_size * pages_for(max_length)
+    useful = slots * pages_for(max_length)
     pages = (
         config.kv_cache_tokens // PAGE_SIZE if config.kv_cache_tokens else min(useful, max(affordable, 16))
     )

@@ -15,7 +15,7 @@ from specrl.engine.errors import InputError
 from specrl.engine.lookup import MAX_MATCH, trace_lookup
 from specrl.engine.storage import open_arrays, save_arrays
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 UNKNOWN = -1  # the draft model was never asked at this position
 AFTER_MISS = 4  # confidences kept of a draft that has gone astray
 _ARRAYS = ("hits", "confidence", "after_miss", "target_confidence", "lookup_match", "lookup_run")
@@ -36,6 +36,7 @@ class Recording:
     arrival: float | None = None  # seconds, for real traffic
     slo_ttft: float | None = None
     slo_tpot: float | None = None
+    max_tokens: int | None = None  # the request's cap, which a controller sees; version 1 did not keep it
 
     def __len__(self) -> int:
         return len(self.hits)

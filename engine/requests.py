@@ -62,6 +62,7 @@ class Request:
     slo_ttft: float = math.inf  # seconds to the first token
     slo_tpot: float = math.inf  # mean seconds for each later token
     recording: Recording | None = None  # what the twin replays
+    ends_after: int | None = None  # tokens, in the twin: an end of text that controllers cannot foresee
 
 
 def check_prompt(prompt_ids: Sequence[int], max_model_len: int, vocab_size: int) -> None:

@@ -1,5 +1,6 @@
 """The built-in engine's requests: their slots, and their share of the target's cache."""
 
+import copy
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -40,6 +41,12 @@ class Residents:
         self._entries: dict[int, _Entry] = {}  # by ledger row
         self.spare_slot = self._texts.num_slots - 1  # for texts that are not being generated
         self._free_slots = list(reversed(range(self.spare_slot)))
+
+    def beside(self) -> "Residents":
+        """For another ledger's requests, which share the slots and the cache with these."""
+        others = copy.copy(self)
+        others.slot_of, others._entries = np.zeros(0, np.int64), {}
+        return others
 
     def add(self, row: int, request: Request) -> None:
         params = request.params

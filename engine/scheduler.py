@@ -1,6 +1,8 @@
 """Continuous batching: whose prompt is read next, who runs, and who gives way when the cache is full."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -43,6 +45,15 @@ class Chunks(NamedTuple):
     prefill: Prefill = NO_PREFILL
 
 
+def urgency(ledger: Ledger, rows: Ints, now: float, per_token: float) -> Waiting:
+    """`per_token` is the seconds that reading a prompt token takes."""
+    unread, target, generated = (ledger[name][rows] for name in ("unread", "slo_ttft", "generated"))
+    has_target = (target < math.inf) & (generated == 0)
+    allowed = np.where(has_target, target, (SLOWDOWN * per_token) * (ledger["context"][rows] - generated))
+    due = ledger["arrival"][rows] + allowed
+    return Waiting(unread, due, has_target & (now + per_token * unread > due), has_target)
+
+
 class Scheduler:
     """Its arrays hold ledger rows, oldest request first. They are replaced, never changed."""
 
@@ -72,44 +83,33 @@ class Scheduler:
                 self.admitted.remove(row)
                 self._memory.release(row)
 
-    def preempt_newest(self) -> None:
-        """Its text is kept, and read again when it returns."""
+    def preempt_newest(self) -> int:
+        """Returns its row. Its text is kept, and read again when it returns."""
         ledger = self._ledger
         row = max(self.admitted, key=ledger["id"].__getitem__)
         self.remove([row])
         ledger["unread"][row] = ledger["context"][row] - 1
         self.waiting = self._oldest_first(self.waiting, np.array([row]))
         self.preemptions += 1
+        return row
 
     def _oldest_first(self, rows: Ints, more: Ints) -> Ints:
         rows = np.concatenate([rows, more])
         return rows[self._ledger["id"][rows].argsort()]
 
-    def urgency(self, rows: Ints, now: float, per_token: float) -> Waiting:
-        """`per_token` is the seconds that reading a prompt token takes."""
-        ledger = self._ledger
-        unread, target, generated = (
-            ledger["unread"][rows],
-            ledger["slo_ttft"][rows],
-            ledger["generated"][rows],
-        )
-        has_target = (target < math.inf) & (generated == 0)
-        allowed = np.where(has_target, target, (SLOWDOWN * per_token) * (ledger["context"][rows] - generated))
-        due = ledger["arrival"][rows] + allowed
-        return Waiting(unread, due, has_target & (now + per_token * unread > due))
-
-    def schedule(self, budget: int, now: float, per_token: float) -> Chunks:
-        """Spend `budget` tokens on waiting prompts, by deadline with the hopeless last.
+    def schedule(self, budget: int, now: float, per_token: float, length_penalty: float | None) -> Chunks:
+        """Spend `budget` tokens on waiting prompts, in the order that a Plan's `length_penalty` gives.
 
         A prompt is admitted only when its turn comes, so that it can reuse the one before it.
         """
         ledger, chosen, allowance = self._ledger, {}, math.inf
-        queue = self._in_order(self.waiting, now, per_token)
+        in_order = partial(self._in_order, now=now, per_token=per_token, length_penalty=length_penalty)
+        queue = in_order(self.waiting)
         while budget > 0 and len(queue := self._eligible(queue, allowance)):
             row, queue = int(queue[0]), queue[1:]
             if row not in self.admitted:
                 if (cached := self._memory.admit(row)) is None:
-                    allowance = min(allowance, self._room_beside(row, now, per_token))
+                    allowance = min(allowance, self._room_beside(row, in_order))
                     continue
                 self.admitted.add(row)
                 ledger["unread"][row] -= cached
@@ -126,9 +126,13 @@ class Scheduler:
         )
         return Chunks(rows, counts, prefill)
 
-    def _in_order(self, rows: Ints, now: float, per_token: float) -> Ints:
-        _, due, is_hopeless = self.urgency(rows, now, per_token)
-        return rows[np.lexsort((due, is_hopeless & (now < due + PATIENCE_SECONDS)))]
+    def _in_order(self, rows: Ints, now: float, per_token: float, length_penalty: float | None) -> Ints:
+        """By deadline, the hopeless go last."""
+        if length_penalty is None:
+            return rows[self._ledger["id"][rows].argsort()]
+        unread, due, is_hopeless, _ = urgency(self._ledger, rows, now, per_token)
+        rank = due + (length_penalty * per_token) * unread
+        return rows[np.lexsort((rank, is_hopeless & (now < due + PATIENCE_SECONDS)))]
 
     def _eligible(self, queue: Ints, allowance: float) -> Ints:
         """Those that are being read, and those that may be admitted within `allowance` tokens of cache."""
@@ -141,12 +145,12 @@ class Scheduler:
         fits = self._memory.footprint(self._ledger["context"][queue]) <= min(allowance, self._memory.vacancy)
         return queue[is_admitted[queue] | fits]
 
-    def _room_beside(self, blocked: int, now: float, per_token: float) -> float:
+    def _room_beside(self, blocked: int, in_order: Callable[[Ints], Ints]) -> float:
         """What later prompts may take while `blocked` has no room, so that they never keep it out.
 
         It fits beside all of them once the sequences that came before it have ended.
         """
-        order = self._in_order(np.array([blocked, *self.admitted]), now, per_token)
+        order = in_order(np.array([blocked, *self.admitted]))
         from_blocked_on = order[(order == blocked).argmax() :]
         return self._memory.capacity - float(
             self._memory.footprint(self._ledger["context"][from_blocked_on]).sum()

@@ -5,15 +5,15 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 
-from specrl.engine.control.observation import NOBODY_WAITING, Observation, Outlook, Priors
-from specrl.engine.control.plan import Plan, prefill_budget
+from specrl.engine.control.observation import NOBODY_WAITING, Observation, Outlook, Priors, Traits
+from specrl.engine.control.plan import IDLE, Plan, default_budget, prefill_budget
 from specrl.engine.control.record import StepRecord
 from specrl.engine.costs import Ints
-from specrl.engine.interface import STALE, Chore, Engine, Traits
+from specrl.engine.interface import STALE, Chore, Engine
 from specrl.engine.requests import Request
-from specrl.engine.scheduler import NO_ROWS, Chunks, Memory, Scheduler
+from specrl.engine.scheduler import NO_ROWS, Chunks, Memory, Scheduler, urgency
 
-_FILL = replace(Plan.of_depths(()), prefill_budget=256)
+FILL_BUDGET = 256  # at least
 
 
 class SteppingEngine(Engine):
@@ -57,6 +57,10 @@ class SteppingEngine(Engine):
         for request_id in self._ledger["id"][rows].tolist():
             self._ledger.remove(request_id)
 
+    @property
+    def preemptions(self) -> int:
+        return self.scheduler.preemptions
+
     def abort(self, request_id: int) -> None:
         if request_id in self._ledger.row_of:
             self._drop([self._ledger.row_of[request_id]])
@@ -72,8 +76,9 @@ class SteppingEngine(Engine):
     def _snapshot(self, rows: Ints, outlook: Outlook, kv_use: float) -> Observation:
         now, queued, waiting = self.now(), self.scheduler.waiting, NOBODY_WAITING
         if len(queued):
-            waiting = self.scheduler.urgency(queued, now, self.costs.target.per_prompt_token)
-        return self._monitor.observe(rows, outlook, now, waiting, len(queued), kv_use)
+            waiting = urgency(self._ledger, queued, now, self.costs.target.per_prompt_token)
+        has_room = len(self.scheduler.running) < self.scheduler.max_batch_size
+        return self._monitor.observe(rows, outlook, now, waiting, len(queued), kv_use, has_room)
 
     def step(
         self, observation: Observation, plan: Plan, started: float | None = None, meanwhile: Chore = list
@@ -86,21 +91,22 @@ class SteppingEngine(Engine):
         began = self.now()
         while self.scheduler.can_read:
             started, nobody = self.now(), self._observe(NO_ROWS)
-            if not len((chunks := self._schedule(nobody, _FILL)).rows):
+            plan = replace(IDLE, prefill_budget=max(FILL_BUDGET, default_budget(nobody)))
+            if not len((chunks := self._schedule(nobody, plan)).rows):
                 break
-            self._commit(*self._run(nobody, _FILL, chunks, list), chunks, started)
+            self._commit(*self._run(nobody, plan, chunks, list), chunks, started)
         return self.now() - began
 
     def _schedule_step(self, observation: Observation, plan: Plan) -> Chunks:
-        if observation.rows is not self.scheduler.running or plan.depths.shape[-1] != len(observation):
+        if observation.rows is not self.scheduler.running or len(plan.depths) != len(observation):
             raise ValueError(STALE)
         return self._schedule(observation, plan)
 
     def _schedule(self, observation: Observation, plan: Plan) -> Chunks:
         if not self.scheduler.can_read:
             return Chunks()
-        per_token = observation.costs.target.per_prompt_token
-        return self.scheduler.schedule(prefill_budget(plan, observation), self.now(), per_token)
+        budget, per_token = prefill_budget(plan, observation), observation.costs.target.per_prompt_token
+        return self.scheduler.schedule(budget, self.now(), per_token, plan.length_penalty)
 
     def _commit(self, record: StepRecord, ended: list[int], chunks: Chunks, started: float) -> StepRecord:
         now = self._stamp(record, started)

@@ -43,6 +43,7 @@ def record_requests(
             answer = running.pop(request_id)
             request = answer.request
             recording = Recording.of_text(request.prompt_ids, answer.tokens, request.params.temperature)
+            recording.max_tokens = request.params.max_tokens
             recording.target_confidence[:] = answer.confidences
             trace(request, answer.tokens, recording)
             recordings[answer.index] = recording

@@ -1,37 +1,44 @@
-"""The twin: an engine that replays recordings under a cost profile, on a simulated clock."""
+"""The twin: an engine that replays recordings under a cost profile, on a simulated clock.
+
+This is the reference, which shares its step with the built-in engine. `compiled/` is the fast one.
+"""
 
 import itertools
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from specrl.engine.control.calibration import Calibration
-from specrl.engine.control.ledger import LOOKUP, MAIN, NUM_DRAFTERS, with_row
-from specrl.engine.control.observation import Observation, Outlook, Priors
+from specrl.engine.control.ledger import LOOKUP, MAIN, Ledger, States, with_row
+from specrl.engine.control.observation import Observation, Outlook, Priors, Traits
 from specrl.engine.control.plan import DEPTH_LIMIT, Plan, feasible, trim
 from specrl.engine.control.record import StepRecord
 from specrl.engine.control.rules import Setting
-from specrl.engine.costs import NO_PREFILL, Floats, Ints, Prefill
+from specrl.engine.costs import Ints
 from specrl.engine.errors import InputError
-from specrl.engine.interface import Chore, Traits
+from specrl.engine.interface import Chore
 from specrl.engine.recordings import Recording, RecordingSet
 from specrl.engine.requests import Request, SamplingParams
 from specrl.engine.scheduler import Chunks
 from specrl.engine.stepping import SteppingEngine
 from specrl.envs.replay import Replay, Shelf
+from specrl.envs.workloads import answer_length
+
+PAGE_TOKENS = 16  # as in the built-in engine
+USUAL_CACHE = 1024  # tokens for each place in the batch: what an endless cache shows its use against
 
 
 @dataclass(frozen=True)
-class Weather:
+class Drift:
     """How the machine really runs, against its profile. Controllers see only the effects."""
 
     target: float = 1.0
     draft: float = 1.0
     jitter: float = 0.0  # standard deviation of a step's log time
-    cache_tokens: float = 1024.0  # for each place in the batch; it only scales the observed cache use
 
 
 @dataclass(frozen=True)
@@ -42,23 +49,72 @@ class Machine:
     max_batch_size: int = 32
     max_depth: int = 8
     traits: Traits = Traits()  # noqa: RUF009 (frozen)
+    cache_tokens: int | None = None  # None for a cache that never fills
 
     @classmethod
-    def of(cls, recorded: RecordingSet, max_batch_size: int, max_depth: int) -> "Machine":
+    def of(
+        cls,
+        recorded: RecordingSet,
+        max_batch_size: int,
+        max_depth: int,
+        cache_tokens: int | None = None,
+        ragged_charge: float | None = None,
+    ) -> "Machine":
         priors = Priors(recorded.costs, Calibration.fit(recorded.recordings))
-        usual = (
-            Traits(sees_logits=False, drafts_ahead=True)
-            if recorded.about.get("engine") == "vllm"
-            else Traits()
-        )
-        return cls(priors, max_batch_size, max_depth, replace(usual, **recorded.about.get("traits", {})))
+        is_vllm = recorded.about.get("engine") == "vllm"
+        traits = replace(Traits(not is_vllm, is_vllm), **recorded.about.get("traits", {}))
+        if ragged_charge is not None:
+            if not 0 <= ragged_charge <= 10:
+                raise InputError(f"--ragged-charge is a share of a step, such as 0.14, not {ragged_charge}.")
+            traits = replace(traits, ragged_charge=ragged_charge)
+        return cls(priors, max_batch_size, max_depth, traits, cache_tokens)
+
+    @property
+    def capacity(self) -> float:
+        return self.cache_tokens // PAGE_TOKENS * PAGE_TOKENS if self.cache_tokens else math.inf
+
+    @property
+    def shown_capacity(self) -> int:
+        return self.cache_tokens or USUAL_CACHE * self.max_batch_size
+
+    @cached_property
+    def shelf(self) -> Shelf:
+        return Shelf(self.max_depth)
+
+    def secrets_of(self, request: Request) -> tuple[int, int, int, int]:
+        """Its row of HIDDEN."""
+        if (recording := request.recording) is None:
+            raise InputError("The twin can only replay requests that carry a recording.")
+        length = answer_length(request)
+        if (needed := len(request.prompt_ids) + length) > self.capacity:
+            raise InputError(
+                f"A request needs {needed} tokens of cache, and there are {self.capacity}. Raise --kv-cache-tokens."
+            )
+        start = self.shelf.start_of(recording, self.priors.calibration.at(recording.temperature))
+        return start, len(recording), length, 0
+
+    def outlook(self, states: States, hidden: NDArray[np.void]) -> tuple[Outlook, Replay]:
+        """What the drafters know of these sequences, and what they would draft."""
+        drafts = self.shelf.replays.at(_places(hidden, states["generated"]))
+        room, lag, _ = Outlook.blank(len(states))
+        room[LOOKUP] = DEPTH_LIMIT * (drafts.matches[:, LOOKUP] > 0)
+        if self.priors.costs.draft:
+            room[MAIN], lag[MAIN] = DEPTH_LIMIT, states["context"] - 1 - hidden["drafter_read"]
+        return Outlook(room, lag, drafts.matches.T), drafts
+
+
+def _places(hidden: NDArray[np.void], positions: Ints) -> Ints:
+    """On the shelf."""
+    places: Ints = hidden["start"] + positions % hidden["period"]
+    return places
 
 
 def replay_request(recording: Recording) -> Request:
     """The request that a recording came from, as far as the twin can tell."""
+    cap = max(len(recording), recording.max_tokens or SamplingParams.max_tokens)
     return Request(
         range(recording.prompt_tokens),
-        SamplingParams(max(len(recording), SamplingParams.max_tokens), recording.temperature),
+        SamplingParams(cap, recording.temperature),
         slo_ttft=recording.slo_ttft or math.inf,
         slo_tpot=recording.slo_tpot or math.inf,
         recording=recording,
@@ -66,7 +122,7 @@ def replay_request(recording: Recording) -> Request:
 
 
 # What the twin knows of a request, and controllers do not.
-_HIDDEN = np.dtype(
+HIDDEN = np.dtype(
     [
         ("start", np.int64),  # of its recording, on the shelf
         ("period", np.int64),  # that recording's length
@@ -78,72 +134,59 @@ _HIDDEN = np.dtype(
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TwinObservation(Observation):
-    """With the future, which only the oracle and the rewards may read."""
+    """With the future, which only the oracle may read."""
 
-    places: Ints  # on the shelf
     drafts: Replay  # from each sequence's position
-    remaining: Ints  # tokens until each text really ends
-
-    @cached_property
-    def survival(self) -> Floats:
-        """[N, drafters, depth]."""
-        return self.chances.survival(
-            self.sequences["band"][:, None], np.arange(NUM_DRAFTERS), self.drafts.signals
-        )
 
 
-class Outcome(NamedTuple):
-    """What a plan would do, with no jitter. Arrays keep the plan's leading axes."""
+class _Cache:
+    """The scheduler's `Memory`: pages are counted, and none is shared. Drafts take no room."""
 
-    drafters: Ints
-    drafted: Ints
-    used: Ints
-    accepted: Ints
-    delivered: Ints
-    drafting_seconds: Floats
-    catch_up_seconds: Floats  # per sequence
-    pass_seconds: Floats
+    ledger: Ledger
 
+    def __init__(self, capacity: float) -> None:
+        self.capacity = capacity
+        self._rows: set[int] = set()
 
-class _EndlessCache:
-    capacity = vacancy = math.inf
+    @property
+    def held(self) -> int:
+        return int((self.footprint(self.ledger["context"][list(self._rows)]) - PAGE_TOKENS).sum())
 
-    def footprint(self, context: Ints) -> Ints:
-        return context
+    @property
+    def vacancy(self) -> float:
+        if self.capacity == math.inf:
+            return math.inf
+        return self.capacity - self.held - (len(self._rows) - 1) * PAGE_TOKENS
 
-    def admit(self, row: int) -> int:
+    def footprint(self, context: Any) -> Any:
+        return (-(-context // PAGE_TOKENS) + 1) * PAGE_TOKENS
+
+    def admit(self, row: int) -> int | None:
+        if self.footprint(self.ledger["context"][row]) > self.vacancy:
+            return None
+        self._rows.add(row)
         return 0
 
     def release(self, row: int) -> None:
-        pass
+        self._rows.remove(row)
 
 
 class Twin(SteppingEngine):
-    """It schedules, trims and keeps its books with the built-in engine's code. Its cache never fills."""
+    """It schedules, trims and keeps its books with the built-in engine's code."""
 
     simulated = True
 
-    def __init__(self, machine: Machine, weather: Weather | None = None, seed: int = 0) -> None:
-        super().__init__(
-            machine.priors, machine.max_batch_size, machine.max_depth, machine.traits, _EndlessCache()
-        )
-        self._truth = machine.priors  # whatever priors a controller brings
-        self._weather = weather or Weather()
-        self._rng = np.random.default_rng(seed)
-        self.shelf, self._hidden = Shelf(machine.max_depth), np.zeros(0, _HIDDEN)
-        self._clock = 0.0
+    def __init__(self, machine: Machine, drift: Drift | None = None, seed: int = 0) -> None:
+        self._cache = _Cache(machine.capacity)
+        super().__init__(machine.priors, machine.max_batch_size, machine.max_depth, machine.traits, self._cache)
+        self._cache.ledger = self._ledger
+        self._machine = machine  # the truth, whatever priors a controller brings
+        self.drift, self._rng = drift or Drift(), np.random.default_rng(seed)
+        self._hidden, self._clock = np.zeros(0, HIDDEN), 0.0
 
-    def reseed(self, rng: np.random.Generator) -> None:
-        """Draw the jitter from this."""
-        self._rng = rng
-
-    def change_weather(self, weather: Weather) -> None:
-        self._weather = weather
-
-    def change_machine(self, priors: Priors) -> None:
-        """Become one with these costs, and know it."""
-        self._truth = priors
-        self.adopt(priors)
+    def set_drift(self, drift: Drift, rng: np.random.Generator | None = None) -> None:
+        """The jitter is drawn from `rng`."""
+        self.drift, self._rng = drift, rng or self._rng
 
     def reset(self, max_batch_size: int | None = None) -> None:
         super().reset(max_batch_size)
@@ -159,113 +202,79 @@ class Twin(SteppingEngine):
         self._clock = max(self._clock, moment)
 
     def submit(self, request: Request) -> int:
-        recording, params = request.recording, request.params
-        if recording is None:
-            raise InputError("The twin can only replay requests that carry a recording.")
-        request_id, row = self._enqueue(request, params.max_tokens, recording.temperature)
-        start = self.shelf.start_of(recording, self._truth.calibration.at(recording.temperature))
-        length = params.max_tokens if params.ignore_eos else min(params.max_tokens, len(recording))
+        secrets = self._machine.secrets_of(request)
+        assert request.recording
+        request_id, row = self._enqueue(request, request.params.max_tokens, request.recording.temperature)
         self._hidden = with_row(self._hidden, row)
-        self._hidden[row] = start, len(recording), length, 0
+        self._hidden[row] = secrets
         return request_id
 
-    def observe(self) -> TwinObservation:
-        return self._observe(self.scheduler.running)
-
     def _observe(self, rows: Ints) -> TwinObservation:
-        hidden, generated, context = (
-            self._hidden.take(rows),
-            self._ledger["generated"][rows],
-            self._ledger["context"][rows],
-        )
-        places = hidden["start"] + generated % hidden["period"]
-        drafts, (room, lag, _) = self.shelf.replays.at(places), Outlook.blank(len(rows))
-        room[LOOKUP] = DEPTH_LIMIT * (drafts.matches[:, LOOKUP] > 0)
-        if self._truth.costs.draft:
-            room[MAIN], lag[MAIN] = DEPTH_LIMIT, context - 1 - hidden["drafter_read"]
-        kv_use = min(1.0, float(context.sum()) / (self._weather.cache_tokens * self.max_batch_size))
-        seen = self._snapshot(rows, Outlook(room, lag, drafts.matches.T), kv_use)
-        return TwinObservation(
-            **vars(seen), places=places, drafts=drafts, remaining=hidden["length"] - generated
-        )
+        states = self._ledger.states.take(rows)
+        outlook, drafts = self._machine.outlook(states, self._hidden.take(rows))
+        kv_use = min(1.0, float(states["context"].sum()) / self._machine.shown_capacity)
+        return TwinObservation(**vars(self._snapshot(rows, outlook, kv_use)), drafts=drafts)
 
-    def what_if(self, seen: TwinObservation, plan: Plan, prefill: Prefill = NO_PREFILL) -> Outcome:
-        """Resolve a plan, or a stack of them. Nothing changes."""
-        depths, drafters = feasible(plan, seen)
-        is_main, chosen = drafters == MAIN, (np.arange(len(seen)), drafters)
-        drafted = used = depths
+    def _draft(self, seen: TwinObservation, plan: Plan, prompt_tokens: int) -> tuple[Ints, Ints, Ints]:
+        """Each sequence's drafter, and the tokens that are drafted and that are verified."""
+        drafted, drafters = feasible(plan, seen)
+        is_main = drafters == MAIN
         if self.traits.drafts_ahead:
-            ahead = self.max_depth if plan.max_rounds is None else plan.max_rounds
-            used = np.minimum(depths, ahead)
-            drafted = np.where(is_main, ahead, used)
-        elif np.count_nonzero(depths):
-            if np.count_nonzero(plan.floors):
-                # The main drafter finds a token doubtful only by drafting it; lookup knows beforehand.
-                likely = (seen.survival[chosen] >= plan.floors[..., None]).sum(-1)
-                drafted = np.minimum(drafted, likely + is_main)
-            if plan.min_confidence:
-                sure = (seen.drafts.signals[:, MAIN] >= plan.min_confidence).cumprod(-1).sum(-1)
-                drafted = np.where(is_main, np.minimum(drafted, sure + 1), drafted)
-            used = drafted
-            if plan.worths is not None and np.count_nonzero(drafted):
-                used = trim(seen.survival[chosen], drafted, plan.worths, seen, prefill.tokens)
-        hits = np.minimum(used, seen.drafts.runs[chosen])
-        delivered = np.minimum(hits + 1, seen.remaining)
-        costs, weather, by_main = self._truth.costs, self._weather, drafted * is_main
-        drafting, catch_up = np.zeros(depths.shape[:-1]), np.zeros(depths.shape)
-        if np.count_nonzero(by_main):
-            drafting = costs.drafting_seconds(seen.context, by_main) * weather.draft
-            catch_up = costs.catch_up_seconds(seen.context, seen.draft_lag) * (by_main > 0) * weather.draft
-        return Outcome(
-            drafters,
-            drafted,
-            used,
-            np.minimum(hits, delivered),
-            delivered,
-            drafting,
-            catch_up,
-            costs.verify_seconds(seen.context, used, prefill) * weather.target,
-        )
-
-    def step_first_of(self, seen: TwinObservation, plans: Plan) -> tuple[StepRecord, Outcome]:
-        """Resolve a stack of plans against the same hits and prompts, and make the first happen."""
-        started, chunks = self._clock, self._schedule_step(seen, plans)
-        outcomes = self.what_if(seen, plans, chunks.prefill)
-        first = Outcome(*(part[0] for part in outcomes))
-        return self._commit(*self._play(seen, plans.depths[0], first, chunks), chunks, started), outcomes
+            ahead = self.max_depth if plan.max_rounds is None else min(plan.max_rounds, self.max_depth)
+            used = np.minimum(drafted, ahead)
+            return drafters, np.where(is_main, ahead, used), used
+        if not np.count_nonzero(drafted):
+            return drafters, drafted, drafted
+        signals = seen.drafts.signals[np.arange(len(seen)), drafters]
+        survival = seen.chances.survival(seen.sequences["band"], drafters, signals)
+        # The main drafter finds a token doubtful only by drafting it; lookup knows beforehand.
+        drafted = np.minimum(drafted, (survival >= plan.floors[:, None]).sum(1) + is_main)
+        if plan.min_confidence:
+            sure = (signals >= plan.min_confidence).cumprod(1).sum(1)
+            drafted = np.where(is_main, np.minimum(drafted, sure + 1), drafted)
+        if plan.worths is None:
+            return drafters, drafted, drafted
+        return drafters, drafted, trim(survival, drafted, plan.worths, seen, prompt_tokens)
 
     def _run(
         self, observation: Observation, plan: Plan, chunks: Chunks, meanwhile: Chore
     ) -> tuple[StepRecord, list[int]]:
         assert isinstance(observation, TwinObservation)
         meanwhile()
-        return self._play(observation, plan.depths, self.what_if(observation, plan, chunks.prefill), chunks)
-
-    def _play(
-        self, seen: TwinObservation, asked: Ints, outcome: Outcome, chunks: Chunks
-    ) -> tuple[StepRecord, list[int]]:
         self._monitor.fit_costs()  # a step late, as in the built-in engine
-        jitter = math.exp(self._weather.jitter * self._rng.standard_normal()) if self._weather.jitter else 1.0
-        last_places = self._hidden["start"][seen.rows] + (
-            (seen.sequences["generated"] + outcome.delivered - 1) % self._hidden["period"][seen.rows]
-        )
+        seen, rows, costs, drift = observation, observation.rows, self._machine.priors.costs, self.drift
+        drafters, drafted, used = self._draft(seen, plan, chunks.prefill.tokens)
+        chosen, by_main = (np.arange(len(seen)), drafters), drafted * (drafters == MAIN)
+        remaining = self._hidden["length"][rows] - seen.sequences["generated"]
+        hits = np.minimum(used, seen.drafts.runs[chosen])
+        delivered = np.minimum(hits + 1, remaining)
+
+        jitter = math.exp(drift.jitter * self._rng.standard_normal()) if drift.jitter else 1.0
+        verifying, drafting = float(costs.verify_seconds(seen.context, used, chunks.prefill)), 0.0
+        if len(index := by_main.nonzero()[0]):
+            catch_up = costs.catch_up_seconds(seen.context, seen.draft_lag)[index].sum()
+            drafting = float(costs.drafting_seconds(seen.context, by_main) + catch_up)
+            self._hidden["drafter_read"][rows[index]] = (seen.context - 1 + np.minimum(drafted, delivered))[index]
         record = StepRecord(
             seen,
-            asked,
-            *outcome[:5],
-            draft_seconds=float(outcome.drafting_seconds + outcome.catch_up_seconds.sum()) * jitter,
-            pass_seconds=float(outcome.pass_seconds) * jitter,
+            *(plan.depths, drafters, drafted, used, np.minimum(hits, delivered), delivered),
+            draft_seconds=drafting * drift.draft * jitter,
+            pass_seconds=verifying * drift.target * jitter,
             prefill=chunks.prefill,
-            signals=seen.drafts.signals[np.arange(len(seen)), outcome.drafters]
-            if np.count_nonzero(outcome.drafted)
-            else None,
-            target_confidence=self.shelf.replays.target_confidence[last_places],
         )
+        if self.traits.sees_logits:
+            record.signals = seen.drafts.signals[chosen] if np.count_nonzero(drafted) else None
+            places = _places(self._hidden.take(rows), seen.sequences["generated"] + delivered - 1)
+            record.target_confidence = self._machine.shelf.replays.target_confidence[places]
+        # A draft that the end of its answer cuts short is not the controller's doing.
+        if self.traits.ragged_charge and (used < np.minimum(used.max(initial=0), seen.tokens_left - 1)).any():
+            record.other_seconds = self.traits.ragged_charge * record.seconds
         self._clock += record.seconds
-        if len(drafting := record.main_drafted.nonzero()[0]):
-            kept = seen.context - 1 + np.minimum(outcome.drafted, outcome.delivered)
-            self._hidden["drafter_read"][seen.rows[drafting]] = kept[drafting]
-        return record, seen.rows[outcome.delivered == seen.remaining].tolist()
+        return record, rows[delivered == remaining].tolist()
+
+    def _prepare(self) -> None:
+        while self._cache.capacity < math.inf and self._cache.held > self._cache.capacity:
+            self._hidden["drafter_read"][self.scheduler.preempt_newest()] = 0
 
 
 @dataclass(frozen=True)

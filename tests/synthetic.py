@@ -1,11 +1,7 @@
 """Made-up recordings and costs with a known right answer, and ways to build on them."""
 
-from dataclasses import replace
-
 import numpy as np
 
-from specrl.agents.rehearsal import blank_policy
-from specrl.engine.control.features import FEATURES
 from specrl.engine.costs import Costs, PassCost
 from specrl.engine.recordings import Recording, RecordingSet
 from specrl.envs.twin import Machine, replay_request
@@ -35,9 +31,14 @@ def machine_and_requests(max_batch_size=16):
     return Machine.of(recorded, max_batch_size, 8), [replay_request(r) for r in recorded.recordings]
 
 
-def pinned_policy(machine, actions, choice):
-    """It always makes this choice of depth, and the first of every other part."""
-    bias = np.zeros(sum(actions.sizes), np.float32)
-    bias[choice] = 1
-    layer = np.zeros((len(bias), len(FEATURES)), np.float32), bias
-    return replace(blank_policy(machine, "throughput"), layers=[layer], actions=actions)
+def lifelike(count=8, length=60):
+    """Texts that repeat themselves, and a drafter whose confidence means something."""
+    rng, recordings = np.random.default_rng(0), []
+    for _ in range(count):
+        phrases = rng.integers(1000, size=(12, 5))
+        text = phrases[rng.integers(12, size=length)].ravel()[: 20 + length].tolist()
+        made = Recording.of_text(text[:20], text[20:], 0.0)
+        made.confidence[:], made.target_confidence[:] = rng.random((2, length)) ** 0.5
+        made.hits[:], made.after_miss[:] = rng.random(length) < made.confidence, rng.random((length, 4))
+        recordings.append(made)
+    return recordings

@@ -14,6 +14,7 @@ KNOTS = np.array([0, 0.15, 0.3, 0.45, 0.6, 0.75, 0.88, 0.96, 1])
 _MODEL_PRIOR = 0.15 + 0.8 * KNOTS
 _LOOKUP_PRIOR = np.array([0, *(0.9 - 0.75 * 0.7 ** np.arange(MAX_MATCH))])
 _PRIOR_WEIGHT = 4.0  # in observations; it only matters where there are few
+USUAL_HIT_RATE = 0.7  # on the high side, since a drafter that is never tried is never measured
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Curves:
 @dataclass(frozen=True)
 class Calibration:
     curves: tuple[Curves, ...] = (Curves(),)
+    hit_rate: float = USUAL_HIT_RATE  # the main drafter's, over all tokens
 
     def at(self, temperature: float) -> Curves:
         if len(self.curves) == 1:
@@ -42,7 +44,12 @@ class Calibration:
         groups: dict[float, list[Recording]] = {}
         for recording in recordings:
             groups.setdefault(round(recording.temperature, 1), []).append(recording)
-        return cls(tuple(_fit(temperature, group) for temperature, group in sorted(groups.items())))
+        hits = np.concatenate([recording.hits for recording in recordings])
+        hit_rate = ((hits == 1).sum() + _PRIOR_WEIGHT * USUAL_HIT_RATE) / (
+            (hits != UNKNOWN).sum() + _PRIOR_WEIGHT
+        )
+        curves = tuple(_fit(temperature, group) for temperature, group in sorted(groups.items()))
+        return cls(curves, float(hit_rate))
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Calibration":
@@ -54,9 +61,10 @@ class Calibration:
             and all(0 <= p <= 1 for p in c.model + c.lookup)
             for c in curves
         )
-        if not curves or not all(sound):
+        hit_rate = float(data.get("hit_rate", USUAL_HIT_RATE))
+        if not curves or not all(sound) or not 0 < hit_rate < 1:
             raise ValueError("its calibration is malformed")
-        return cls(curves)
+        return cls(curves, hit_rate)
 
 
 def _smoothed_rates(bins: Ints, hits: Any, prior: Floats) -> Floats:

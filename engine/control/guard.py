@@ -9,7 +9,7 @@ import numpy as np
 
 from specrl.engine.control.ledger import NUM_DRAFTERS
 from specrl.engine.control.observation import Observation, Priors
-from specrl.engine.control.plan import DEPTH_LIMIT, Controller, Plan
+from specrl.engine.control.plan import DEPTH_LIMIT, Controller, Plan, idle_plan
 from specrl.engine.control.record import StepRecord
 from specrl.engine.control.rules import OFF
 from specrl.engine.costs import Ints
@@ -30,6 +30,7 @@ def is_sound(plan: Plan, size: int) -> bool:
         and plan.depths.dtype.kind == plan.drafters.dtype.kind == "i"
         and 0 <= plan.drafters.min() <= plan.drafters.max() < NUM_DRAFTERS
         and all(cap is None or operator.index(cap) >= 0 for cap in (plan.prefill_budget, plan.max_rounds))
+        and (plan.length_penalty is None or plan.length_penalty >= 0)
         and 0 <= plan.depths.min() <= plan.depths.max() <= DEPTH_LIMIT
         and all(np.isfinite(array.sum()) for array in levels)
     )
@@ -56,6 +57,10 @@ class Guard:
     @property
     def priors(self) -> Priors | None:
         return self.controller.priors
+
+    @property
+    def idle_plan(self) -> Plan:
+        return idle_plan(self.fallback if self.reason else self.controller)
 
     def decide(self, observation: Observation) -> Plan:
         self._steps += 1

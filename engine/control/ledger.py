@@ -30,7 +30,7 @@ class Acceptance(NamedTuple):
 
 
 _NO_HISTORY = (0, 0, 0, 0, 0, 0, 2)
-_KEPT = np.array([0.7, 0.7, 1, 1, 0, 0, 0.8])  # of each field of Acceptance, at each draft
+HISTORY_KEPT = np.array([0.7, 0.7, 1, 1, 0, 0, 0.8])  # of each field of Acceptance, at each draft
 
 STATE = np.dtype(
     [
@@ -53,6 +53,20 @@ STATE = np.dtype(
 )
 
 
+def new_state(
+    request_id: int,
+    prompt_tokens: int,
+    max_tokens: int,
+    arrival: float,
+    temperature: float = 0.0,
+    slo_ttft: float = math.inf,
+    slo_tpot: float = math.inf,
+) -> tuple[Any, ...]:
+    lengths = (prompt_tokens, max_tokens, 0, prompt_tokens - 1)
+    given = (arrival, temperature, band_of(temperature), slo_ttft, slo_tpot)
+    return request_id, *lengths, *given, math.inf, math.inf, 0.5, 0.5, _NO_HISTORY
+
+
 def with_row(column: NDArray[Any], row: int) -> NDArray[Any]:
     """An array that an engine keeps beside the ledger, grown if need be to hold this row."""
     if row < len(column):
@@ -71,24 +85,14 @@ class Ledger:
     def __getitem__(self, field: str) -> NDArray[Any]:
         return self.states[field]
 
-    def add(
-        self,
-        request_id: int,
-        prompt_tokens: int,
-        max_tokens: int,
-        arrival: float,
-        temperature: float = 0.0,
-        slo_ttft: float = math.inf,
-        slo_tpot: float = math.inf,
-    ) -> int:
+    def add(self, request_id: int, *facts: Any) -> int:
+        """The arguments are those of `new_state`."""
         if not self._free:
             size = len(self.states)
             self.states = with_row(self.states, size)
             self._free = list(reversed(range(size, len(self.states))))
         row = self.row_of[request_id] = self._free.pop()
-        lengths = (prompt_tokens, max_tokens, 0, prompt_tokens - 1)
-        given = (arrival, temperature, band_of(temperature), slo_ttft, slo_tpot)
-        self.states[row] = (request_id, *lengths, *given, math.inf, math.inf, 0.5, 0.5, _NO_HISTORY)
+        self.states[row] = new_state(request_id, *facts)
         return row
 
     def remove(self, request_id: int) -> None:
@@ -115,4 +119,4 @@ class Ledger:
         """Verified drafts, none of them empty."""
         trials, history = np.minimum(used, accepted + 1), self["history"]
         news = np.array([accepted, trials, accepted, trials, accepted, accepted == used, 0.2 * accepted])
-        history[rows, drafters] = history[rows, drafters] * _KEPT + news.T
+        history[rows, drafters] = history[rows, drafters] * HISTORY_KEPT + news.T

@@ -1,5 +1,6 @@
 """Turns each step's record into what the next observation shows: histories, pace, costs and chances."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
 
@@ -7,24 +8,22 @@ import numpy as np
 
 from specrl.engine.control.chances import ChanceFit
 from specrl.engine.control.cost_fit import CostFit
-from specrl.engine.control.ledger import Ledger
-from specrl.engine.control.observation import NOBODY_WAITING, Observation, Outlook, Pace, Priors, Waiting
+from specrl.engine.control.ledger import MAIN, Ledger
+from specrl.engine.control.observation import NOBODY_WAITING, Observation, Outlook, Pace, Priors, Traits, Waiting
 from specrl.engine.control.record import Finished, StepRecord
 from specrl.engine.costs import Costs, Ints, Work, draft_work, verify_work
 
 PACE_WEIGHT = 0.05  # of the latest step, in the averages behind the rate
+HIT_WEIGHT = 0.01  # of each draft, in the hit rate
+HIT_RECOVERY = 0.002  # towards the recorded rate, in a step with no draft: a bad spell must not end drafting
+HIT_RANGE = (0.02, 0.98)
 
 
 class Monitor:
-    """`feedback_delay` is the steps, beyond the next, before a draft's outcome is seen."""
-
-    def __init__(
-        self, priors: Priors, max_depth: int, *, drafts_ahead: bool = False, feedback_delay: int = 0
-    ) -> None:
+    def __init__(self, priors: Priors, max_depth: int, traits: Traits | None = None) -> None:
         self.ledger = Ledger()
         self.max_depth = max_depth
-        self._drafts_ahead = drafts_ahead
-        self._feedback_delay = feedback_delay
+        self._traits = traits or Traits()
         self.priors = self._offered = priors
         self.forget()
 
@@ -35,6 +34,7 @@ class Monitor:
         self._start_fits()
 
     def _start_fits(self) -> None:
+        self.pace = self.pace._replace(hit_rate=self.priors.calibration.hit_rate)
         self._cost_fit, self._chance_fit = CostFit(self.priors.costs), ChanceFit(self.priors.chances)
 
     def adopt(self, priors: Priors) -> None:
@@ -59,6 +59,7 @@ class Monitor:
         waiting: Waiting = NOBODY_WAITING,
         queue_length: int = 0,
         kv_use: float = 0.0,
+        has_room: bool = True,
     ) -> Observation:
         return Observation(
             rows,
@@ -73,7 +74,8 @@ class Monitor:
             now,
             queue_length,
             kv_use,
-            self._drafts_ahead,
+            has_room,
+            self._traits,
         )
 
     def settle(self, record: StepRecord, now: float, *, is_timed: bool = True) -> None:
@@ -108,7 +110,7 @@ class Monitor:
             last_tried = np.minimum(record.delivered, record.drafted)[drafting] - 1
             ledger["draft_confidence"][rows[drafting]] = record.signals[drafting, last_tried]
         self._unseen.append(record)
-        if len(self._unseen) > self._feedback_delay:
+        if len(self._unseen) > self._traits.feedback_delay:
             record = self._unseen.popleft()
             seen = record.observation
             if len(tried := (record.used * (ledger["id"][seen.rows] == seen.ids)).nonzero()[0]):
@@ -141,7 +143,21 @@ class Monitor:
             record.draft_seconds,
             pace.tokens_per_sequence + PACE_WEIGHT * (tokens - pace.tokens_per_sequence),
             pace.stretch + PACE_WEIGHT * (stretch - pace.stretch),
+            self._hit_rate_after(record),
         )
+
+    def _hit_rate_after(self, record: StepRecord) -> float:
+        """From calibrated confidences where there are any: the trim verifies only the likely tokens."""
+        rate, seen = self.pace.hit_rate, record.observation
+        if record.signals is None:
+            firsts = 1.0 * (record.accepted > 0)[(record.main_drafted * record.used) > 0]
+        else:
+            index = record.main_drafted.nonzero()[0]
+            firsts = seen.chances.survival(seen.sequences["band"][index], MAIN, record.signals[index, :1])
+        if not len(firsts) or not math.isfinite(mean := float(firsts.sum()) / len(firsts)):
+            return rate + HIT_RECOVERY * max(0.0, self.priors.calibration.hit_rate - rate)
+        rate += (1 - (1 - HIT_WEIGHT) ** len(firsts)) * (mean - rate)
+        return min(max(rate, HIT_RANGE[0]), HIT_RANGE[1])
 
     def finish(self, row: int, now: float, token_ids: Sequence[int] = ()) -> Finished:
         """Call after `settle`."""
@@ -157,6 +173,7 @@ class Monitor:
             float(state["slo_ttft"]),
             float(state["slo_tpot"]),
             token_ids,
+            generated + int(state["tokens_left"]),
         )
 
 

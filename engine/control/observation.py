@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from specrl.engine.control.calibration import Calibration
+from specrl.engine.control.calibration import USUAL_HIT_RATE, Calibration
 from specrl.engine.control.chances import Chances
 from specrl.engine.control.ledger import LOOKUP, MAIN, NUM_DRAFTERS, Acceptance, States
 from specrl.engine.costs import Bools, Costs, Floats, Ints
@@ -24,8 +24,18 @@ class Priors:
         return Chances.of(self.calibration)
 
 
+@dataclass(frozen=True)
+class Traits:
+    """How an engine differs from the built-in one, so that controllers allow for it and the twin can play it."""
+
+    sees_logits: bool = True  # without them there is no floor, no trim and no choice of drafter
+    drafts_ahead: bool = False  # the drafter has already run all of its rounds when depths are picked
+    feedback_delay: int = 0  # steps, beyond the next, before a step's outcome is seen
+    ragged_charge: float = 0.0  # the share by which a step is slower when its depths differ
+
+
 class Pace(NamedTuple):
-    """Measured latency, mostly as moving averages."""
+    """Measured latency and acceptance, mostly as moving averages."""
 
     verify_ratio: float = 1.0  # measured over profiled
     draft_ratio: float = 1.0
@@ -33,6 +43,7 @@ class Pace(NamedTuple):
     last_draft_seconds: float = 0.0
     tokens_per_sequence: float = 1.0  # delivered in a step
     stretch: float = 1.0  # a step's time over a plain step's
+    hit_rate: float = USUAL_HIT_RATE  # of the main drafter's first token
 
     @property
     def speedup(self) -> float:
@@ -58,9 +69,10 @@ class Waiting(NamedTuple):
     unread: Ints  # tokens
     due: Floats  # when the first token is; for a request with no target, its place in the order
     is_hopeless: Bools  # its target cannot be met even if it is read at once
+    has_target: Bools
 
 
-NOBODY_WAITING = Waiting(np.zeros(0, np.int64), np.zeros(0), np.zeros(0, bool))
+NOBODY_WAITING = Waiting(np.zeros(0, np.int64), np.zeros(0), np.zeros(0, bool), np.zeros(0, bool))
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +91,8 @@ class Observation:
     now: float
     queue_length: int = 0
     kv_use: float = 0.0
-    drafts_ahead: bool = False  # see Traits
+    has_room: bool = True  # in the batch, for another sequence
+    traits: Traits = Traits()  # noqa: RUF009 (frozen)
 
     def __post_init__(self) -> None:
         for array in (self.rows, self.sequences, *self.outlook, *self.waiting):
@@ -113,6 +126,14 @@ class Observation:
     @property
     def acceptance(self) -> Acceptance:
         return Acceptance(*self.sequences["history"].transpose(2, 0, 1))
+
+    @cached_property
+    def has_targets(self) -> bool:
+        """Whether any request, running or waiting, has a latency target."""
+        states = self.sequences
+        return bool(np.isfinite(np.minimum(states["slo_tpot"], states["slo_ttft"])).any()) or bool(
+            self.waiting.has_target.any()
+        )
 
     @cached_property
     def reading_seconds(self) -> float:

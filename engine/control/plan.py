@@ -17,7 +17,7 @@ IDLE_BUDGETS = 4  # with nobody to hold up, a step need only be short enough to 
 
 @dataclass(frozen=True)
 class Plan:
-    """Arrays are [N], one entry for each observed sequence; the twin also stacks what-ifs, [W, N]."""
+    """Arrays are [N], one entry for each observed sequence."""
 
     depths: Ints
     drafters: Ints  # MAIN or LOOKUP
@@ -26,6 +26,8 @@ class Plan:
     min_confidence: float = 0.0  # stop drafting after a token with less raw confidence
     prefill_budget: int | None = None  # prompt tokens that may ride in the pass; None for the default
     max_rounds: int | None = None  # of the main drafter, whose rounds the whole batch pays for
+    # Prompts go by deadline plus this many times their reading time. None is first come, first served.
+    length_penalty: float | None = 0.0
     is_exploring: bool = False  # it overrules the controller, which is then not to blame for the step
 
     @classmethod
@@ -42,15 +44,26 @@ class Controller(Protocol):
         """There is at least one sequence."""
 
 
-def prefill_budget(plan: Plan, observation: Observation) -> int:
-    """The plan's. By default a knee's worth, or a batch's if that is more: about a plain step's time.
+IDLE = Plan.of_depths(())
 
-    With no sequence to decode, a budget of 0 would stop the engine, so the default is the least.
-    """
+
+def idle_plan(controller: Controller) -> Plan:
+    """For a step with nothing to decode. A controller that cares how prompts are read then says so."""
+    plan: Plan = getattr(controller, "idle_plan", IDLE)
+    return plan
+
+
+def default_budget(observation: Observation) -> int:
+    """A knee's worth, or a batch's if that is more: about a plain step's time."""
     default = max(observation.costs.target.knee_tokens, len(observation), LEAST_BUDGET)
-    if not len(observation):
-        return max(IDLE_BUDGETS * default, plan.prefill_budget or 0)
-    return default if plan.prefill_budget is None else plan.prefill_budget
+    return default if len(observation) else IDLE_BUDGETS * default
+
+
+def prefill_budget(plan: Plan, observation: Observation) -> int:
+    """With no sequence to decode, a budget of 0 would stop the engine."""
+    if plan.prefill_budget is None or not (plan.prefill_budget or len(observation)):
+        return default_budget(observation)
+    return plan.prefill_budget
 
 
 def feasible(plan: Plan, observation: Observation) -> tuple[Ints, Ints]:
@@ -72,20 +85,19 @@ def trim(
 ) -> Ints:
     """How many drafted tokens to verify, so as to maximise expected worth less the price of the time.
 
-    `survival` [..., N, K] is the chance that a draft is accepted up to and including each token.
+    `survival` [N, K] is the chance that a draft is accepted up to and including each token.
     It never rises along a draft, so the best tokens overall are a prefix of each. The pass already
     holds a token of each sequence, and `prompt_tokens`.
     """
-    size, depth = survival.shape[-2:]
+    size, depth = survival.shape
     target, price = observation.costs.target, observation.rate
     order = np.arange(size * depth + 1)
-    gains = survival * worths[..., None] - (price * target.per_pair) * observation.context[:, None]
+    gains = survival * worths[:, None] - (price * target.per_pair) * observation.context[:, None]
     gains -= 1e-9 * order[1:].reshape(size, depth)  # ties would carry the count past a stair's edge
-    gains[order[:depth] >= drafted[..., None]] = -1e9
-    ranked = np.sort(gains.reshape(*gains.shape[:-2], -1))[..., ::-1]
+    gains[order[:depth] >= drafted[:, None]] = -1e9
+    ranked = np.sort(gains, None)[::-1]
     seconds = target.curve(size + prompt_tokens + order)
-    surplus = ranked.cumsum(-1) - price * (seconds[1:] - seconds[0])
-    count = np.where(surplus.max(-1) > 0, surplus.argmax(-1) + 1, 0)
-    cutoff = np.where(order[1:] <= count[..., None], ranked, np.inf).min(-1)
-    kept: Ints = (gains >= cutoff[..., None, None]).sum(-1)
+    surplus = ranked.cumsum() - price * (seconds[1:] - seconds[0])
+    last = surplus.argmax()
+    kept: Ints = (gains >= (ranked[last] if surplus[last] > 0 else np.inf)).sum(1)
     return kept

@@ -1,91 +1,63 @@
-"""A trained policy: its NumPy runtime and its file."""
+"""What training exports: the controller that won, with what it was trained on; and its file."""
 
 import os
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from specrl.engine.control.actions import Actions
+from specrl.engine.control.agent import Network
 from specrl.engine.control.calibration import Calibration
-from specrl.engine.control.features import FEATURE_SETS, FEATURES, features
+from specrl.engine.control.features import BATCH_FEATURES, SEQUENCE_FEATURES
 from specrl.engine.control.observation import Observation, Priors
-from specrl.engine.control.plan import Plan
-from specrl.engine.control.rules import at_batch_size
-from specrl.engine.costs import Costs, Ints
-from specrl.engine.storage import open_arrays, save_arrays
+from specrl.engine.control.plan import DEPTH_LIMIT, Plan, idle_plan
+from specrl.engine.control.rules import OFF, Rule, at_batch_size
+from specrl.engine.control.slack import AUTO, Constants, SlackRule
+from specrl.engine.control.version1 import DepthActions, DepthNetwork
+from specrl.engine.costs import Costs
+from specrl.engine.storage import Arrays, open_arrays, save_arrays
 
-FORMAT_VERSION = 1
-Weights = NDArray[np.float32]
+FORMAT_VERSION = 2
+Exported = Network | DepthNetwork | Rule | SlackRule
+_FEATURES = {"sequence": list(SEQUENCE_FEATURES), "batch": list(BATCH_FEATURES)}
 
 
 @dataclass(frozen=True, eq=False)
 class Policy:
-    """One small tanh network, shared by all sequences."""
-
-    layers: list[tuple[Weights, Weights]]  # (weight [out, in], bias [out])
-    feature_names: tuple[str, ...]
-    actions: Actions
+    controller: Exported
     priors: Priors
+    max_depth: int = 8
+    needs_logits: bool = True
     objective: str = "throughput"
     about: dict[str, Any] = field(default_factory=dict)  # `Engine.describe()` where it was trained
     summary: dict[str, Any] = field(default_factory=dict)
+    is_plain: dict[int, bool] = field(default_factory=dict)  # from each batch size up: drafting lost there
 
     def __post_init__(self) -> None:
-        if unknown := set(self.feature_names) - set(FEATURES):
-            raise ValueError(f"it reads unknown features: {', '.join(sorted(unknown))}")
-        width = len(self.feature_names)
-        for weight, bias in self.layers:
-            if bias.ndim != 1 or weight.shape != (len(bias), width):
-                raise ValueError("its layers do not fit together")
-            if not (np.isfinite(weight).all() and np.isfinite(bias).all()):
-                raise ValueError("its weights are not finite")
-            width = len(bias)
-        if not self.layers or width != sum(self.actions.sizes):
-            raise ValueError("its last layer does not fit its actions")
-
-    @property
-    def feature_set(self) -> str:
-        return "history" if set(self.feature_names) <= set(FEATURE_SETS["history"]) else "full"
-
-    @property
-    def needs_logits(self) -> bool:
-        return self.feature_set != "history" or not self.actions.depth_only
-
-    @cached_property
-    def _columns(self) -> Ints:
-        return np.array([FEATURES.index(name) for name in self.feature_names])
-
-    @cached_property
-    def _parts(self) -> list[tuple[int, int]]:
-        return list(pairwise(accumulate(self.actions.sizes, initial=0)))
-
-    def choose(self, rows: Weights) -> Ints:
-        """The most likely choices, [N, parts], for rows of `features`."""
-        x = rows[:, self._columns]
-        for weight, bias in self.layers[:-1]:
-            x = np.tanh(x @ weight.T + bias)
-        weight, bias = self.layers[-1]
-        logits = x @ weight.T + bias
-        return np.array([logits[:, start:end].argmax(1) for start, end in self._parts]).T
+        if not 0 <= self.max_depth <= DEPTH_LIMIT:
+            raise ValueError(f"depths must lie from 0 to {DEPTH_LIMIT}")
 
     def decide(self, observation: Observation) -> Plan:
-        return self.plan(self.choose(features(observation)), observation)
+        size, controller = len(observation), self.controller
+        if self.is_plain and at_batch_size(self.is_plain, size):
+            return OFF.decide(observation)
+        if isinstance(controller, DepthNetwork):
+            plan = controller.decide(observation)
+            if observation.traits.drafts_ahead and self.draft_table:  # it was trained under these rounds
+                return replace(plan, max_rounds=at_batch_size(self.draft_table, size))
+            return plan
+        if self.objective == "goodput" and not observation.has_targets:  # it learned nothing of such a load
+            return AUTO.decide(observation)
+        return controller.decide(observation)
 
-    def plan(self, choices: Ints, observation: Observation) -> Plan:
-        """Where the drafter runs ahead, it goes as deep as the table that the policy was trained under."""
-        plan = self.actions.to_plan(choices)
-        if observation.drafts_ahead and self.draft_table:
-            return replace(plan, max_rounds=at_batch_size(self.draft_table, len(observation)))
-        return plan
+    @property
+    def idle_plan(self) -> Plan:
+        return idle_plan(self.controller)
 
     @cached_property
     def draft_table(self) -> dict[int, int]:
-        """From each batch size up; empty unless it was trained on an engine that drafts ahead."""
+        """Rounds from each batch size up; empty unless it was trained on an engine that drafts ahead."""
         return {int(size): int(depth) for size, depth in (self.summary.get("draft_table") or {}).items()}
 
     def differences(self, about: dict[str, Any]) -> list[str]:
@@ -97,20 +69,17 @@ class Policy:
         ]
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        controller, arrays = stored_form(self.controller)
         header = {
-            "feature_set": self.feature_set,
-            "features": self.feature_names,
-            "actions": asdict(self.actions),
+            "controller": controller,
+            "max_depth": self.max_depth,
+            "needs_logits": self.needs_logits,
+            "is_plain": self.is_plain,
             "objective": self.objective,
             "costs": self.priors.costs.to_json(),
             "calibration": asdict(self.priors.calibration),
             "about": self.about,
             "summary": self.summary,
-        }
-        arrays = {
-            f"layers.{index}.{part}": array
-            for index, layer in enumerate(self.layers)
-            for part, array in zip(("weight", "bias"), layer, strict=True)
         }
         save_arrays(Path(path), "policy", FORMAT_VERSION, header, arrays)
 
@@ -118,15 +87,53 @@ class Policy:
     def load(cls, path: str | os.PathLike[str]) -> "Policy":
         """Raises InputError for a missing, damaged or foreign file."""
         with open_arrays(Path(path), "policy", FORMAT_VERSION) as (header, arrays):
-            actions = header["actions"] | {
-                key: tuple(map(float, header["actions"][key])) for key in ("floors", "worths")
-            }
+            controller: Exported
+            if header["version"] == 1:
+                controller = _depth_network(header, arrays)
+                header |= {"max_depth": controller.actions.max_depth, "needs_logits": controller.needs_logits}
+            else:
+                controller = from_stored_form(header["controller"], arrays)
             return cls(
-                [(arrays[f"layers.{i}.weight"], arrays[f"layers.{i}.bias"]) for i in range(len(arrays) // 2)],
-                tuple(header["features"]),
-                Actions(**actions),
+                controller,
                 Priors(Costs.from_json(header["costs"]), Calibration.from_json(header["calibration"])),
+                int(header["max_depth"]),
+                bool(header["needs_logits"]),
                 str(header["objective"]),
                 dict(header["about"]),
                 dict(header["summary"]),
+                {int(size): bool(is_plain) for size, is_plain in header.get("is_plain", {}).items()},
             )
+
+
+def stored_form(controller: Exported) -> tuple[dict[str, Any], Arrays]:
+    if isinstance(controller, Rule):
+        return {"kind": "table", "settings": controller.to_json()}, {}
+    if isinstance(controller, SlackRule):
+        return {"kind": "slack", "constants": asdict(controller.constants)}, {}
+    if isinstance(controller, Network):
+        return {"kind": "network", "features": _FEATURES, **asdict(controller.actions)}, controller.weights
+    arrays = {
+        f"layers.{index}.{part}": array
+        for index, layer in enumerate(controller.layers)
+        for part, array in zip(("weight", "bias"), layer, strict=True)
+    }
+    described = {"features": controller.feature_names, "actions": asdict(controller.actions)}
+    return {"kind": "depth-network", **described}, arrays
+
+
+def from_stored_form(stored: dict[str, Any], arrays: Arrays) -> Exported:
+    if stored["kind"] == "table":
+        return Rule.from_json(stored["settings"])
+    if stored["kind"] == "slack":
+        return SlackRule(Constants(**stored["constants"]))
+    if stored["kind"] == "depth-network":
+        return _depth_network(stored, arrays)
+    if stored["kind"] != "network" or stored["features"] != _FEATURES:
+        raise ValueError("its kind of controller, or its features, are unknown")
+    return Network(arrays, Actions(int(stored["max_depth"]), Constants(**stored["constants"])))
+
+
+def _depth_network(stored: dict[str, Any], arrays: Arrays) -> DepthNetwork:
+    levels = {key: tuple(map(float, stored["actions"][key])) for key in ("floors", "worths")}
+    layers = [(arrays[f"layers.{i}.weight"], arrays[f"layers.{i}.bias"]) for i in range(len(arrays) // 2)]
+    return DepthNetwork(layers, tuple(stored["features"]), DepthActions(**stored["actions"] | levels))

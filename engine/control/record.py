@@ -25,6 +25,7 @@ class Finished:
     slo_ttft: float
     slo_tpot: float
     token_ids: Sequence[int] = ()  # prompt and output; none in the twin
+    max_tokens: int = 0  # its cap
 
     @property
     def met_targets(self) -> bool:
@@ -89,6 +90,16 @@ class StepRecord:
     def tried(self) -> Ints:
         """Draft tokens that the target judged: up to the first miss, within the text."""
         return np.minimum(self.used, self.delivered)
+
+    @property
+    def luck(self) -> float:
+        """Tokens accepted beyond what the calibrated signals promised. Its mean is 0, whatever the plan."""
+        if self.signals is None:
+            return 0.0
+        seen = self.observation
+        survival = seen.chances.survival(seen.sequences["band"], self.drafters, self.signals)
+        is_verified = np.arange(survival.shape[1]) < self.used[:, None]
+        return float(self.accepted.sum() - survival.sum(where=is_verified))
 
     @cached_property
     def catch_up_seconds(self) -> Floats:

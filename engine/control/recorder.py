@@ -10,7 +10,7 @@ import numpy as np
 
 from specrl.engine.control.ledger import MAIN
 from specrl.engine.control.observation import Observation, Priors
-from specrl.engine.control.plan import Controller, Plan
+from specrl.engine.control.plan import Controller, Plan, idle_plan
 from specrl.engine.control.record import Finished, StepRecord
 from specrl.engine.costs import Costs
 from specrl.engine.recordings import AFTER_MISS, Recording, RecordingSet
@@ -29,6 +29,10 @@ class Explorer:
     @property
     def priors(self) -> Priors | None:
         return self.controller.priors
+
+    @property
+    def idle_plan(self) -> Plan:
+        return idle_plan(self.controller)
 
     def decide(self, observation: Observation) -> Plan:
         plan = self.controller.decide(observation)
@@ -104,6 +108,7 @@ class Recorder:
             recording.after_miss[position, : len(confidences)] = confidences
         for position, confidence in trace.target_confidence.items():
             recording.target_confidence[position] = confidence
+        recording.max_tokens = done.max_tokens
         recording.arrival = time.time() - (now - done.arrival)  # wall time, so that restarts line up
         recording.slo_ttft, recording.slo_tpot = (
             x if x < math.inf else None for x in (done.slo_ttft, done.slo_tpot)

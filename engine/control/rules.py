@@ -1,5 +1,7 @@
-"""Hand-made depth rules. Each is a table of settings by batch size."""
+"""The rules by name. All but `auto` and `slack` are a table of settings by batch size."""
 
+import math
+import operator
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
@@ -7,9 +9,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from specrl.engine.control.drafting import LAG_IN_USE, catch_up_price
 from specrl.engine.control.ledger import LOOKUP, MAIN
 from specrl.engine.control.observation import Observation, Priors
-from specrl.engine.control.plan import DEPTH_LIMIT, Plan
+from specrl.engine.control.plan import DEPTH_LIMIT, IDLE, Plan
+from specrl.engine.control.slack import AUTO, SlackRule
 from specrl.engine.errors import InputError
 
 RULE_NAMES = (
@@ -22,11 +26,14 @@ RULE_NAMES = (
     "confidence",
     "dspark",
     "best-rule",
+    "chunked",
+    "auto",
+    "slack",
     "oracle",
 )
 RULE_FORMS = (
     "off, fixed[:K], disable-above[:B[:K]], table[:B=K,B=K...], lookup[:K[:MATCH]], ema, confidence[:P[:K]], "
-    "dspark[:K], best-rule or oracle"
+    "dspark[:K], best-rule, chunked[:TOKENS[:K]], auto, slack or oracle"
 )
 Entry = TypeVar("Entry")
 
@@ -45,6 +52,14 @@ class Setting:
     lookup_depth: int = 0
     min_confidence: float = 0.0
     ema_lead: int | None = None  # draft this far past the batch's mean accepted length, up to `depth`
+    catch_up_limit: float = 0.0  # use lookup where `catch_up_price` is higher; 0 for no limit
+    step_tokens: int = 0  # in a pass, with prompts first come, first served; 0 for the engine's own way
+
+    def __post_init__(self) -> None:
+        counts = (self.depth, self.lookup_from, self.lookup_depth, self.step_tokens)
+        levels = (self.floor, self.min_confidence, self.catch_up_limit, self.ema_lead or 0)
+        if min(map(operator.index, counts)) < 0 or not math.isfinite(sum(levels)):
+            raise ValueError("a setting of its rule is out of range")
 
     def plan(self, observation: Observation) -> Plan:
         size, depth = len(observation), self.depth
@@ -53,16 +68,25 @@ class Setting:
             mean = float(observation.acceptance.mean_accepted[:, drafter].mean())
             depth = min(depth, max(1, round(mean) + self.ema_lead))
         use_lookup = observation.lookup_match >= (self.lookup_from or np.inf)
+        if self.catch_up_limit:
+            is_behind = observation.draft_lag > LAG_IN_USE
+            use_lookup |= is_behind & (catch_up_price(observation) > self.catch_up_limit)
         depths = np.where(use_lookup, self.lookup_depth, depth)
         worths = np.ones(size) if self.trim else None
-        return Plan(
+        plan = Plan(
             depths,
             np.where(use_lookup, LOOKUP, MAIN),
             np.full(size, self.floor),
             worths,
             self.min_confidence,
-            max_rounds=max(self.depth, self.lookup_depth) if observation.drafts_ahead else None,
+            max_rounds=max(self.depth, self.lookup_depth) if observation.traits.drafts_ahead else None,
         )
+        return self.with_budget(plan, size + int(depths.sum()))
+
+    def with_budget(self, plan: Plan, decoding_tokens: int = 0) -> Plan:
+        if not self.step_tokens:
+            return plan
+        return replace(plan, prefill_budget=max(0, self.step_tokens - decoding_tokens), length_penalty=None)
 
     def __str__(self) -> str:
         defaults = asdict(Setting())
@@ -83,6 +107,10 @@ class Rule:
     def decide(self, observation: Observation) -> Plan:
         return self.setting(len(observation)).plan(observation)
 
+    @property
+    def idle_plan(self) -> Plan:
+        return self.setting(1).with_budget(IDLE)
+
     def __str__(self) -> str:
         ranges = [
             next(group) for _, group in groupby(sorted(self.settings.items()), key=lambda item: item[1])
@@ -99,7 +127,9 @@ class Rule:
         settings = {
             row["from_batch_size"]: {k: v for k, v in row.items() if k != "from_batch_size"} for row in rows
         }
-        return cls({size: Setting(**values) for size, values in settings.items()}, priors)
+        if not settings:
+            raise ValueError("its rule is empty")
+        return cls({int(size): Setting(**values) for size, values in settings.items()}, priors)
 
 
 OFF = Rule({1: Setting()})
@@ -112,18 +142,20 @@ class RuleSpec:
     name: str
     given: dict[str, Any] = field(default_factory=dict)  # fields of Setting, `above` or `table`
 
-    def complete(self) -> Rule | None:
+    def complete(self) -> Rule | SlackRule | None:
         """The rule, if it needs no tuning."""
         given = self.given
         if self.name == "off":
             return OFF
+        if self.name == "auto":
+            return AUTO
         if "table" in given:
             return Rule({size: Setting(depth) for size, depth in given["table"].items()})
         if self.name == "disable-above" and len(given) == 2:
             return Rule({1: Setting(given["depth"]), given["above"] + 1: Setting()})
         if self.name in ("fixed", "confidence") and "depth" in given:
             return Rule({1: replace(Setting(), **given)})
-        if self.name == "lookup" and len(given) == 2:
+        if self.name in ("lookup", "chunked") and len(given) == 2:
             return Rule({1: replace(Setting(), **given)})
         return None
 
@@ -135,6 +167,7 @@ _PARAMETERS = {
     "lookup": ("lookup_depth", "lookup_from"),
     "confidence": ("min_confidence", "depth"),
     "dspark": ("depth",),
+    "chunked": ("step_tokens", "depth"),
 }
 
 
@@ -156,7 +189,7 @@ def parse_rule(text: str, max_depth: int = DEPTH_LIMIT) -> RuleSpec:
             return within(float(word), 0, 1, "the confidence")
         if parameter.endswith("depth"):
             return within(int(word), 0, max_depth, "the depth (see --max-depth)")
-        return within(int(word), 1, 100_000, "a batch size or match length")
+        return within(int(word), 1, 100_000, "a batch size, match length or token budget")
 
     name, *words = text.split(":")
     parameters = _PARAMETERS.get(name, ())

@@ -53,7 +53,7 @@ def engine_arguments(about: dict[str, Any]) -> dict[str, Any]:
 
 def draft_table(policy: Policy) -> dict[int, int]:
     """How deep the drafter runs for this policy, by the smallest batch size of each range."""
-    return policy.draft_table or {1: policy.actions.max_depth}
+    return policy.draft_table or {1: policy.max_depth}
 
 
 def require_history_only(policy: Policy, about: dict[str, Any]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from specrl.engine.config import EngineConfig
-from specrl.engine.control.observation import Observation, Priors
+from specrl.engine.control.observation import Observation, Priors, Traits
 from specrl.engine.control.plan import Plan
 from specrl.engine.control.record import StepRecord
 from specrl.engine.control.recorder import Recorder
@@ -17,7 +17,7 @@ from specrl.engine.control.rules import Rule, Setting
 from specrl.engine.costs import Costs, PassCost, roofline
 from specrl.engine.errors import InputError
 from specrl.engine.hardware import hardware_name
-from specrl.engine.interface import STALE, Chore, LiveEngine, Traits
+from specrl.engine.interface import STALE, Chore, LiveEngine
 from specrl.engine.models import checkpoints
 from specrl.engine.recordings import Recording
 from specrl.engine.requests import Output, Request, TokenLogprobs, check_prompt

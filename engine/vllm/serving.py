@@ -15,12 +15,13 @@ from typing import Any, TypeVar
 from specrl.engine.config import NGRAM
 from specrl.engine.control.guard import Guard
 from specrl.engine.control.monitor import Monitor
-from specrl.engine.control.observation import Priors
+from specrl.engine.control.observation import Priors, Traits
 from specrl.engine.control.plan import DEPTH_LIMIT, Controller
 from specrl.engine.control.policy import Policy
 from specrl.engine.control.record import StepRecord
 from specrl.engine.control.recorder import Explorer, Recorder
 from specrl.engine.control.rules import Rule, Setting
+from specrl.engine.control.version1 import DepthNetwork
 from specrl.engine.costs import Costs
 from specrl.engine.errors import InputError
 from specrl.engine.vllm.command import POLICY_VARIABLE, RECORD_VARIABLE, require_history_only
@@ -123,11 +124,14 @@ class Serving:
         costs = Costs(
             target, None if about["draft"] == NGRAM else draft or target.scaled(UNKNOWN_DRAFTER_COST)
         )
-        matches = not MATCH_FEATURES.isdisjoint(policy.feature_names)
+        matches = about["draft"] == NGRAM
+        if isinstance(policy.controller, DepthNetwork):
+            matches = not MATCH_FEATURES.isdisjoint(policy.controller.feature_names)
+        traits = Traits(sees_logits=False, drafts_ahead=True)
         return cls(
             policy,
             Steering(
-                Monitor(Priors(costs, policy.priors.calibration), max_depth), max_model_len, matches=matches
+                Monitor(Priors(costs, policy.priors.calibration), max_depth, traits), max_model_len, matches=matches
             ),
             about,
             asynchronous=asynchronous,

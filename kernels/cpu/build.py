@@ -1,4 +1,4 @@
-"""Compiles the C kernels for this processor, once, into the user's cache."""
+"""Compiles C sources for this processor, once, into the user's cache."""
 
 import ctypes
 import hashlib
@@ -8,6 +8,7 @@ import platform
 import shlex
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
@@ -38,13 +39,13 @@ def processor_info() -> dict[str, str]:
     }
 
 
-def fingerprint(*more: str) -> str:
+def fingerprint(*more: str, folder: Path = SOURCES) -> str:
     """Names this processor and these sources, since a cache folder may be shared between machines."""
-    sources = [path.read_text() for path in sorted(SOURCES.glob("*.[ch]"))]
+    sources = [path.read_text() for path in sorted(folder.glob("*.[ch]"))]
     return hashlib.sha256("\0".join([*processor_info().values(), *sources, *more]).encode()).hexdigest()[:16]
 
 
-def _compile(command: list[str], library: Path) -> ctypes.CDLL:
+def _compile(command: list[str], source: str, library: Path) -> ctypes.CDLL:
     try:
         library.parent.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(dir=library.parent)
@@ -53,25 +54,32 @@ def _compile(command: list[str], library: Path) -> ctypes.CDLL:
         scratch, keep = tempfile.TemporaryDirectory(), False
     with scratch as folder:
         built = Path(folder) / library.name
-        subprocess.run([*command, "-o", built, SOURCES / "native.c", "-lm"], check=True, capture_output=True)
+        arguments = [*command, "-o", str(built), "-x", "c", "-", "-lm"]
+        subprocess.run(arguments, input=source.encode(), check=True, capture_output=True)
         return ctypes.CDLL(str(built.replace(library) if keep else built))
 
 
-def load_library(*extra_flags: str) -> ctypes.CDLL | None:
-    """The compiled kernels, or None where they cannot be built."""
-    command = [*shlex.split(os.environ.get("CC") or "cc"), *FLAGS, *extra_flags]
-    library = cache_folder() / f"native-{fingerprint(*command)}.so"
+def build(main: Path, flags: Sequence[str], otherwise: str, prelude: str = "") -> ctypes.CDLL | None:
+    """`main` after `prelude`, as a library. If that fails, it warns of what happens `otherwise`."""
+    command = [*shlex.split(os.environ.get("CC") or "cc"), *flags]
+    library = cache_folder() / f"{main.stem}-{fingerprint(*command, prelude, folder=main.parent)}.so"
     try:
         return ctypes.CDLL(str(library))
     except OSError:
         pass  # not built yet, or damaged
     try:
-        return _compile(command, library)
+        return _compile([*command, "-I", str(main.parent)], f'{prelude}\n#include "{main.name}"\n', library)
     except (OSError, subprocess.CalledProcessError) as error:
         detail = getattr(error, "stderr", b"").decode(errors="replace").strip()[-200:] or error
         logger.warning(
-            "Cannot build the CPU kernels (%s), so PyTorch's slower ones are used. "
-            "Install a C compiler with OpenMP, such as gcc, or name one in CC.",
+            "Cannot build %s (%s). Install a C compiler with OpenMP, such as gcc, or name one in CC.",
+            otherwise,
             detail,
         )
         return None
+
+
+def load_library(*extra_flags: str) -> ctypes.CDLL | None:
+    """The compiled kernels, or None where they cannot be built."""
+    otherwise = "the CPU kernels, so PyTorch's slower ones are used"
+    return build(SOURCES / "native.c", (*FLAGS, *extra_flags), otherwise)

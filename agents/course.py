@@ -1,0 +1,106 @@
+"""The loads in the twin on which rules are tuned and candidates are scored."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from specrl.agents.evaluation.capacity import find_capacity, saturating_rate
+from specrl.engine.control.plan import Controller
+from specrl.engine.requests import Request
+from specrl.envs.compiled.world import twin_world
+from specrl.envs.loads import Load
+from specrl.envs.scenario import Scenario
+from specrl.envs.twin import Machine
+from specrl.envs.workloads import batch_sizes, cycled, resized
+
+JOB_TOKENS = 85  # that a job of 128-token answers holds for each place in the batch
+TOKENS_PER_ARRIVAL = 4  # of effort
+
+
+@dataclass(frozen=True)
+class Course:
+    """Every controller meets the same texts on the same clock, so small differences are real.
+
+    `effort` is the tokens behind a score at batch 1; larger batches get more. With an `attainment`, a score under
+    arrivals is a capacity.
+    """
+
+    machine: Machine
+    texts: Sequence[Request]
+    scenario: Scenario
+    effort: int
+    attainment: float | None = None
+
+    @property
+    def objective(self) -> str:
+        return self.scenario.objective
+
+    @cached_property
+    def by_size(self) -> dict[int, Load]:
+        """Held loads, or jobs."""
+        scenario, texts, rng = self.scenario, self.texts, np.random.default_rng(0)
+        sizes = set(scenario.concurrency) or set(batch_sizes(scenario.max_batch_size))
+        if self.objective == "makespan":  # a job drains through every smaller batch
+            sizes |= set(batch_sizes(max(sizes)))
+        loads = {}
+        for size in sorted(sizes):
+            tokens = round(max(self.effort * size**0.5, min(self.effort / 25, 200) * size))
+            if self.objective == "makespan":
+                loads[size] = scenario.closed_load(texts, size, math.ceil(tokens / (JOB_TOKENS * size)), rng)
+            elif self.objective == "goodput":  # short answers, so that enough finish
+                short = [resized(r, None, int(rng.integers(24, 96))) for r in cycled(texts, tokens // 24 + 3 * size)]
+                loads[size] = Load([scenario.targets.assign(r, rng) for r in short], size, max(tokens, 100 * size))
+            else:
+                loads[size] = Load(texts, size, tokens)
+        return loads
+
+    def for_throughput(self) -> "Course":
+        """Held loads with its lengths."""
+        scenario = self.scenario
+        texts = scenario.as_traced(self.texts, scenario.trace[: self.arrivals]) if scenario.trace else self.texts
+        held = Scenario(scenario.concurrency, max_batch_size=scenario.max_batch_size)
+        return Course(self.machine, texts, held, self.effort)
+
+    @property
+    def arrivals(self) -> int:
+        return min(max(self.effort // TOKENS_PER_ARRIVAL, 30), len(self.scenario.trace) or 10**9)
+
+    def arriving(self, rate: float | None, seed: int = 0) -> Load:
+        """Each seed has its own rows of the trace, texts and targets."""
+        rng = np.random.default_rng(seed)
+        first_row = int(rng.integers(max(len(self.scenario.trace) - self.arrivals, 0) + 1))
+        texts = cycled(self.texts, len(self.texts), int(rng.integers(len(self.texts))))
+        return self.scenario.open_load(texts, rate, self.arrivals, seed + 1, first_row)
+
+    @cached_property
+    def _at_rate_1(self) -> Load:
+        return self.arriving(1.0)
+
+    def capacity(self, controller: Controller) -> float:
+        assert self.attainment
+        world, load = twin_world(self.machine), self._at_rate_1
+        first_rate = saturating_rate(self.machine.priors.costs, load.requests) / 1.5
+        return find_capacity(lambda rate: world.play(controller, replace(load, speed=rate)).share_met, first_rate, self.attainment)
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        """Those that the scenario names."""
+        if not self.scenario.is_open:
+            return [self.by_size[size] for size in sorted(set(self.scenario.concurrency) or self.by_size)]
+        rates: Sequence[float | None] = self.scenario.rates
+        return [self.arriving(rate) for rate in rates or [None]]
+
+    def score_at(self, controller: Controller, load: Load) -> float:
+        return twin_world(self.machine).play(controller, load).score(self.objective)
+
+    def scores(self, controller: Controller) -> list[float]:
+        """At each load; or the capacity alone."""
+        if self.attainment:
+            return [self.capacity(controller)]
+        return [self.score_at(controller, load) for load in self.loads]
+
+    def at_rates(self, rates: Sequence[float]) -> "Course":
+        return replace(self, scenario=replace(self.scenario, rates=rates), attainment=None)

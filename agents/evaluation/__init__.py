@@ -1,0 +1,1 @@
+"""Controllers side by side: runs in turns, their comparison, capacity, and the verdict."""

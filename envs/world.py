@@ -1,0 +1,119 @@
+"""An engine under a load, as the env sees it."""
+
+from typing import Protocol
+
+import numpy as np
+
+from specrl.engine.control.actions import Actions
+from specrl.engine.control.features import Arrays, arrays_of, blank_arrays
+from specrl.engine.control.observation import Observation, Priors
+from specrl.engine.control.plan import Controller, Plan
+from specrl.engine.control.slack import SlackRule, advise, is_lost
+from specrl.engine.costs import Ints
+from specrl.engine.interface import Engine
+from specrl.envs.loads import Feed, Load, Totals
+from specrl.envs.rewards import Tally
+from specrl.envs.twin import Drift, Twin
+
+BY_SLOT = ("depths", "accepted", "delivered")
+
+
+class World(Protocol):
+    """After `start` or `step`, there is a sequence to decide for, unless it `is_done`."""
+
+    actions: Actions
+    slots: int
+    priors: Priors
+    by_slot: Ints  # [BY_SLOT, slots], of the last step
+
+    @property
+    def is_done(self) -> bool: ...
+
+    def start(self, load: Load, drift: Drift, seed: int) -> None:
+        """Only a twin can drift on request."""
+
+    def arrays(self) -> Arrays: ...
+
+    def observe(self) -> Observation: ...
+
+    def step(self, action: Ints | Plan) -> Tally: ...
+
+    def play(self, controller: Controller, load: Load, drift: Drift = ...) -> Totals:
+        """A whole load."""
+
+    def close(self) -> None: ...
+
+
+class EngineWorld:
+    """Around any engine: the built-in one, vLLM, or the twin in Python."""
+
+    def __init__(self, engine: Engine, actions: Actions) -> None:
+        self.engine, self.actions, self.slots, self.priors = engine, actions, engine.max_batch_size, engine.priors
+        self.by_slot: Ints = np.zeros((len(BY_SLOT), self.slots), np.int64)
+
+    @property
+    def is_done(self) -> bool:
+        return self._feed.is_done
+
+    def start(self, load: Load, drift: Drift, seed: int) -> None:
+        self._begin(load, drift, seed)
+        self._lost, self._counted = 0, Totals()
+        self._look()
+
+    def _begin(self, load: Load, drift: Drift, seed: int) -> None:
+        if isinstance(self.engine, Twin):
+            self.engine.set_drift(drift, np.random.default_rng(seed))
+        self._feed = Feed(self.engine, load)
+
+    def _look(self) -> None:
+        """Go on to the next step that has a sequence to decode."""
+        feed, engine = self._feed, self.engine
+        while feed.load.is_held or not feed.is_done:
+            feed.prepare()
+            if len(seen := engine.observe()):
+                self._seen, self._advice = seen, advise(seen, self.actions.constants)
+                return
+            feed.notice(engine.step(seen, SlackRule(self.actions.constants).idle_plan))
+        self._seen = engine.observe()
+
+    def arrays(self) -> Arrays:
+        return arrays_of(self._seen, self._advice, self.slots) if len(self._seen) else blank_arrays(self.slots)
+
+    def observe(self) -> Observation:
+        return self._seen
+
+    def step(self, action: Ints | Plan) -> Tally:
+        seen, totals, before = self._seen, self._feed.totals, self._counted
+        plan = action if isinstance(action, Plan) else self.actions.to_plan(action, seen, self._advice)
+        self._feed.notice(record := self.engine.step(seen, plan))
+        self._look()
+        self.by_slot[:] = 0
+        self.by_slot[:, : len(seen)] = record.used, record.accepted, record.delivered
+        lost = totals.finished - totals.met + int(self._seen.waiting.is_hopeless.sum())
+        lost += int(is_lost(self._seen).sum())
+        tally = Tally(
+            batch_size=len(seen),
+            tokens=int(record.delivered.sum()),
+            finished=len(record.finished),
+            lost=lost - self._lost,
+            busy_seconds=totals.busy_seconds - before.busy_seconds,
+            step_seconds=record.decode_seconds,
+            draft_seconds=record.draft_seconds,
+            verify_seconds=record.verify_seconds,
+            flops=record.flops,
+            wasted_flops=record.wasted_flops,
+            luck=record.luck,
+        )
+        self._lost, self._counted = lost, Totals(**vars(totals))
+        return tally
+
+    def play(self, controller: Controller, load: Load, drift: Drift = Drift()) -> Totals:  # noqa: B008 (frozen)
+        self._begin(load, drift, 0)
+        while not (feed := self._feed).is_done:
+            feed.prepare()
+            feed.notice(self.engine.advance(controller))
+        feed.close()
+        return feed.totals
+
+    def close(self) -> None:
+        self.engine.reset()
