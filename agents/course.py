@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from specrl.agents.evaluation.capacity import find_capacity, saturating_rate
+from specrl.agents.evaluation.capacity import find_capacity, first_guess
 from specrl.engine.control.plan import Controller
 from specrl.engine.requests import Request
 from specrl.envs.compiled.world import twin_world
@@ -17,15 +17,15 @@ from specrl.envs.twin import Machine
 from specrl.envs.workloads import batch_sizes, cycled, resized
 
 JOB_TOKENS = 85  # that a job of 128-token answers holds for each place in the batch
-TOKENS_PER_ARRIVAL = 4  # of effort
+EFFORT_PER_ARRIVAL = 6
 
 
 @dataclass(frozen=True)
 class Course:
     """Every controller meets the same texts on the same clock, so small differences are real.
 
-    `effort` is the tokens behind a score at batch 1; larger batches get more. With an `attainment`, a score under
-    arrivals is a capacity.
+    `effort` is the tokens behind a score at batch 1; larger batches get more. With an `attainment`,
+    a score under arrivals is a capacity.
     """
 
     machine: Machine
@@ -51,8 +51,13 @@ class Course:
             if self.objective == "makespan":
                 loads[size] = scenario.closed_load(texts, size, math.ceil(tokens / (JOB_TOKENS * size)), rng)
             elif self.objective == "goodput":  # short answers, so that enough finish
-                short = [resized(r, None, int(rng.integers(24, 96))) for r in cycled(texts, tokens // 24 + 3 * size)]
-                loads[size] = Load([scenario.targets.assign(r, rng) for r in short], size, max(tokens, 100 * size))
+                short = [
+                    resized(r, None, int(rng.integers(24, 96)))
+                    for r in cycled(texts, tokens // 24 + 3 * size)
+                ]
+                loads[size] = Load(
+                    [scenario.targets.assign(r, rng) for r in short], size, max(tokens, 100 * size)
+                )
             else:
                 loads[size] = Load(texts, size, tokens)
         return loads
@@ -60,13 +65,16 @@ class Course:
     def for_throughput(self) -> "Course":
         """Held loads with its lengths."""
         scenario = self.scenario
-        texts = scenario.as_traced(self.texts, scenario.trace[: self.arrivals]) if scenario.trace else self.texts
+        texts = (
+            scenario.as_traced(self.texts, scenario.trace[: self.arrivals]) if scenario.trace else self.texts
+        )
         held = Scenario(scenario.concurrency, max_batch_size=scenario.max_batch_size)
         return Course(self.machine, texts, held, self.effort)
 
     @property
     def arrivals(self) -> int:
-        return min(max(self.effort // TOKENS_PER_ARRIVAL, 30), len(self.scenario.trace) or 10**9)
+        count = self.scenario.num_requests or min(max(self.effort // EFFORT_PER_ARRIVAL, 30), 1000)
+        return min(count, len(self.scenario.trace) or count)
 
     def arriving(self, rate: float | None, seed: int = 0) -> Load:
         """Each seed has its own rows of the trace, texts and targets."""
@@ -82,8 +90,12 @@ class Course:
     def capacity(self, controller: Controller) -> float:
         assert self.attainment
         world, load = twin_world(self.machine), self._at_rate_1
-        first_rate = saturating_rate(self.machine.priors.costs, load.requests) / 1.5
-        return find_capacity(lambda rate: world.play(controller, replace(load, speed=rate)).share_met, first_rate, self.attainment)
+        first_rate = first_guess(self.machine.priors.costs, load.requests)
+        return find_capacity(
+            lambda rate: world.play(controller, replace(load, speed=rate)).share_met,
+            first_rate,
+            self.attainment,
+        )
 
     @cached_property
     def loads(self) -> list[Load]:
@@ -102,5 +114,6 @@ class Course:
             return [self.capacity(controller)]
         return [self.score_at(controller, load) for load in self.loads]
 
-    def at_rates(self, rates: Sequence[float]) -> "Course":
-        return replace(self, scenario=replace(self.scenario, rates=rates), attainment=None)
+    def at_rates(self, rates: Sequence[float], num_requests: int | None = None) -> "Course":
+        scenario = replace(self.scenario, rates=rates, num_requests=num_requests)
+        return replace(self, scenario=scenario, attainment=None)

@@ -25,10 +25,17 @@ def _rule(logs: Floats) -> SlackRule:
 
 
 def tune_constants(
-    course: Course, generations: int, deadline: float = math.inf, on_generation: Callable[[], None] = lambda: None
+    course: Course,
+    generations: int,
+    deadline: float = math.inf,
+    on_generation: Callable[[], None] = lambda: None,
 ) -> SlackRule:
-    """Under arrivals each generation meets new ones; for capacity, at a rate that rises as the rule improves."""
-    rng, mean, spread = np.random.default_rng(course.scenario.seed), np.log(astuple(Constants())), (_HIGHS - _LOWS) / 4
+    """Each generation meets new arrivals; for capacity, at a rate that rises as the rule improves."""
+    rng, mean, spread = (
+        np.random.default_rng(course.scenario.seed),
+        np.log(astuple(Constants())),
+        (_HIGHS - _LOWS) / 4,
+    )
     rate = course.capacity(AUTO) if course.attainment else None
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         for generation in range(generations):

@@ -1,4 +1,4 @@
-"""The last stage of training: the policy against the rules, on texts that neither has seen."""
+"""The last stage of training: the policy against the rules on held-out texts, in the twin and live."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -7,34 +7,35 @@ from typing import Any
 
 import numpy as np
 
-from specrl.agents.comparison import Evaluation, compare
-from specrl.agents.loads import Load, cycled, loads_for
-from specrl.agents.measure import Details
+from specrl.agents.course import Course
+from specrl.agents.evaluation.comparison import compare
+from specrl.agents.evaluation.runs import Details, run_alone
+from specrl.agents.evaluation.verdict import Evaluation
 from specrl.engine.control.plan import Controller
-from specrl.engine.control.rules import Rule
+from specrl.engine.control.policy import Policy
+from specrl.engine.control.rules import OFF, Rule
+from specrl.engine.control.version1 import DepthNetwork
 from specrl.engine.interface import LiveEngine
 from specrl.engine.requests import Request
+from specrl.envs.loads import Load
+from specrl.envs.scenario import Scenario, label_of
 from specrl.envs.twin import Machine, Twin
-from specrl.envs.workloads import Targets, batch_sizes, resized
+from specrl.envs.workloads import cycled, resized
 
 BUSY_BATCH = 8  # the second live load: past the knee on a CPU, and still quick to prefill
 MAX_LIVE_TOKENS = 4096  # in one run; more would add nothing to a check
+LIVE_CONTROLLERS = 6  # at most; each has a lane
 
 
-def check_in_twin(
-    machine: Machine,
-    controllers: Mapping[str, Controller],
-    replays: Sequence[Request],
-    objective: str,
-    effort: int,
-    targets: Targets,
-    about: dict[str, Any],
-) -> Evaluation:
-    loads = loads_for(objective, replays, batch_sizes(machine.max_batch_size), effort, targets)
-    comparisons = [
-        compare(Twin(machine), controllers, f"batch {size}", [load]) for size, load in loads.items()
+def check_in_twin(course: Course, controllers: Mapping[str, Controller], about: dict[str, Any]) -> Evaluation:
+    labels = [label_of(rate) for rate in course.scenario.rates] or [
+        f"batch {x.concurrency}" for x in course.loads
     ]
-    return Evaluation(comparisons, controllers, about, objective)
+    comparisons = [
+        compare(Twin(course.machine), controllers, label, [load])
+        for label, load in zip(labels, course.loads, strict=True)
+    ]
+    return Evaluation(comparisons, controllers, about, course.objective)
 
 
 def through_a_burst(machine: Machine, controller: Controller, replays: Sequence[Request]) -> Details:
@@ -46,20 +47,34 @@ def through_a_burst(machine: Machine, controller: Controller, replays: Sequence[
         for i, r in enumerate(cycled(replays, len(times)))
     ]
     details = Details()
-    Load(requests, size).run(Twin(machine), controller, details)
+    run_alone(Twin(replace(machine, cache_tokens=None)), controller, Load(requests, size), details)
     return details
 
 
-def twin_summary(twin: Evaluation) -> dict[str, Any]:
-    """What `specrl export` needs, kept in the policy file."""
+def twin_summary(held: Course, controllers: Mapping[str, Controller]) -> dict[str, Any]:
+    """What `specrl export` needs, kept in the policy file: throughput under held loads."""
+    plain = np.array(held.scores(OFF))
     return {
-        "loads": [c.rounds[0].concurrency for c in twin.comparisons],
+        "loads": [load.concurrency for load in held.loads],
         "speedup": {
-            name: [c.tokens_per_second(name) / c.tokens_per_second("off") for c in twin.comparisons]
-            for name in twin.controllers
+            name: (held.scores(controller) / plain).tolist() for name, controller in controllers.items()
         },
-        "rules": {name: rule.to_json() for name, rule in twin.controllers.items() if isinstance(rule, Rule)},
+        "rules": {name: rule.to_json() for name, rule in controllers.items() if isinstance(rule, Rule)},
     }
+
+
+def habits_summary(policy: Policy, check: Evaluation, name: str, drafts_ahead: bool) -> dict[str, Any]:
+    """How deep it went by batch size; and for an engine that drafts ahead, the rounds to serve it with."""
+    by_size = {size: at for c in check.comparisons for size, at in sorted(c.details[name].by_size.items())}
+    summary: dict[str, Any] = {
+        "depth_by_batch_size": {
+            str(size): float(at.verified.sum() / at.sequences) for size, at in by_size.items()
+        }
+    }
+    if drafts_ahead and not isinstance(policy.controller, DepthNetwork):
+        rounds = {str(size): round(at.rounds / at.steps) for size, at in by_size.items()}
+        summary["draft_table"] = rounds if policy.priors.costs.draft else {"1": policy.max_depth}
+    return summary
 
 
 def check_live(
@@ -67,36 +82,53 @@ def check_live(
     controllers: Mapping[str, Controller],
     requests: Sequence[Request],
     seconds: float,
-    targets: Targets,
+    scenario: Scenario,
     on_status: Callable[[str], None],
 ) -> Evaluation:
-    """Throughput at two loads, in two rounds each, sized from the profile to fit `seconds`."""
-    end, rng = time.monotonic() + seconds, np.random.default_rng(0)
-    high = engine.max_batch_size if engine.priors.costs.target.knee_tokens > 4 * BUSY_BATCH else BUSY_BATCH
-    sizes = sorted({1, min(high, engine.max_batch_size)})
+    """Under the scenario's arrivals if it has any; else throughput at two loads. Sized to fit `seconds`."""
+    end = time.monotonic() + seconds
+    seeded = [replace(r, params=replace(r.params, seed=r.params.seed or 0)) for r in requests]
+    if scenario.is_open:
+        rate = max(scenario.rates)
+        count = int(np.clip(0.7 * seconds * rate / len(controllers), 2, len(scenario.trace) or 1000))
+        loads = {label_of(rate): [scenario.open_load(seeded, rate, count)]}
+    else:
+        high = (
+            engine.max_batch_size if engine.priors.costs.target.knee_tokens > 4 * BUSY_BATCH else BUSY_BATCH
+        )
+        sizes = sorted({1, min(high, engine.max_batch_size)})
+        run_seconds = 0.7 * seconds / (2 * len(sizes) * len(controllers))
+        loads = {f"batch {size}": _held_rounds(engine, seeded, size, run_seconds, scenario) for size in sizes}
     comparisons = []
-    for index, size in enumerate(sizes):
-        share = (end - time.monotonic()) / (len(sizes) - index)
-        seconds_per_run = 0.7 * share / (2 * len(controllers))
-        steps = seconds_per_run / float(engine.priors.costs.target.curve(size) * engine.pace.verify_ratio)
-        tokens = int(np.clip(size * steps, 2 * size, max(MAX_LIVE_TOKENS, 32 * size)))
-        count = max(size, tokens // 100)
-        rounds = []
-        for first in (0, count if size == 1 else 0):
-            seeded = [
-                replace(r, params=replace(r.params, seed=r.params.seed or 0))
-                for r in cycled(requests, count, first)
-            ]
-            rounds.append(Load([targets.assign(request, rng) for request in seeded], size, tokens))
-        deadline = time.monotonic() + share
+    for index, (label, rounds) in enumerate(loads.items()):
+        deadline = time.monotonic() + (end - time.monotonic()) / (len(loads) - index)
         comparisons.append(
             compare(
-                engine,
-                controllers,
-                f"batch {size}",
-                rounds,
-                deadline,
-                lambda run: on_status(f"Checking live, {run}"),
+                engine, controllers, label, rounds, deadline, lambda run: on_status(f"Checking live, {run}")
             )
         )
-    return Evaluation(comparisons, controllers, engine.describe())
+    return Evaluation(
+        comparisons, controllers, engine.describe(), "goodput" if scenario.is_open else "throughput"
+    )
+
+
+def _held_rounds(
+    engine: LiveEngine, requests: Sequence[Request], size: int, seconds: float, scenario: Scenario
+) -> list[Load]:
+    rng, steps = np.random.default_rng(0), seconds / float(engine.costs.target.curve(size))
+    tokens = int(np.clip(size * steps, 2 * size, max(MAX_LIVE_TOKENS, 32 * size)))
+    count = max(size, tokens // 100)
+    return [
+        Load([scenario.targets.assign(r, rng) for r in cycled(requests, count, first)], size, tokens)
+        for first in (0, count if size == 1 else 0)
+    ]
+
+
+def plain_where_it_lost(policy: Policy, check: Evaluation, name: str, sizes: Sequence[int]) -> Policy:
+    """`sizes` are the batch sizes from which it may change its ways."""
+    lost = {
+        comparison.rounds[0].concurrency for comparison, _ in check.losses(name, "off") if comparison.is_held
+    }
+    if not lost:
+        return policy
+    return replace(policy, is_plain={size: size in lost or policy.is_plain_at(size) for size in sizes})

@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from specrl.agents.learner import Learner
+from specrl.agents.ppo import Learner
 from specrl.agents.run_folder import Checkpoint, RunFolder
 from specrl.engine.control.policy import Policy
-from specrl.envs.workloads import Targets
+from specrl.envs.scenario import Scenario
 
 SAVE_EVERY = 15.0  # seconds
 RECORDED_BY = 0.45  # of the budget
@@ -17,14 +17,14 @@ RECORDED_BY = 0.45  # of the budget
 class Recipe:
     minutes: float = 5.0
     first_minutes: float | None = None  # if the budget has changed since the run began
-    objective: str = "throughput"
     seed: int = 0
     live_only: bool = False
     decisions: int | None = None  # rehearse this many, whatever the clock says
-    max_batch_size: int = 32
     max_depth: int = 8
-    targets: Targets = field(default_factory=Targets)
-    start: Policy | None = None  # adapt this, in place of imitating a rule
+    scenario: Scenario = field(default_factory=Scenario)  # the objective, targets, batch limit and any trace
+    cache_tokens: int | None = None  # these two are for the twin
+    ragged_charge: float | None = None
+    start: Policy | None = None  # a candidate; and PPO's start, if it is a network
 
 
 class TrainingRun:
@@ -83,11 +83,3 @@ class TrainingRun:
             work()
             self.state.finished_stages.append(name)
             self.save()
-
-    def restore(self, learner: Learner) -> bool:
-        """Give it the latest network, or that of `--from`. False if there is neither."""
-        if self.state.network:
-            learner.load_state(self.state.network)
-        elif self.recipe.start:
-            learner.load_layers(self.recipe.start.layers)
-        return bool(self.state.network or self.recipe.start)

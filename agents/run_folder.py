@@ -14,7 +14,8 @@ from specrl.engine.errors import InputError
 from specrl.engine.files import write_atomically
 from specrl.engine.storage import Arrays, open_arrays, save_arrays
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+SUMMARY_VERSION = 1
 RUNS = Path("runs")
 LOCK = ".lock"
 
@@ -28,13 +29,12 @@ class Checkpoint:
     finished_stages: list[str] = field(default_factory=list)
     costs: dict[str, Any] | None = None
     recorded: list[int] = field(default_factory=list)  # which prompts
-    scores: dict[str, float] = field(default_factory=dict)  # the tuner's
-    rules: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    rules: dict[str, dict[str, Any]] = field(default_factory=dict)  # as a policy file stores them
     rehearsed: float = 0.0  # from 0 to 1
     twin_decisions: int = 0
     live_decisions: int = 0
     live_updates: int = 0
-    candidates: list[dict[str, Any]] = field(default_factory=list)  # each scored checkpoint
+    candidates: list[dict[str, Any]] = field(default_factory=list)  # each rule and checkpoint, with its score
     chosen: str | None = None  # the one in the policy file
     network: Arrays = field(default_factory=dict)  # the latest actor and critic
 
@@ -47,6 +47,21 @@ class Checkpoint:
                 self.rehearsed = 0.0
             self.finished_stages = [s for s in self.finished_stages if s not in ("rehearse", "live")]
         self.options[name] = amount
+
+
+def _from_version_1(state: dict[str, Any]) -> Checkpoint:
+    """Its network has another shape, so it learns anew from its recordings. Its policy stays a candidate."""
+    kept = (
+        "options",
+        "spent_seconds",
+        "costs",
+        "recorded",
+        "twin_decisions",
+        "live_decisions",
+        "live_updates",
+    )
+    stages = [stage for stage in state["finished_stages"] if stage in ("profile", "record")]
+    return Checkpoint(**{name: state[name] for name in kept}, finished_stages=stages)
 
 
 class RunFolder:
@@ -111,7 +126,9 @@ class RunFolder:
 
     def load_checkpoint(self) -> Checkpoint:
         with open_arrays(self.checkpoint, "checkpoint", FORMAT_VERSION) as (header, arrays):
+            if header["version"] == 1:
+                return _from_version_1(header["state"])
             return Checkpoint(**header["state"], network=arrays)
 
     def save_summary(self, summary: dict[str, Any]) -> None:
-        write_atomically(self.summary, json.dumps({"version": FORMAT_VERSION, **summary}, indent=2) + "\n")
+        write_atomically(self.summary, json.dumps({"version": SUMMARY_VERSION, **summary}, indent=2) + "\n")

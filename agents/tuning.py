@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from statistics import geometric_mean
 from typing import Any
 
@@ -20,7 +20,7 @@ PATIENCE = 2  # steps along an axis that may fail to improve before the search t
 FLOORS = (0.0, 0.05, 0.1, 0.15, 0.2, 0.3, 0.45, 0.6)
 CATCH_UP_LIMITS = (0.003, 0.01, 0.03, 0.06, 0.1, 0.2, 0.4, 0.8, 0.0)
 STEP_TOKENS = tuple(round(base * 2**power) for power in range(12) for base in (4, 5, 6, 7))
-EFFORT_PER_GENERATION = 150
+EFFORT_PER_GENERATION = 200
 Axes = dict[str, Sequence[Any]]
 
 
@@ -36,13 +36,15 @@ class Tuner:
         """The rule with its missing parameters filled in; for each load, where the rule allows."""
         if spec.name in NEED_LOGITS and not self.machine.traits.sees_logits:
             raise InputError(
-                f"The rule {spec.name} needs the built-in engine. On vLLM, use auto, off, fixed, table or ema."
+                f"The rule {spec.name} needs the built-in engine. On vLLM, use auto, table or ema."
             )
         return replace(spec.complete() or self._search(spec), priors=self.machine.priors)
 
     def _search(self, spec: RuleSpec) -> Rule | SlackRule:
         if spec.name == "slack":
-            return tune_constants(self.course, max(2, self.course.effort // EFFORT_PER_GENERATION), self.deadline)
+            return tune_constants(
+                self.course, max(2, self.course.effort // EFFORT_PER_GENERATION), self.deadline
+            )
         if spec.name == "chunked":
             return self._chunked(spec)
         one_depth = spec.name in ("fixed", "disable-above")
@@ -172,16 +174,23 @@ class Tuner:
 
     def refine(self, spec: RuleSpec, rule: Rule) -> Rule:
         """Go on tuning under arrivals, where the batch size varies, one batch size at a time."""
-        course = self.course.at_rates([1.1 * self.course.capacity(rule)]) if self.course.attainment else self.course
+        course = (
+            self.course.at_rates([1.1 * self.course.capacity(rule)])
+            if self.course.attainment
+            else self.course
+        )
 
         @cache
         def score(*settings: tuple[int, Setting]) -> float:
             return geometric_mean(course.scores(Rule(dict(settings))))
+
+        def score_with(size: int, setting: Setting) -> float:
+            return score(*{**settings, size: setting}.items())
 
         settings = dict(rule.settings)
         one_depth = spec.name in ("fixed", "disable-above")
         axes: Axes = {"depth": range(1, self.machine.max_depth + 1)} if one_depth else self._space(spec)[1]
         for size in [1] if one_depth else sorted(settings):
             starts = dict.fromkeys([settings[size], *([] if one_depth else settings.values())])
-            settings[size] = self._climb(starts, axes, lambda s, size=size: score(*{**settings, size: s}.items()))  # type: ignore[misc]
+            settings[size] = self._climb(starts, axes, partial(score_with, size))
         return Rule(settings)

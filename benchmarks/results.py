@@ -34,7 +34,7 @@ from specrl.engine.load import open_engine
 from specrl.engine.recordings import RecordingSet
 from specrl.engine.requests import SamplingParams
 from specrl.envs.hardware import on_hardware
-from specrl.envs.twin import Machine, Twin, Weather, replay_request
+from specrl.envs.twin import Machine, Twin, Drift, replay_request
 from specrl.envs.workloads import Targets, batch_sizes
 from specrl.inputs.arrivals import read_arrivals
 from specrl.inputs.prompts import read_prompts
@@ -79,17 +79,14 @@ class Study:
             rehearsal.advance(rehearsal.decisions / self.decisions)
         return rehearsal.policy()
 
-    def speedups(self, controllers, weather=None, scenario=None):
+    def speedups(self, controllers, drift=None, scenario=None):
         """Over plain decoding at each load, then their geometric mean."""
         scenario = scenario or self.scenario
         loads = [rounds[0] for rounds in scenario.loads(self.scored, simulated=True).values()]
 
         def scores(controller):
             return np.array(
-                [
-                    load.run(Twin(self.machine, weather), controller).score(scenario.objective)
-                    for load in loads
-                ]
+                [load.run(Twin(self.machine, drift), controller).score(scenario.objective) for load in loads]
             )
 
         plain = scores(OFF)
@@ -134,8 +131,8 @@ def throughput(args):
     return {
         "rules": {name: str(rule) for name, rule in rules.items()},
         "steady": study.speedups(policies | rules),
-        "draft twice as slow": study.speedups(drifting, Weather(draft=2)),
-        "target twice as slow": study.speedups(drifting, Weather(target=2)),
+        "draft twice as slow": study.speedups(drifting, Drift(draft=2)),
+        "target twice as slow": study.speedups(drifting, Drift(target=2)),
     }
 
 
@@ -174,7 +171,7 @@ def ablations(args):
     policies["one depth"] = OneDepth(policies["whole"])
     return {
         "steady": study.speedups(policies),
-        "draft twice as slow": study.speedups(policies, Weather(draft=2)),
+        "draft twice as slow": study.speedups(policies, Drift(draft=2)),
     }
 
 

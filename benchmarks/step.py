@@ -29,7 +29,7 @@ from specrl.engine.control.observation import Priors
 from specrl.engine.control.rules import Rule, Setting
 from specrl.engine.recordings import RecordingSet
 from specrl.envs.hardware import on_hardware
-from specrl.envs.twin import Machine, Twin, Weather, replay_request
+from specrl.envs.twin import Machine, Twin, Drift, replay_request
 from specrl.envs.workloads import resized
 
 ROOT = Path(__file__).parents[1]
@@ -194,7 +194,7 @@ def _fit_error(machine, texts, profile, drift, seed):
         twin.submit(texts[(seed + index) % len(texts)])
     twin.fill()
     for factor in [1.0] * 100 * (drift != 1) + [drift] * 50:
-        twin.change_weather(Weather(target=factor * (5 if rng.random() < 0.04 else 1), jitter=0.1))
+        twin.set_drift(Drift(target=factor * (5 if rng.random() < 0.04 else 1), jitter=0.1))
         records.append(twin.advance(Rule({1: Setting(int(rng.integers(5)))})))
     passes = [(record.observation.context, record.used) for record in records[-50:]]
     truth = machine.priors.costs

@@ -111,7 +111,9 @@ def _require_memory(needed: int, device: torch.device, what: str) -> None:
         )
 
 
-def _cache_pages(config: EngineConfig, slots: int, page_bytes: int, max_length: int, device: torch.device) -> int:
+def _cache_pages(
+    config: EngineConfig, slots: int, page_bytes: int, max_length: int, device: torch.device
+) -> int:
     """The target and the drafter get the same number."""
     reserve = GRAPH_BYTES if device.type == "cuda" else 0
     affordable = int(CACHE_SHARE[device.type] * (free_bytes(device) - reserve)) // page_bytes

@@ -36,15 +36,17 @@ class StepEnv(gymnasium.Env[Arrays, Ints]):
         max_steps: int | None = None,
         randomise: bool = False,
     ) -> None:
+        if scenario.objective == "goodput" and not scenario.has_targets(requests):
+            raise InputError("The goodput objective needs latency targets. Give slo_tpot or slo_ttft.")
         self.world, self.requests, self.scenario = world, requests, scenario
         self._max_steps, self._randomise = max_steps, randomise
         self._sizes = world.actions.sizes(world.slots)
         self.action_space = spaces.MultiDiscrete(self._sizes)
+        shapes = {name: array.shape for name, array in blank_arrays(world.slots).items()}
         self.observation_space: spaces.Space[Any] = spaces.Dict(
-            {
-                name: spaces.Box(*((0, 1) if name == "mask" else (-FEATURE_BOUND, FEATURE_BOUND)), array.shape)
-                for name, array in blank_arrays(world.slots).items()
-            }
+            batch=spaces.Box(-FEATURE_BOUND, FEATURE_BOUND, shapes["batch"]),
+            mask=spaces.Box(0, 1, shapes["mask"]),
+            sequences=spaces.Box(-FEATURE_BOUND, FEATURE_BOUND, shapes["sequences"]),
         )
         self._is_running = False
 
@@ -76,7 +78,9 @@ class StepEnv(gymnasium.Env[Arrays, Ints]):
         terminated = not (self._is_running or self._is_held)
         truncated = not terminated and (not self._is_running or self._steps >= (self._max_steps or np.inf))
         info = tally._asdict() | dict(zip(BY_SLOT, world.by_slot.copy(), strict=True))
+        info["luck"] = world.luck.copy()
         return world.arrays(), self._reward(tally), terminated, truncated, info
 
     def close(self) -> None:
         self.world.close()
+        self._is_running = False

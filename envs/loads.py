@@ -15,7 +15,7 @@ from specrl.engine.requests import Request
 class Load:
     """With `tokens`, `concurrency` is held, cycling through the requests, until that many are delivered.
 
-    Otherwise the requests come at their arrival times and all run to their end, at most `concurrency` at once.
+    Otherwise the requests come at their arrival times and all run to their end, `concurrency` at most.
     """
 
     requests: Sequence[Request]
@@ -62,30 +62,33 @@ class Feed:
     """Until `is_done`: call `prepare`, step the engine, and pass the record to `notice`. Then `close`."""
 
     def __init__(
-        self, engine: Engine, load: Load, on_submit: Callable[[int, Request], None] = lambda *_: None
+        self,
+        engine: Engine,
+        load: Load,
+        totals: Totals | None = None,
+        on_submit: Callable[[int, Request], None] = lambda *_: None,
     ) -> None:
         engine.reset(load.concurrency)
-        self.engine, self.load, self.totals = engine, load, Totals()
+        self.engine, self.load, self.totals = engine, load, totals or Totals()
         self._on_submit, self._started = on_submit, engine.now()
         self._supply = itertools.cycle(load.requests)
         self._upcoming = deque(() if load.is_held else load.requests)
         self._first_catch_up: dict[int, float] = {}  # seconds, by request id
 
     @property
-    def progress(self) -> float:
-        """From 0 to 1."""
-        load, totals = self.load, self.totals
-        return totals.tokens / load.tokens if load.is_held else totals.finished / len(load.requests)
-
-    @property
     def is_done(self) -> bool:
-        return self.progress >= 1
+        load, totals = self.load, self.totals
+        return totals.tokens >= load.tokens if load.is_held else totals.finished == len(load.requests)
 
     def _submit(self, request: Request) -> None:
         self._on_submit(self.engine.submit(request), request)
 
     def _next_arrival(self) -> float:
-        return self._started + (self._upcoming[0].arrival or 0.0) / self.load.speed if self._upcoming else math.inf
+        return (
+            self._started + (self._upcoming[0].arrival or 0.0) / self.load.speed
+            if self._upcoming
+            else math.inf
+        )
 
     def prepare(self) -> None:
         """Under a held load, prompts are read between steps, so that the batch is always whole."""
@@ -117,6 +120,7 @@ class Feed:
         """The drafter's prefill serves a whole answer, so one that is still running pays only its share."""
         seen = self.engine.observe()
         undelivered = seen.tokens_left / (seen.tokens_left + seen.sequences["generated"])
+        self.unearned_prompt_tokens = float((seen.context - seen.sequences["generated"]) @ undelivered)
         for request_id, share in zip(seen.ids.tolist(), undelivered.tolist(), strict=True):
             self.totals.decode_seconds -= self._first_catch_up.get(request_id, 0.0) * share
         self.engine.reset()

@@ -1,4 +1,4 @@
-"""The reward, which is the objective itself. An episode is a fixed amount of work, so its return ranks controllers."""
+"""The reward: the objective itself. An episode is a fixed amount of work, so returns rank controllers."""
 
 from typing import NamedTuple
 
@@ -29,7 +29,6 @@ class Tally(NamedTuple):
     verify_seconds: float
     flops: float
     wasted_flops: float
-    luck: float  # see StepRecord
 
 
 class Reward:

@@ -67,7 +67,8 @@ class Scenario:
             f"--concurrency goes past --max-batch-size {self.max_batch_size}. Raise that, or lower this.": (
                 max(self.concurrency, default=0) > self.max_batch_size
             ),
-            "--concurrency and --arrivals are two kinds of load. Choose one.": self.concurrency and self.is_open,
+            "--concurrency and --arrivals are two kinds of load. Choose one.": self.concurrency
+            and self.is_open,
             f"--arrivals {self.pattern} needs --rate, in requests a second.": (
                 needs_rate and self.pattern and not self.rates
             ),
@@ -100,7 +101,9 @@ class Scenario:
         if self.is_open:
             count = self.arrivals_for(simulated)
             rates: Sequence[float | None] = self.rates
-            return {label_of(rate): [self.open_load(requests, rate, count)] * rounds for rate in rates or [None]}
+            return {
+                label_of(rate): [self.open_load(requests, rate, count)] * rounds for rate in rates or [None]
+            }
         loads = {}
         for size in self.concurrency:
             rng = np.random.default_rng(self.seed)
@@ -120,22 +123,29 @@ class Scenario:
             return [requests[index] for index in rng.integers(len(requests), size=count).tolist()]
 
         if self.is_open:
-            count = min(self.num_requests or EPISODE_ARRIVALS, len(self.trace) or math.inf)
+            count = min(self.num_requests or EPISODE_ARRIVALS, len(self.trace) or 10**9)
             rate = _log_uniform(min(self.rates), max(self.rates), rng) if self.rates else None
             first = int(rng.integers(max(len(self.trace) - count, 0) + 1))
-            return self.open_load(texts(int(count)), rate, int(count), int(rng.integers(2**32)), first)
-        size = int(rng.choice(self.concurrency or [_log_uniform(1, self.max_batch_size + 1, rng)]))
+            return self.open_load(texts(count), rate, count, int(rng.integers(2**32)), first)
+        size = int(rng.choice(self.concurrency or [int(_log_uniform(1, self.max_batch_size + 1, rng))]))
         return self.closed_load(texts(self.num_requests or 2 * size + 2), size, 1, rng)
 
-    def closed_load(self, requests: Sequence[Request], size: int, jobs: int, rng: np.random.Generator) -> Load:
+    def closed_load(
+        self, requests: Sequence[Request], size: int, jobs: int, rng: np.random.Generator
+    ) -> Load:
         """A job is twice the batch size in requests, with answers of very unequal length."""
         chosen = [self.targets.assign(request, rng) for request in requests]
         if self.objective != "makespan":
             return Load(chosen, size, sum(map(answer_length, chosen)))
         longest = min(request.params.max_tokens for request in chosen)
         lengths = np.maximum(1, longest * 2 ** rng.uniform(-4, 0, 2 * size * jobs)).astype(int).tolist()
-        shaped = (resized(request, None, n) for request, n in zip(cycled(chosen, len(lengths)), lengths, strict=True))
-        return Load([replace(r, arrival=index // (2 * size) * JOB_GAP) for index, r in enumerate(shaped)], size)
+        shaped = (
+            resized(request, None, n)
+            for request, n in zip(cycled(chosen, len(lengths)), lengths, strict=True)
+        )
+        return Load(
+            [replace(r, arrival=index // (2 * size) * JOB_GAP) for index, r in enumerate(shaped)], size
+        )
 
     def open_load(
         self, requests: Sequence[Request], rate: float | None, count: int, seed: int = 0, first_row: int = 0

@@ -88,7 +88,8 @@ class Machine:
         length = answer_length(request)
         if (needed := len(request.prompt_ids) + length) > self.capacity:
             raise InputError(
-                f"A request needs {needed} tokens of cache, and there are {self.capacity}. Raise --kv-cache-tokens."
+                f"A request needs {needed} tokens of cache, and there are {self.capacity}. "
+                "Raise --kv-cache-tokens."
             )
         start = self.shelf.start_of(recording, self.priors.calibration.at(recording.temperature))
         return start, len(recording), length, 0
@@ -178,9 +179,11 @@ class Twin(SteppingEngine):
 
     def __init__(self, machine: Machine, drift: Drift | None = None, seed: int = 0) -> None:
         self._cache = _Cache(machine.capacity)
-        super().__init__(machine.priors, machine.max_batch_size, machine.max_depth, machine.traits, self._cache)
+        super().__init__(
+            machine.priors, machine.max_batch_size, machine.max_depth, machine.traits, self._cache
+        )
         self._cache.ledger = self._ledger
-        self._machine = machine  # the truth, whatever priors a controller brings
+        self.machine = machine  # the truth, whatever priors a controller brings
         self.drift, self._rng = drift or Drift(), np.random.default_rng(seed)
         self._hidden, self._clock = np.zeros(0, HIDDEN), 0.0
 
@@ -202,7 +205,7 @@ class Twin(SteppingEngine):
         self._clock = max(self._clock, moment)
 
     def submit(self, request: Request) -> int:
-        secrets = self._machine.secrets_of(request)
+        secrets = self.machine.secrets_of(request)
         assert request.recording
         request_id, row = self._enqueue(request, request.params.max_tokens, request.recording.temperature)
         self._hidden = with_row(self._hidden, row)
@@ -211,8 +214,8 @@ class Twin(SteppingEngine):
 
     def _observe(self, rows: Ints) -> TwinObservation:
         states = self._ledger.states.take(rows)
-        outlook, drafts = self._machine.outlook(states, self._hidden.take(rows))
-        kv_use = min(1.0, float(states["context"].sum()) / self._machine.shown_capacity)
+        outlook, drafts = self.machine.outlook(states, self._hidden.take(rows))
+        kv_use = min(1.0, float(states["context"].sum()) / self.machine.shown_capacity)
         return TwinObservation(**vars(self._snapshot(rows, outlook, kv_use)), drafts=drafts)
 
     def _draft(self, seen: TwinObservation, plan: Plan, prompt_tokens: int) -> tuple[Ints, Ints, Ints]:
@@ -242,7 +245,7 @@ class Twin(SteppingEngine):
         assert isinstance(observation, TwinObservation)
         meanwhile()
         self._monitor.fit_costs()  # a step late, as in the built-in engine
-        seen, rows, costs, drift = observation, observation.rows, self._machine.priors.costs, self.drift
+        seen, rows, costs, drift = observation, observation.rows, self.machine.priors.costs, self.drift
         drafters, drafted, used = self._draft(seen, plan, chunks.prefill.tokens)
         chosen, by_main = (np.arange(len(seen)), drafters), drafted * (drafters == MAIN)
         remaining = self._hidden["length"][rows] - seen.sequences["generated"]
@@ -254,7 +257,9 @@ class Twin(SteppingEngine):
         if len(index := by_main.nonzero()[0]):
             catch_up = costs.catch_up_seconds(seen.context, seen.draft_lag)[index].sum()
             drafting = float(costs.drafting_seconds(seen.context, by_main) + catch_up)
-            self._hidden["drafter_read"][rows[index]] = (seen.context - 1 + np.minimum(drafted, delivered))[index]
+            self._hidden["drafter_read"][rows[index]] = (seen.context - 1 + np.minimum(drafted, delivered))[
+                index
+            ]
         record = StepRecord(
             seen,
             *(plan.depths, drafters, drafted, used, np.minimum(hits, delivered), delivered),
@@ -265,7 +270,7 @@ class Twin(SteppingEngine):
         if self.traits.sees_logits:
             record.signals = seen.drafts.signals[chosen] if np.count_nonzero(drafted) else None
             places = _places(self._hidden.take(rows), seen.sequences["generated"] + delivered - 1)
-            record.target_confidence = self._machine.shelf.replays.target_confidence[places]
+            record.target_confidence = self.machine.shelf.replays.target_confidence[places]
         # A draft that the end of its answer cuts short is not the controller's doing.
         if self.traits.ragged_charge and (used < np.minimum(used.max(initial=0), seen.tokens_left - 1)).any():
             record.other_seconds = self.traits.ragged_charge * record.seconds

@@ -9,11 +9,11 @@ from specrl.engine.control.features import Arrays, arrays_of, blank_arrays
 from specrl.engine.control.observation import Observation, Priors
 from specrl.engine.control.plan import Controller, Plan
 from specrl.engine.control.slack import SlackRule, advise, is_lost
-from specrl.engine.costs import Ints
+from specrl.engine.costs import Floats, Ints
 from specrl.engine.interface import Engine
 from specrl.envs.loads import Feed, Load, Totals
 from specrl.envs.rewards import Tally
-from specrl.envs.twin import Drift, Twin
+from specrl.envs.twin import Drift, Machine, Twin
 
 BY_SLOT = ("depths", "accepted", "delivered")
 
@@ -24,7 +24,9 @@ class World(Protocol):
     actions: Actions
     slots: int
     priors: Priors
+    machine: Machine | None  # of a twin
     by_slot: Ints  # [BY_SLOT, slots], of the last step
+    luck: Floats  # [slots]; see StepRecord
 
     @property
     def is_done(self) -> bool: ...
@@ -48,8 +50,15 @@ class EngineWorld:
     """Around any engine: the built-in one, vLLM, or the twin in Python."""
 
     def __init__(self, engine: Engine, actions: Actions) -> None:
-        self.engine, self.actions, self.slots, self.priors = engine, actions, engine.max_batch_size, engine.priors
+        self.engine, self.actions, self.slots, self.priors = (
+            engine,
+            actions,
+            engine.max_batch_size,
+            engine.priors,
+        )
+        self.machine = engine.machine if isinstance(engine, Twin) else None
         self.by_slot: Ints = np.zeros((len(BY_SLOT), self.slots), np.int64)
+        self.luck: Floats = np.zeros(self.slots)
 
     @property
     def is_done(self) -> bool:
@@ -77,7 +86,9 @@ class EngineWorld:
         self._seen = engine.observe()
 
     def arrays(self) -> Arrays:
-        return arrays_of(self._seen, self._advice, self.slots) if len(self._seen) else blank_arrays(self.slots)
+        return (
+            arrays_of(self._seen, self._advice, self.slots) if len(self._seen) else blank_arrays(self.slots)
+        )
 
     def observe(self) -> Observation:
         return self._seen
@@ -87,7 +98,8 @@ class EngineWorld:
         plan = action if isinstance(action, Plan) else self.actions.to_plan(action, seen, self._advice)
         self._feed.notice(record := self.engine.step(seen, plan))
         self._look()
-        self.by_slot[:] = 0
+        self.by_slot[:], self.luck[:] = 0, 0
+        self.luck[: len(seen)] = record.luck
         self.by_slot[:, : len(seen)] = record.used, record.accepted, record.delivered
         lost = totals.finished - totals.met + int(self._seen.waiting.is_hopeless.sum())
         lost += int(is_lost(self._seen).sum())
@@ -102,7 +114,6 @@ class EngineWorld:
             verify_seconds=record.verify_seconds,
             flops=record.flops,
             wasted_flops=record.wasted_flops,
-            luck=record.luck,
         )
         self._lost, self._counted = lost, Totals(**vars(totals))
         return tally

@@ -8,9 +8,10 @@ if TYPE_CHECKING:
     from specrl.engine.control.policy import Policy
     from specrl.engine.errors import InputError
     from specrl.engine.requests import SamplingParams
+    from specrl.environments import baseline
     from specrl.judge import evaluate
 
-__all__ = ["LLM", "Completion", "InputError", "Policy", "SamplingParams", "evaluate"]
+__all__ = ["LLM", "Completion", "InputError", "Policy", "SamplingParams", "baseline", "evaluate"]
 
 # Imported on first use: vLLM's scheduler loads this package without most of its dependencies.
 _HOMES = {
@@ -19,6 +20,7 @@ _HOMES = {
     "InputError": "specrl.engine.errors",
     "Policy": "specrl.engine.control.policy",
     "SamplingParams": "specrl.engine.requests",
+    "baseline": "specrl.environments",
     "evaluate": "specrl.judge",
 }
 

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from specrl.engine.config import NGRAM, EngineConfig
+from specrl.engine.control.agent import Agent, agent_for, limits_of
+from specrl.engine.control.observation import Priors
 from specrl.engine.control.plan import Controller
 from specrl.engine.control.policy import Policy
 from specrl.engine.control.record import StepRecord
@@ -18,6 +20,7 @@ from specrl.engine.requests import Request, SamplingParams
 
 logger = logging.getLogger(__name__)
 
+QUICK_PROFILE_SECONDS = 2.0
 Chat = Sequence[Mapping[str, str]]
 
 
@@ -39,6 +42,18 @@ def read_controller(name: str | os.PathLike[str], max_depth: int) -> Policy | Ru
     if not path.exists() and not path.suffix and len(path.parts) == 1:
         raise InputError(f"The controller {str(name)!r} is neither a policy file nor a rule ({RULE_FORMS}).")
     return Policy.load(path / "policy.safetensors" if path.is_dir() else path)
+
+
+def agent_limits(controller: Any) -> dict[str, int]:
+    """The engine settings that a model implies; none for any other kind of controller."""
+    if hasattr(controller, "predict"):
+        return limits_of(controller)
+    if not (callable(controller) or isinstance(controller, str | os.PathLike | Policy | RuleSpec)):
+        raise InputError(
+            "A controller is a rule, a policy or its file, a stable-baselines3 model or a function, "
+            f"not {type(controller).__name__}."
+        )
+    return {}
 
 
 def with_whole_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -117,20 +132,23 @@ def complete(
 
 
 class LLM:
-    """A target and a drafter, steered by a policy file or a rule.
+    """A target and a drafter, steered by a policy, a rule, or an agent of the v1 envs.
 
     `settings` are the command line's engine flags, such as `target`, `draft`, `device` and
     `max_batch_size`. The models default to those that the policy was trained on.
     """
 
-    def __init__(self, controller: str | os.PathLike[str] | Policy = "off", **settings: Any) -> None:
-        if not isinstance(controller, Policy):
+    def __init__(self, controller: Any = "off", **settings: Any) -> None:
+        chosen = controller
+        if isinstance(controller, str | os.PathLike):
             chosen = read_controller(controller, settings.get("max_depth") or EngineConfig.max_depth)
-        else:
-            chosen = controller
-        config = config_for(settings, chosen.about if isinstance(chosen, Policy) else None)
+        config = config_for(
+            agent_limits(chosen) | settings, chosen.about if isinstance(chosen, Policy) else None
+        )
         if isinstance(chosen, RuleSpec) and chosen.name == "oracle":
             raise InputError("The oracle exists only in the twin. Use it with `specrl eval --simulate`.")
+        if not isinstance(chosen, Policy | RuleSpec):
+            chosen = agent_for(chosen, config.max_batch_size, config.max_depth)
 
         from specrl.engine.load import open_engine
 
@@ -138,11 +156,14 @@ class LLM:
         self.controller: Controller
         if isinstance(chosen, Policy):
             check_fit(chosen, self.engine)
+        elif isinstance(chosen, Agent) or chosen.name == "auto":  # they decide by costs, and bring none
+            self.engine.adopt(Priors(self.engine.profile(QUICK_PROFILE_SECONDS)))
+        if not isinstance(chosen, RuleSpec):
             self.controller = chosen
         elif (rule := chosen.complete()) is not None:
             self.controller = rule
         else:
-            from specrl.agents.evaluation import tune_on_the_spot
+            from specrl.agents.evaluation.preparation import tune_on_the_spot
 
             self.controller = tune_on_the_spot(self.engine, chosen)
         self.engine.prepare_to_serve()

@@ -1,7 +1,6 @@
 """`specrl.evaluate`, which is `specrl eval` as a function."""
 
 import logging
-import math
 import os
 import random
 from collections.abc import Callable, Mapping, Sequence
@@ -9,25 +8,29 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from specrl.agents.comparison import Evaluation
-from specrl.agents.evaluation import measure_for_tuning, score_controllers, tune_rules, with_costs_of
-from specrl.agents.loads import is_held_out
+from specrl.agents.evaluation.capacity import ATTAINMENT
+from specrl.agents.evaluation.comparison import compare, compare_capacities
+from specrl.agents.evaluation.preparation import measure_for_tuning, tuning_course
+from specrl.agents.evaluation.verdict import Evaluation
 from specrl.agents.run_folder import RunFolder
-from specrl.agents.scenario import PATTERNS, Scenario
-from specrl.api import check_fit, config_for, read_controller, with_whole_paths
+from specrl.agents.tuning import Tuner
+from specrl.api import agent_limits, check_fit, config_for, read_controller, with_whole_paths
 from specrl.engine.config import EngineConfig
+from specrl.engine.control.agent import agent_for
+from specrl.engine.control.observation import Priors
 from specrl.engine.control.plan import DEPTH_LIMIT, Controller
 from specrl.engine.control.policy import Policy
-from specrl.engine.control.rules import RuleSpec, is_rule, parse_rule
+from specrl.engine.control.rules import is_rule, parse_rule
 from specrl.engine.errors import InputError
 from specrl.engine.files import write_atomically
 from specrl.engine.interface import Engine, LiveEngine
 from specrl.engine.recordings import RecordingSet
 from specrl.engine.requests import Request, SamplingParams
+from specrl.envs.compiled.world import twin_world
 from specrl.envs.hardware import on_hardware
-from specrl.envs.rewards import check_objective
+from specrl.envs.scenario import PATTERNS, Scenario
 from specrl.envs.twin import Machine, Twin, replay_request
-from specrl.envs.workloads import Targets
+from specrl.envs.workloads import Targets, is_held_out
 from specrl.inputs.arrivals import read_arrivals
 from specrl.inputs.prompts import Prompt
 from specrl.inputs.requests import prompts_or_bundled, usable_requests
@@ -41,13 +44,13 @@ MEASURING_SECONDS = 60.0  # for tuning, when no run has recordings of this pair
 MAX_PROMPTS = 2000
 
 
-def evaluate(controllers: Sequence[str], **options: Any) -> dict[str, Any]:
+def evaluate(controllers: Sequence[Any], **options: Any) -> dict[str, Any]:
     """What `specrl eval --json` prints. The keywords are its flags: see `run_evaluation`."""
     return run_evaluation(controllers, **options).to_json()
 
 
 def run_evaluation(
-    controllers: Sequence[str],
+    controllers: Sequence[Any],
     *,
     concurrency: Sequence[int] = (),
     arrivals: Place | None = None,
@@ -57,7 +60,9 @@ def run_evaluation(
     input_scale: float = 1.0,
     output_scale: float = 1.0,
     rounds: int = 2,
-    objective: str = "throughput",
+    capacity: bool = False,
+    attainment: float | None = None,
+    objective: str | None = None,
     slo_ttft: Sequence[float] = (),
     slo_tpot: Sequence[float] = (),
     prompts: Place | None = None,
@@ -66,37 +71,64 @@ def run_evaluation(
     simulate: bool = False,
     recordings: Place | None = None,
     hardware: str | None = None,
+    hide_lengths: bool = False,
+    ragged_charge: float | None = None,
     html: Place | None = None,
     on_status: Callable[[str], None] = lambda _: None,
     **settings: Any,
 ) -> Evaluation:
     """`settings` are the engine flags. The first controller is the one that the verdict is about."""
-    check_objective(objective)
     params = params or SamplingParams()
     if prompt_field and not prompts:
         raise InputError("--prompt-field names a field of --prompts. Give that file, or leave it out.")
-    names = list(dict.fromkeys(map(str, controllers)))
+    given = _by_name(controllers)
     policies = {
         name: p
-        for name in names
-        if not is_rule(name) and isinstance(p := read_controller(name, DEPTH_LIMIT), Policy)
+        for name, c in given.items()
+        if isinstance(
+            p := read_controller(c, DEPTH_LIMIT) if isinstance(c, str) and not is_rule(c) else c, Policy
+        )
     }
-    folder = Path(recordings) if recordings else _folder_with_recordings(list(policies))
+    for controller in given.values():
+        settings = agent_limits(controller) | settings
+    folder = (
+        Path(recordings)
+        if recordings
+        else _folder_with_recordings([n for n in policies if isinstance(given[n], str)])
+    )
     recorded = RecordingSet.load(folder) if folder else None
     trained_on = next((policy.about for policy in policies.values()), recorded.about if recorded else None)
     if simulate and "max_batch_size" not in settings:
         settings["max_batch_size"] = max([EngineConfig.max_batch_size, *concurrency])
     config = config_for(settings, trained_on)
-    specs = {name: parse_rule(name, config.max_depth) for name in names if is_rule(name)}
+    specs = {
+        name: parse_rule(c, config.max_depth)
+        for name, c in given.items()
+        if isinstance(c, str) and is_rule(c)
+    }
+    ready: dict[str, Controller] = {
+        name: agent_for(controller, config.max_batch_size, config.max_depth)
+        for name, controller in given.items()
+        if name not in policies and name not in specs
+    }
+    arrivals = arrivals or ("poisson" if capacity else None)
     scenario = Scenario(
-        concurrency or sorted({1, min(4, config.max_batch_size)}),
+        concurrency or (() if arrivals else sorted({1, min(4, config.max_batch_size)})),
         str(arrivals) if arrivals in PATTERNS else None,
         read_arrivals(Path(arrivals)) if arrivals and arrivals not in PATTERNS else (),
-        *(rate, num_requests, time_scale, input_scale, output_scale, objective),
+        *(rate, num_requests, time_scale, input_scale, output_scale, hide_lengths),
+        objective or ("goodput" if capacity else "throughput"),
         Targets(tuple(slo_ttft), tuple(slo_tpot)),
         *(rounds, (params.seed or 0) % 2**63, config.max_batch_size),
     )
-    _check(scenario, names, specs, has_concurrency=bool(concurrency), simulate=simulate, hardware=hardware)
+    twin_flags = {
+        "hardware": hardware,
+        "hide-lengths": hide_lengths,
+        "ragged-charge": ragged_charge is not None,
+    }
+    _check(scenario, given, twin_flags, simulate=simulate, capacity=capacity, attainment=attainment)
+    scenario.check(needs_rate=not capacity)
+    attainment = (attainment or ATTAINMENT) if capacity else None
 
     engine: Engine
     if simulate:
@@ -107,14 +139,18 @@ def run_evaluation(
             )
         require_simulable(recorded, with_whole_paths(settings), params)
         recorded, scored = _split_recordings(on_hardware(recorded, hardware), RunFolder(folder))
-        machine = Machine.of(recorded, config.max_batch_size, config.max_depth)
+        machine = Machine.of(
+            recorded, config.max_batch_size, config.max_depth, config.kv_cache_tokens, ragged_charge
+        )
         engine, about = Twin(machine), recorded.about
     else:
         scored_prompts, tuning_prompts = _split_prompts(Path(prompts) if prompts else None, prompt_field)
         from specrl.engine.load import open_engine
 
         on_status("Loading the models")
-        engine = open_engine(config)
+        engine = open_engine(
+            config, slots=len(given) * max(scenario.concurrency, default=config.max_batch_size)
+        )
         about, seeded = engine.describe(), replace(params, seed=params.seed or 0)
         for policy in policies.values():
             check_fit(policy, engine)
@@ -125,60 +161,85 @@ def run_evaluation(
         tuning = usable_requests(tuning_prompts, engine, seeded) if needs_tuning else scored[:1]
         recorded = _live_measurements(engine, recorded, tuning, needs_tuning)
         machine = Machine.of(recorded, config.max_batch_size, config.max_depth)
-    own_targets = any(min(r.slo_ttft, r.slo_tpot) < math.inf for r in scored)
-    own_targets |= any(row.slo_ttft or row.slo_tpot for row in scenario.trace)
-    if objective == "goodput" and not (slo_ttft or slo_tpot or own_targets):
-        raise InputError("--objective goodput needs latency targets. Give --slo-tpot or --slo-ttft.")
+        engine.adopt(machine.priors)
+    if scenario.objective == "goodput" and not scenario.has_targets(scored):
+        flag = "--capacity" if capacity else "--objective goodput"
+        raise InputError(f"{flag} needs latency targets. Give --slo-tpot or --slo-ttft.")
 
-    replays = [replay_request(recording) for recording in recorded.recordings]
-    ready: dict[str, Controller] = {name: with_costs_of(policy, machine) for name, policy in policies.items()}
-    ready |= tune_rules(specs, machine, replays, scored, scenario, on_status=on_status)
-    result = score_controllers(
-        engine, {name: ready[name] for name in names}, scored, scenario, about, on_status
-    )
+    # Every controller knows the same profile; a policy keeps its own calibration.
+    ready |= {
+        n: replace(p, priors=Priors(machine.priors.costs, p.priors.calibration)) for n, p in policies.items()
+    }
+    count, texts = scenario.arrivals_for(simulate), [replay_request(r) for r in recorded.recordings]
+    scored_rows = count if any(spec.complete() is None for spec in specs.values()) else 0
+    tuner = Tuner(tuning_course(machine, texts, scored, scenario, scored_rows, attainment))
+    for name, spec in specs.items():
+        on_status(f"Tuning in the twin: {name}")
+        ready[name] = tuner.tune(spec)
+    ready = {name: ready[name] for name in given}
+
+    def on_run(run: str) -> None:
+        on_status(f"Scoring {run}")
+
+    if attainment:
+        load, scout = scenario.open_load(scored, 1.0, count), twin_world(machine) if simulate else None
+        comparisons = [compare_capacities(engine, ready, load, attainment, scout, on_run)]
+    else:
+        loads = scenario.loads(scored, simulate)
+        comparisons = [compare(engine, ready, label, parts, on_run=on_run) for label, parts in loads.items()]
+    result = Evaluation(comparisons, ready, about, scenario.objective)
     if html:
         write_atomically(Path(html), evaluation_page([result]))
     return result
 
 
+def _by_name(controllers: Sequence[Any]) -> dict[str, Any]:
+    """A rule or a file goes by what was written, a function by its name, and a model by its class."""
+    named: dict[str, Any] = {}
+    for controller in controllers:
+        if isinstance(controller, str | os.PathLike):
+            named[str(controller)] = str(controller)
+        else:
+            name = str(getattr(controller, "__name__", type(controller).__name__))
+            named[f"{name} {len(named) + 1}" if name in named or is_rule(name) else name] = controller
+    return named
+
+
 def _check(
     scenario: Scenario,
-    names: Sequence[str],
-    specs: Mapping[str, RuleSpec],
+    given: Mapping[str, Any],
+    twin_flags: Mapping[str, object],
     *,
-    has_concurrency: bool,
     simulate: bool,
-    hardware: str | None,
+    capacity: bool,
+    attainment: float | None,
 ) -> None:
-    counts = (
-        scenario.rounds,
-        1 if scenario.num_requests is None else scenario.num_requests,
-        *scenario.concurrency,
-    )
-    scales = (scenario.time_scale, scenario.input_scale, scenario.output_scale, *scenario.rates)
     faults = {
-        "Name at least one --controller: a policy file or a rule.": not names,
-        "Counts, scales and rates must be above 0.": not all(0 < x < math.inf for x in (*counts, *scales)),
-        f"--concurrency goes past --max-batch-size {scenario.max_batch_size}. Raise that, or lower this.": (
-            max(scenario.concurrency) > scenario.max_batch_size
-        ),
-        "--concurrency and --arrivals are two kinds of load. Choose one.": has_concurrency
-        and scenario.is_open,
-        f"--arrivals {scenario.pattern} needs --rate, in requests a second.": scenario.pattern
-        and not scenario.rates,
-        "--rate goes with --arrivals poisson, bursty or a trace file.": scenario.rates
-        and not scenario.is_open,
-        "--time-scale, --input-scale and --output-scale act on a trace. Give one in --arrivals.": (
-            not scenario.trace and scales[:3] != (1, 1, 1)
-        ),
-        "--rate sets the pace of a trace, and so does --time-scale. Choose one.": (
-            scenario.rates and scenario.time_scale != 1
-        ),
+        "Name at least one --controller: a policy file or a rule.": not given,
         "The twin has no slow spells to take turns against. Leave out --rounds.": (
             simulate and scenario.rounds > Scenario.rounds
         ),
-        "The oracle exists only in the twin. Add --simulate.": "oracle" in specs and not simulate,
-        "--hardware changes the twin's costs. Add --simulate.": hardware and not simulate,
+        "The oracle exists only in the twin. Add --simulate.": "oracle" in given and not simulate,
+        **{
+            f"--{flag} changes the twin. Add --simulate.": value and not simulate
+            for flag, value in twin_flags.items()
+        },
+        "--attainment goes with --capacity.": attainment is not None and not capacity,
+        "--attainment is a share of requests, above 0 and at most 1.": attainment is not None
+        and not 0 < attainment <= 1,
+        "--capacity finds a rate for goodput. "
+        "Leave out --rate, --time-scale, --concurrency, --rounds and --objective.": (
+            capacity
+            and (
+                scenario.rates
+                or scenario.concurrency
+                or (scenario.time_scale, scenario.rounds, scenario.objective)
+                != (1, Scenario.rounds, "goodput")
+            )
+        ),
+        "This trace's requests all come at once, so it has no rate to scale. Give another.": (
+            capacity and scenario.trace and not scenario.trace[scenario.arrivals_for(simulate) - 1].time
+        ),
     }
     for message, applies in faults.items():
         if applies:

@@ -8,7 +8,7 @@ from specrl.engine.errors import InputError
 from specrl.engine.recordings import RecordingSet
 from specrl.engine.requests import SamplingParams
 
-_SIMULATED = ("max_batch_size", "max_depth", "seed")
+_SIMULATED = ("max_batch_size", "max_depth", "kv_cache_tokens", "seed")
 _FLAGS = {"engine_args": "engine-arg"}
 
 

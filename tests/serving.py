@@ -17,9 +17,8 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from specrl.engine.control.actions import Actions
-from specrl.engine.control.features import FEATURE_SETS
 from specrl.engine.control.policy import Policy
+from specrl.engine.control.version1 import WITHOUT_LOGITS, DepthActions, DepthNetwork
 from specrl.server.config import ServerConfig
 from specrl.server.service import Service
 from specrl.server.sockets import claim, url_of
@@ -39,11 +38,18 @@ def wait_for(condition, seconds=60):
 
 def pinned_policy(priors, about, action, actions=None, **fields):
     """A policy that always takes one action."""
-    actions = actions or Actions(depth_only=True)
-    names = FEATURE_SETS["history"]
+    actions = actions or DepthActions(depth_only=True)
+    names = WITHOUT_LOGITS
     bias = np.eye(sum(actions.sizes), dtype=np.float32)[action]
     layers = [(np.zeros((len(bias), len(names)), np.float32), bias)]
-    return Policy(layers, names, actions, priors, about=about, **fields)
+    return Policy(
+        DepthNetwork(layers, names, actions),
+        priors,
+        actions.max_depth,
+        not actions.depth_only,
+        about=about,
+        **fields,
+    )
 
 
 class Server:

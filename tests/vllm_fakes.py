@@ -7,10 +7,9 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from specrl.engine.control.actions import Actions
-from specrl.engine.control.features import FEATURE_SETS
 from specrl.engine.control.observation import Priors
 from specrl.engine.control.policy import Policy
+from specrl.engine.control.version1 import WITHOUT_LOGITS, DepthActions, DepthNetwork
 from specrl.engine.costs import Costs, PassCost
 
 TARGET_COST = PassCost((1, 64), (0.001, 0.002))
@@ -25,8 +24,8 @@ LOOPBACK_ONLY = {
 
 def length_policy(target="target", draft="draft", *, depth_only=True, summary=None, **about):
     """Depth 3 for a sequence with at least half as many tokens left as the longest, else depth 1."""
-    names = FEATURE_SETS["history"]
-    actions = Actions(max_depth=4, depth_only=depth_only)
+    names = WITHOUT_LOGITS
+    actions = DepthActions(max_depth=4, depth_only=depth_only)
     weight, bias = (
         np.zeros((sum(actions.sizes), len(names)), np.float32),
         np.zeros(sum(actions.sizes), np.float32),
@@ -35,7 +34,14 @@ def length_policy(target="target", draft="draft", *, depth_only=True, summary=No
     bias[[1, 3]] = 5
     costs = Costs(TARGET_COST, None if draft == "ngram" else TARGET_COST.scaled(0.1))
     about = {"engine": "vllm", "target": target, "draft": draft} | about
-    return Policy([(weight, bias)], names, actions, Priors(costs), about=about, summary=summary or {})
+    return Policy(
+        DepthNetwork([(weight, bias)], names, actions),
+        Priors(costs),
+        4,
+        not depth_only,
+        about=about,
+        summary=summary or {},
+    )
 
 
 @dataclass(eq=False)

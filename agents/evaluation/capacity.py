@@ -15,10 +15,10 @@ BRACKET_STEP = 1.5
 REACH = 64  # the search gives up this many times above or below where it began
 
 
-def saturating_rate(costs: Costs, requests: Sequence[Request]) -> float:
-    """Requests a second whose tokens would keep the target's arithmetic busy."""
+def first_guess(costs: Costs, requests: Sequence[Request]) -> float:
+    """Somewhat under the rate whose tokens would keep the target's arithmetic busy."""
     tokens = np.mean([len(request.prompt_ids) + answer_length(request) for request in requests])
-    return 1 / float(tokens * costs.target.per_prompt_token)
+    return 1 / float(BRACKET_STEP * tokens * costs.target.per_prompt_token)
 
 
 class CapacitySearch:
@@ -27,10 +27,13 @@ class CapacitySearch:
     def __init__(self, first_rate: float, attainment: float, precision: float) -> None:
         self.rate = self._first_rate = first_rate
         self._attainment, self._precision = attainment, precision
-        self._passed, self._failed = 0.0, math.inf
+        self._passed, self._failed, self._step = 0.0, math.inf, BRACKET_STEP
+        self._is_reopened = False
 
     @property
     def is_done(self) -> bool:
+        if self._is_reopened:
+            return False
         is_bracketed = self._failed <= self._passed * self._precision
         return is_bracketed or not 1 / REACH < self.rate / self._first_rate < REACH
 
@@ -41,6 +44,7 @@ class CapacitySearch:
 
     def report(self, share_met: float) -> bool:
         """Returns whether that rate passed."""
+        self._is_reopened = False
         if has_passed := share_met >= self._attainment:
             self._passed = self.rate
         else:
@@ -48,8 +52,14 @@ class CapacitySearch:
         if self._passed and self._failed < math.inf:
             self.rate = math.sqrt(self._passed * self._failed)
         else:
-            self.rate *= BRACKET_STEP if has_passed else 1 / BRACKET_STEP
+            self.rate *= self._step if has_passed else 1 / self._step
+            self._step = min(self._step**2, BRACKET_STEP)
         return has_passed
+
+    def reopen(self) -> None:
+        """Run again at the capacity found, and lower it if that fails."""
+        self.rate = self.capacity if 0 < self.capacity < math.inf else self.rate
+        self._passed, self._step, self._is_reopened = 0.0, self._precision, True
 
 
 def find_capacity(share_met_at: Callable[[float], float], first_rate: float, attainment: float) -> float:

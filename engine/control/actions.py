@@ -13,7 +13,7 @@ from specrl.engine.control.plan import Plan
 from specrl.engine.control.slack import Advice, Constants, advise, knee_of
 from specrl.engine.costs import Ints
 
-BUDGET_KNEES = (0.0, 0.4, 0.7, 1.0, 1.5, 2.5, 4.0, 8.0)
+BUDGET_KNEES = (0.0, 0.25, 0.45, 0.65, 0.9, 1.5, 3.0, 8.0)
 # Factors on the rule's constants.
 FACTORS = {
     "token_worth": (0.5, 0.75, 1.4, 1.0),

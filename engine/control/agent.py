@@ -1,4 +1,4 @@
-"""Agents as controllers: specrl's network, and anything else that maps the envs' observation to their action."""
+"""Agents as controllers: specrl's network, and any function from the envs' observation to their action."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -47,7 +47,10 @@ class Network:
 
     def __post_init__(self) -> None:
         for name, shape in layer_shapes(self.actions).items():
-            if (self.weights[f"{name}.weight"].shape, self.weights[f"{name}.bias"].shape) != (shape, shape[:1]):
+            if (self.weights[f"{name}.weight"].shape, self.weights[f"{name}.bias"].shape) != (
+                shape,
+                shape[:1],
+            ):
                 raise ValueError("its layers do not fit its features and actions")
         if not all(np.isfinite(array).all() for array in self.weights.values()):
             raise ValueError("its weights are not finite")
@@ -113,10 +116,11 @@ def checked_action(action: Any, sizes: Ints) -> Ints:
             f"An action is {len(sizes)} whole numbers: {len(BATCH_PARTS)} for the batch, then a depth and a "
             f"drafter for each slot. This one has shape {choices.shape} and type {choices.dtype}."
         )
+    choices = choices.astype(np.int64, copy=False)
     if np.count_nonzero(wrong := (choices < 0) | (choices >= sizes)):
         at = int(wrong.argmax())
         raise InputError(f"Entry {at} of the action is {choices[at]}. It must be from 0 to {sizes[at] - 1}.")
-    return choices.astype(np.int64)
+    return choices
 
 
 def limits_of(model: Any) -> dict[str, int]:
@@ -130,7 +134,9 @@ def limits_of(model: Any) -> dict[str, int]:
     except (AttributeError, LookupError, TypeError):
         fits = False
     if not fits:
-        raise InputError("This model's spaces are not specrl's. Train it on specrl/Live-v1 or specrl/Twin-v1.")
+        raise InputError(
+            "This model's spaces are not specrl's. Train it on specrl/Live-v1 or specrl/Twin-v1."
+        )
     return {"max_batch_size": slots, "max_depth": max_depth}
 
 

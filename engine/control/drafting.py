@@ -57,15 +57,17 @@ def catch_up_price(seen: Observation) -> Floats:
 
 def _survival(hit_rate: Floats, streak: float, depth: int) -> Floats:
     """[..., depth], for each hit rate of a first token."""
-    survival: Floats = hit_rate[..., None] * (hit_rate + streak * (1 - hit_rate))[..., None] ** np.arange(depth)
+    survival: Floats = hit_rate[..., None] * (hit_rate + streak * (1 - hit_rate))[..., None] ** np.arange(
+        depth
+    )
     return survival
 
 
 def _main_chain(seen: Observation, habits: Habits, price: float) -> _Chain:
-    """A token's survival, once drafted, is taken as Beta(shape, 1): its mean is known, and its CDF a power."""
+    """A drafted token's survival is taken as Beta(shape, 1): its mean is known, and its CDF is a power."""
     size, draft = len(seen), seen.costs.draft
     if draft is None:
-        return _Chain(*np.zeros((4, 1, len(CUTOFFS))), np.zeros(len(CUTOFFS)))
+        return _Chain._make([*np.zeros((4, 1, len(CUTOFFS))), np.zeros(len(CUTOFFS))])
     hit_rate = seen.pace.hit_rate
     mean = _survival(np.array(hit_rate), habits.streak, seen.max_depth)[:, None]
     reading = draft.per_sequence + draft.per_context * float(seen.context.sum()) / size
@@ -86,7 +88,7 @@ def _main_chain(seen: Observation, habits: Habits, price: float) -> _Chain:
     whole = runs * draft.curve(np.maximum(size * drafted / np.maximum(runs, 1e-12), 1))
     by_rounds = np.zeros((4, seen.max_depth + 1, len(CUTOFFS)))
     by_rounds[:, 1:] = np.cumsum([verified, accepted, (whole - shared) / size + drafted * reading, shared], 1)
-    return _Chain(*by_rounds, floors)
+    return _Chain._make([*by_rounds, floors])
 
 
 def _lookup_chain(seen: Observation) -> tuple[Floats, Floats]:

@@ -199,7 +199,15 @@ SEQUENCE_FEATURES = (
     *("catch_up_price", "tightness", "is_lost", "rule_uses_model"),
 )
 BATCH_FEATURES = (
-    *("batch_size", "queue_length", "kv_use", "verify_latency", "draft_latency", "verify_drift", "draft_drift"),
+    *(
+        "batch_size",
+        "queue_length",
+        "kv_use",
+        "verify_latency",
+        "draft_latency",
+        "verify_drift",
+        "draft_drift",
+    ),
     *("speedup", "hit_rate", "draft_round_cost", "cost_of_doubling", "cost_of_quadrupling"),
     *("mean_model_rate", "mean_lookup_chance", "share_lost", "hopeful_prefill", "hopeless_prefill"),
     *("longest_prefill", "rule_budget", "rule_rounds", "rule_floor", *_HISTOGRAMS),

@@ -9,7 +9,15 @@ import numpy as np
 from specrl.engine.control.chances import ChanceFit
 from specrl.engine.control.cost_fit import CostFit
 from specrl.engine.control.ledger import MAIN, Ledger
-from specrl.engine.control.observation import NOBODY_WAITING, Observation, Outlook, Pace, Priors, Traits, Waiting
+from specrl.engine.control.observation import (
+    NOBODY_WAITING,
+    Observation,
+    Outlook,
+    Pace,
+    Priors,
+    Traits,
+    Waiting,
+)
 from specrl.engine.control.record import Finished, StepRecord
 from specrl.engine.costs import Costs, Ints, Work, draft_work, verify_work
 

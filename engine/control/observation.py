@@ -26,7 +26,7 @@ class Priors:
 
 @dataclass(frozen=True)
 class Traits:
-    """How an engine differs from the built-in one, so that controllers allow for it and the twin can play it."""
+    """How an engine differs from the built-in one, for controllers to allow for and the twin to play."""
 
     sees_logits: bool = True  # without them there is no floor, no trim and no choice of drafter
     drafts_ahead: bool = False  # the drafter has already run all of its rounds when depths are picked
@@ -92,7 +92,7 @@ class Observation:
     queue_length: int = 0
     kv_use: float = 0.0
     has_room: bool = True  # in the batch, for another sequence
-    traits: Traits = Traits()  # noqa: RUF009 (frozen)
+    traits: Traits = Traits()
 
     def __post_init__(self) -> None:
         for array in (self.rows, self.sequences, *self.outlook, *self.waiting):

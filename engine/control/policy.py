@@ -40,7 +40,7 @@ class Policy:
 
     def decide(self, observation: Observation) -> Plan:
         size, controller = len(observation), self.controller
-        if self.is_plain and at_batch_size(self.is_plain, size):
+        if self.is_plain_at(size):
             return OFF.decide(observation)
         if isinstance(controller, DepthNetwork):
             plan = controller.decide(observation)
@@ -50,6 +50,9 @@ class Policy:
         if self.objective == "goodput" and not observation.has_targets:  # it learned nothing of such a load
             return AUTO.decide(observation)
         return controller.decide(observation)
+
+    def is_plain_at(self, batch_size: int) -> bool:
+        return at_batch_size(self.is_plain, batch_size) if self.is_plain else False
 
     @property
     def idle_plan(self) -> Plan:

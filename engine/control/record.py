@@ -92,14 +92,15 @@ class StepRecord:
         return np.minimum(self.used, self.delivered)
 
     @property
-    def luck(self) -> float:
+    def luck(self) -> Floats:
         """Tokens accepted beyond what the calibrated signals promised. Its mean is 0, whatever the plan."""
         if self.signals is None:
-            return 0.0
+            return np.zeros(len(self.used))
         seen = self.observation
         survival = seen.chances.survival(seen.sequences["band"], self.drafters, self.signals)
         is_verified = np.arange(survival.shape[1]) < self.used[:, None]
-        return float(self.accepted.sum() - survival.sum(where=is_verified))
+        luck: Floats = self.accepted - survival.sum(1, where=is_verified)
+        return luck
 
     @cached_property
     def catch_up_seconds(self) -> Floats:

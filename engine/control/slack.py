@@ -1,7 +1,7 @@
 """The rule behind `auto` and `slack`: a prefill budget and worths from slack, and drafts from the cost model.
 
-`auto` is this rule with the constants below. `slack` has them tuned for a load, and a policy changes them from
-step to step.
+`auto` is this rule with the constants below. `slack` has them tuned for a load, and a policy changes them
+from step to step.
 """
 
 import math
@@ -32,24 +32,26 @@ class Constants:
     streak: float = _tuned(0.2, 0.02, 0.6)  # these three are Habits
     floor_scale: float = _tuned(1.0, 0.3, 2)
     catch_up_margin: float = _tuned(1.5, 0.3, 6)
-    horizon: float = _tuned(128, 8, 2048)  # tokens that a request is trusted to go on for
-    pressed_below: float = _tuned(1.5, 0.8, 4)  # leeway
-    pressed_worth: float = _tuned(2.0, 1, 10)
-    lost_worth: float = _tuned(0.5, 0.1, 1.5)
-    shield_from: float = _tuned(1.0, 0.5, 1.6)  # the least leeway for which prompts are held back
+    horizon: float = _tuned(48, 8, 2048)  # tokens that a request is trusted to go on for
+    queued_worth: float = _tuned(0.4, 0.1, 1.5)  # a factor while prompts wait, since they want the time too
+    pressed_below: float = _tuned(2.0, 0.8, 4)  # leeway
+    pressed_worth: float = _tuned(2.5, 1, 10)
+    lost_worth: float = _tuned(0.45, 0.1, 1.5)
+    shield_from: float = _tuned(0.8, 0.5, 1.6)  # the least leeway for which prompts are held back
     patience: float = _tuned(0.5, 0.05, 1)  # spare time is spread over the steps left, to this power
-    spend: float = _tuned(1.0, 0.1, 10)  # of a step's spare time, on prompts
-    least_knees: float = _tuned(0.6, 0.05, 3)
-    most_knees: float = _tuned(4.0, 0.5, 32)
-    hopeless_share: float = _tuned(0.5, 0.03, 1)  # of the budget, when only hopeless prompts wait
-    queue_stretch: float = _tuned(1.5, 0.5, 4)  # how much longer than its arithmetic the queue will take
-    rush_steps: float = _tuned(4.0, 0.2, 40)  # a first token that is this close to late gets the most budget
-    rush_knees: float = _tuned(32.0, 1, 256)  # unless its prompt is longer than this
-    length_penalty: float = _tuned(1.0, 0.1, 100)  # see Plan
+    spend: float = _tuned(0.4, 0.1, 10)  # of a step's spare time, on prompts
+    least_knees: float = _tuned(0.55, 0.05, 3)
+    most_knees: float = _tuned(1.5, 0.5, 32)
+    hopeless_share: float = _tuned(0.8, 0.03, 1)  # of the budget, when only hopeless prompts wait
+    queue_stretch: float = _tuned(0.9, 0.5, 4)  # how much longer than its arithmetic the queue will take
+    rush_steps: float = _tuned(1.0, 0.2, 40)  # a first token that is this close to late gets the most budget
+    rush_knees: float = _tuned(4.0, 1, 256)  # unless its prompt is longer than this
+    length_penalty: float = _tuned(5.0, 0.1, 100)  # see Plan
 
     def __post_init__(self) -> None:
         if not all(0 <= value < math.inf for value in vars(self).values()) or not (
-            self.token_worth and self.pressed_worth and self.lost_worth and self.horizon and self.streak < 1
+            min(self.token_worth, self.queued_worth, self.pressed_worth, self.lost_worth, self.horizon) > 0
+            and self.streak < 1
         ):
             raise ValueError("a constant of its rule is out of range")
 
@@ -111,7 +113,9 @@ def pressure_on(seen: Observation, horizon: float) -> Pressure:
 
 def _is_rushed(seen: Observation, constants: Constants) -> bool:
     waiting = seen.waiting
-    counts = waiting.has_target & ~waiting.is_hopeless & (waiting.unread <= constants.rush_knees * knee_of(seen))
+    counts = (
+        waiting.has_target & ~waiting.is_hopeless & (waiting.unread <= constants.rush_knees * knee_of(seen))
+    )
     order = waiting.due[counts].argsort(kind="stable")
     reading = waiting.unread[counts][order].cumsum() * seen.costs.target.per_prompt_token
     margins = waiting.due[counts][order] - seen.now - constants.queue_stretch * reading
@@ -119,7 +123,7 @@ def _is_rushed(seen: Observation, constants: Constants) -> bool:
 
 
 def _budget(seen: Observation, constants: Constants, pressure: Pressure) -> int:
-    """As much as the tightest request that can still make it will bear, or more if a first token is at stake."""
+    """As much as the tightest request with a chance will bear, or more if a first token is at stake."""
     if not (len(seen.waiting.unread) and seen.has_targets):
         return default_budget(seen)
     knee, (leeway, needed, lost) = knee_of(seen), pressure
@@ -128,7 +132,9 @@ def _budget(seen: Observation, constants: Constants, pressure: Pressure) -> int:
         return int(most)
     spare = (leeway - 1) * needed / np.maximum(needed / seen.plain_seconds, 1) ** constants.patience
     tightest = spare.min(initial=np.inf, where=~lost & (leeway > constants.shield_from))
-    bearable = max(constants.spend * tightest / seen.costs.target.per_prompt_token, constants.least_knees * knee)
+    bearable = max(
+        constants.spend * tightest / seen.costs.target.per_prompt_token, constants.least_knees * knee
+    )
     return int(min(most, bearable * (constants.hopeless_share if seen.waiting.is_hopeless.all() else 1)))
 
 
@@ -140,14 +146,16 @@ def advise(
     budget = _budget(seen, constants, pressure) if budget is None else budget
     unless_lost = np.where(pressure.leeway < constants.pressed_below, constants.pressed_worth, 1)
     worths = constants.token_worth * np.where(pressure.is_lost, constants.lost_worth, unless_lost)
-    riding = min(budget, int(seen.waiting.unread.sum())) if seen.has_room else 0
-    drafts = choose_drafts(seen, constants.habits, float(worths.mean()), riding, rounds)
+    queued = int(seen.waiting.unread.sum()) if seen.has_room else 0
+    if queued and seen.has_targets:
+        worths = worths * constants.queued_worth
+    drafts = choose_drafts(seen, constants.habits, float(worths.mean()), min(budget, queued), rounds)
     return Advice(pressure, budget, worths, drafts, constants.length_penalty)
 
 
 @dataclass(frozen=True)
 class SlackRule:
-    constants: Constants = Constants()  # noqa: RUF009 (frozen)
+    constants: Constants = Constants()
     priors: Priors | None = None
 
     def decide(self, observation: Observation) -> Plan:

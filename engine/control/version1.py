@@ -1,4 +1,4 @@
-"""What version 1 policies and the v0 envs see and choose: a depth for each sequence, and nothing for the batch."""
+"""What version 1 policies and the v0 envs see and choose: each sequence for itself."""
 
 from dataclasses import dataclass
 from functools import cached_property

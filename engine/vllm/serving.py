@@ -131,7 +131,9 @@ class Serving:
         return cls(
             policy,
             Steering(
-                Monitor(Priors(costs, policy.priors.calibration), max_depth, traits), max_model_len, matches=matches
+                Monitor(Priors(costs, policy.priors.calibration), max_depth, traits),
+                max_model_len,
+                matches=matches,
             ),
             about,
             asynchronous=asynchronous,

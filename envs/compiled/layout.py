@@ -69,13 +69,17 @@ _STRUCTS = {
 SHARED = np.dtype(
     [
         *((name, CURVE) for name in ("target", "draft")),
-        *((name.lower(), _STRUCTS[name]) for name in ("Constants", "Pace", "Traits", "Drift", "Totals", "Tally")),
+        *(
+            (name.lower(), _STRUCTS[name])
+            for name in ("Constants", "Pace", "Traits", "Drift", "Totals", "Tally")
+        ),
         *((name, np.int64) for name in ("has_draft", "slots", "max_depth", "concurrency", "held_tokens")),
         *((name, np.int64) for name in ("count", "seed", "size", "num_waiting")),
         *((name, float) for name in ("capacity", "shown_capacity", "recorded_hit_rate", "now", "kv_use")),
         *_pointers(states="State", hidden="Hidden", first_catch_up="double", waiting="int64_t"),
         *_pointers(signals="double", runs="int64_t", matches="int64_t", target_confidence="double"),
         *_pointers(batch_features="float", mask="float", sequence_features="float", by_slot="int64_t"),
+        *_pointers(luck="double"),
         *((name, float, (CHANCE_KNOTS,)) for name in ("recorded_chances", "chances")),
         ("running", np.int64, (SLOTS,)),
     ]
@@ -104,7 +108,9 @@ def _struct(name: str, layout: np.dtype[Any]) -> str:
         if kind.names:
             declared = next(struct for struct, known in _STRUCTS.items() if known == kind)
         else:
-            declared = f"{kind.metadata['to']} *" if kind.metadata else "double" if kind.kind == "f" else "int64_t"
+            declared = (
+                f"{kind.metadata['to']} *" if kind.metadata else "double" if kind.kind == "f" else "int64_t"
+            )
         members.append(f"{declared} {member}{''.join(f'[{size}]' for size in layout[member].shape)};")
     return f"typedef struct {{ {' '.join(members)} }} {name};"
 

@@ -4,7 +4,7 @@ typedef struct {
   int size;
   int64_t drafters[SLOTS], drafted[SLOTS], used[SLOTS], accepted[SLOTS], delivered[SLOTS];
   bool has_signals;
-  double first_chance[SLOTS];
+  double first_chance[SLOTS], promised[SLOTS];  // by the signals: of the first token, and over those verified
   double draft_seconds, pass_seconds, verify_seconds, decode_seconds;
   double profiled_draft_seconds, profiled_catch_up_seconds, profiled_pass_seconds;
 } Record;

@@ -37,18 +37,18 @@ static int64_t slack_budget(const World *w, const Constants *k, const Advice *a)
 // A `budget` or `rounds` that is not negative overrules the rule's.
 static void advise(const World *w, const Constants *k, int64_t budget, int64_t rounds, Advice *a) {
   const Shared *s = &w->s;
-  double worth = 0;
+  int64_t queued = 0;
+  for (int i = 0; i < s->num_waiting && s->size < s->concurrency; i++) queued += s->states[s->waiting[i]].unread;
+  double worth = 0, factor = queued && w->has_targets ? k->queued_worth : 1;
   for (int i = 0; i < s->size; i++) {
     const State *state = sequence(w, i);
     double tokens = MIN(state->tokens_left, k->horizon), spent = s->now - MIN(state->first_token_at, s->now);
     a->leeway[i] = (state->slo_tpot * MAX(state->generated + tokens - 1, 1) - spent) / (tokens * (s->size / w->rate));
     a->is_lost[i] = is_lost(w, state);
-    worth += a->worths[i] = k->token_worth * (a->is_lost[i] ? k->lost_worth : a->leeway[i] < k->pressed_below ? k->pressed_worth : 1);
+    worth += a->worths[i] = k->token_worth * (a->is_lost[i] ? k->lost_worth : a->leeway[i] < k->pressed_below ? k->pressed_worth : 1) * factor;
   }
   a->budget = budget < 0 ? slack_budget(w, k, a) : budget, a->length_penalty = k->length_penalty;
-  int64_t unread = 0;
-  for (int i = 0; i < s->num_waiting && s->size < s->concurrency && unread < a->budget; i++) unread += s->states[s->waiting[i]].unread;
-  choose_drafts(w, k, worth / s->size, MIN(a->budget, unread), rounds, a);
+  choose_drafts(w, k, worth / s->size, MIN(a->budget, queued), rounds, a);
 }
 
 static void plan_advice(const World *w, const Advice *a, const bool *uses_main, Plan *plan) {
@@ -73,7 +73,7 @@ static void plan_action(const World *w, const int64_t *action, Plan *plan) {
   Advice overruled;
   const Advice *a = &w->advice;
   if (budget >= 0 || rounds >= 0 || memcmp(&k, &s->constants, sizeof k)) advise(w, &k, budget, rounds, &overruled), a = &overruled;
-  bool uses_main[s->size];
+  bool uses_main[SLOTS];
   for (int i = 0; i < s->size; i++) {
     uses_main[i] = a->uses_main[i] || (s->has_draft && depths[i] <= s->max_depth && !w->match[i]);
     if (s->has_draft) uses_main[i] = !s->traits.sees_logits || (drafters[i] < NUM_DRAFTERS ? drafters[i] == MAIN : uses_main[i]);

@@ -33,11 +33,11 @@ static void trim(const World *w, const Plan *plan, const double *survival, int64
   for (int at = 0; at < kept; at++) r->used[order[at]]++;
 }
 
-// Sets the drafters, and the tokens drafted and verified. Returns the tokens that their signals promise.
-static double draft(const World *w, const Plan *plan, int64_t prompt_tokens, Record *r) {
+// Sets the drafters, and the tokens drafted and verified.
+static void draft(const World *w, const Plan *plan, int64_t prompt_tokens, Record *r) {
   const Shared *s = &w->s;
   int depth = s->max_depth, rounds = plan->max_rounds < 0 ? depth : MIN(plan->max_rounds, depth);
-  double survival[r->size * depth], promised = 0;
+  double survival[r->size * depth];
   bool is_any = false;
   for (int i = 0; i < r->size; i++) {
     const State *state = sequence(w, i);
@@ -59,9 +59,10 @@ static double draft(const World *w, const Plan *plan, int64_t prompt_tokens, Rec
   }
   if (is_any && plan->trims) trim(w, plan, survival, prompt_tokens, r);
   if ((r->has_signals = is_any && s->traits.sees_logits))
-    for (int i = 0; i < r->size; i++)
-      for (int d = 0; d < r->used[i]; d++) promised += survival[i * depth + d];
-  return promised;
+    for (int i = 0; i < r->size; i++) {
+      r->promised[i] = 0;
+      for (int d = 0; d < r->used[i]; d++) r->promised[i] += survival[i * depth + d];
+    }
 }
 
 static double uniform(World *w) {  // SplitMix64
@@ -109,16 +110,17 @@ static void step(World *w, const Plan *plan) {
   Record r;
   int size = r.size = s->size, in_round[DEPTH_LIMIT] = {0};
   schedule(w, plan->prefill_budget < 0 ? default_budget(w, size) : plan->prefill_budget, plan->length_penalty, &chunks);
-  double promised = draft(w, plan, chunks.tokens, &r), noise = jitter(w);
+  draft(w, plan, chunks.tokens, &r);
+  double noise = jitter(w);
 
-  int64_t tokens = 0, verified = 0, accepted = 0, deepest = 0, draft_tokens = 0;
+  int64_t tokens = 0, verified = 0, deepest = 0, draft_tokens = 0;
   double pairs = 0, drafting = 0, catching_up = 0;
   for (int i = 0; i < size; i++) {
     const State *state = sequence(w, i);
     Hidden *hidden = s->hidden + s->running[i];
     int64_t hits = MIN(r.used[i], s->runs[w->place[i] * NUM_DRAFTERS + r.drafters[i]]);
     tokens += r.delivered[i] = MIN(hits + 1, hidden->length - state->generated);
-    accepted += r.accepted[i] = MIN(hits, r.delivered[i]);
+    r.accepted[i] = MIN(hits, r.delivered[i]);
     verified += r.used[i], pairs += r.used[i] * state->context, deepest = MAX(deepest, r.used[i]);
     if (r.drafters[i] != MAIN || !r.drafted[i]) continue;
     for (int d = 0; d < r.drafted[i]; d++) in_round[d]++;
@@ -144,8 +146,8 @@ static void step(World *w, const Plan *plan) {
 
   double flops = s->target.flops_per_token * (size + verified) + s->draft.flops_per_token * draft_tokens;
   s->tally = (Tally){.batch_size = size, .tokens = tokens, .step_seconds = r.decode_seconds, .draft_seconds = r.draft_seconds,
-                     .verify_seconds = r.verify_seconds, .flops = flops, .wasted_flops = flops - s->target.flops_per_token * tokens,
-                     .luck = r.has_signals ? accepted - promised : 0};
+                     .verify_seconds = r.verify_seconds, .flops = flops, .wasted_flops = flops - s->target.flops_per_token * tokens};
+  for (int i = 0; i < s->slots; i++) s->luck[i] = i < size && r.has_signals ? r.accepted[i] - r.promised[i] : 0;
   s->totals.tokens += tokens, s->totals.decode_seconds += r.decode_seconds, s->totals.wall_seconds = s->now;
   const int64_t *by_slot[] = {r.used, r.accepted, r.delivered};
   for (int part = 0; part < COUNT(by_slot); part++) {

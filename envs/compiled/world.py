@@ -74,9 +74,14 @@ def _table_of(machine: Machine, requests: Sequence[Request]) -> _Table:
     for request in requests:
         hidden.append(machine.secrets_of(request))
         assert request.recording
-        lengths, targets = (len(request.prompt_ids), request.params.max_tokens), (request.slo_ttft, request.slo_tpot)
+        lengths, targets = (
+            (len(request.prompt_ids), request.params.max_tokens),
+            (request.slo_ttft, request.slo_tpot),
+        )
         states.append(new_state(0, *lengths, request.arrival or 0.0, request.recording.temperature, *targets))
-    _recent_tables.appendleft(table := _Table(machine, requests, np.array(states, STATE), np.array(hidden, HIDDEN)))
+    _recent_tables.appendleft(
+        table := _Table(machine, requests, np.array(states, STATE), np.array(hidden, HIDDEN))
+    )
     return table
 
 
@@ -97,8 +102,10 @@ class CompiledWorld:
 
     def __init__(self, built: ctypes.CDLL, machine: Machine, actions: Actions) -> None:
         self._library, self._machine, self.actions = built, machine, actions
+        self.machine: Machine | None = machine
         self.slots, self.priors, self.is_done = machine.max_batch_size, machine.priors, False
         self.by_slot: Ints = np.zeros((len(BY_SLOT), self.slots), np.int64)
+        self.luck: Floats = np.zeros(self.slots)
         self._memory = np.zeros(built.world_bytes(), np.uint8)
         self._shared = self._memory[: SHARED.itemsize].view(SHARED)
         self._tally, self._address = self._shared["tally"].view(float), self._memory.ctypes.data
@@ -121,12 +128,16 @@ class CompiledWorld:
             "mask": self._arrays["mask"],
             "sequence_features": self._arrays["sequences"],
             "by_slot": self.by_slot,
+            "luck": self.luck,
         }
         self._memory[:], self.is_done = 0, False
         for name, buffer in self._buffers.items():
             shared[name] = buffer.ctypes.data
         for name, cost in self._curves.items():
-            seconds, facts = self._seconds[name], (cost.flops_per_token, cost.knee_tokens, cost.per_prompt_token)
+            seconds, facts = (
+                self._seconds[name],
+                (cost.flops_per_token, cost.knee_tokens, cost.per_prompt_token),
+            )
             shared[name] = seconds.ctypes.data, len(seconds) - 1, *cost.rates, *facts
         hit_rate, chances = self.priors.calibration.hit_rate, self.priors.chances.at_knots
         settings = {
@@ -182,14 +193,32 @@ class CompiledWorld:
 
     def observe(self) -> Observation:
         shared, machine, ledger = self._shared[0], self._machine, Ledger()
-        ledger.states, now, pace = self._buffers["states"], float(shared["now"]), Pace(*shared["pace"].tolist())
-        rows, queued = shared["running"][: shared["size"]].copy(), self._buffers["waiting"][: shared["num_waiting"]]
+        ledger.states, now, pace = (
+            self._buffers["states"],
+            float(shared["now"]),
+            Pace(*shared["pace"].tolist()),
+        )
+        rows, queued = (
+            shared["running"][: shared["size"]].copy(),
+            self._buffers["waiting"][: shared["num_waiting"]],
+        )
         states, costs = ledger.states[rows], self.priors.costs.scaled(pace.verify_ratio, pace.draft_ratio)
         outlook, drafts = machine.outlook(states, self._buffers["hidden"][rows])
         return TwinObservation(
-            *(rows, states, outlook, urgency(ledger, queued, now, costs.target.per_prompt_token)),
-            *(self.priors, costs, Chances(shared["chances"].copy()), pace, machine.max_depth, now, len(queued)),
-            *(float(shared["kv_use"]), bool(len(rows) < shared["concurrency"]), machine.traits),
+            rows,
+            states,
+            outlook,
+            urgency(ledger, queued, now, costs.target.per_prompt_token),
+            self.priors,
+            costs,
+            Chances(shared["chances"].copy()),
+            pace,
+            machine.max_depth,
+            now,
+            len(queued),
+            float(shared["kv_use"]),
+            bool(len(rows) < shared["concurrency"]),
+            machine.traits,
             drafts=drafts,
         )
 

@@ -10,9 +10,13 @@ from typer import Option
 from specrl.cli.options import (
     AsJson,
     Hardware,
+    HideLengths,
+    InputScale,
     Objective,
+    OutputScale,
     PromptField,
     PromptFile,
+    RaggedCharge,
     Recordings,
     SloTpot,
     SloTtft,
@@ -42,9 +46,16 @@ def evaluate(
     ] = None,
     num_requests: Annotated[int | None, Option(help="Requests under each load.")] = None,
     time_scale: Annotated[float, Option(help="Multiplies a trace's times.")] = 1.0,
-    input_scale: Annotated[float, Option(help="Multiplies a trace's prompt lengths.")] = 1.0,
-    output_scale: Annotated[float, Option(help="Multiplies a trace's answer lengths.")] = 1.0,
-    rounds: Annotated[int, Option(help="How often the controllers take turns, live.")] = 2,
+    input_scale: InputScale = 1.0,
+    output_scale: OutputScale = 1.0,
+    rounds: Annotated[int, Option(help="How often each load is run, live.")] = 2,
+    capacity: Annotated[
+        bool,
+        Option("--capacity", help="Find the arrival rate at which each controller still meets the targets."),
+    ] = False,
+    attainment: Annotated[
+        float | None, Option(help="The share of requests that must meet them. Default: 0.9.")
+    ] = None,
     objective: Objective = None,
     slo_ttft: SloTtft = None,
     slo_tpot: SloTpot = None,
@@ -55,10 +66,12 @@ def evaluate(
     ] = False,
     recordings: Recordings = None,
     hardware: Hardware = None,
+    hide_lengths: HideLengths = False,
+    ragged_charge: RaggedCharge = None,
     html: Annotated[Path | None, Option(help="Also write a report to this file.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Compare policies and rules on the same prompts. The verdict is about the first controller."""
+    """Compare policies and rules on the same prompts. The verdict says which to deploy."""
     from specrl.judge import run_evaluation
     from specrl.reports.tables import print_evaluation
 
@@ -73,7 +86,9 @@ def evaluate(
             input_scale=input_scale,
             output_scale=output_scale,
             rounds=rounds,
-            objective=objective or "throughput",
+            capacity=capacity,
+            attainment=attainment,
+            objective=objective,
             slo_ttft=numbers(slo_ttft, "--slo-ttft"),
             slo_tpot=numbers(slo_tpot, "--slo-tpot"),
             prompts=prompt_file,
@@ -82,6 +97,8 @@ def evaluate(
             simulate=simulate,
             recordings=recordings,
             hardware=hardware,
+            hide_lengths=hide_lengths,
+            ragged_charge=ragged_charge,
             html=html,
             on_status=status,
             **settings,

@@ -19,7 +19,12 @@ PromptFile = Annotated[Path | None, Option("--prompts", help="A file of prompts 
 PromptField = Annotated[str | None, Option(help="The field or column that holds the prompt.")]
 ControllerName = Annotated[str, Option("--controller", help="A policy file, or a rule such as fixed:3.")]
 Objective = Annotated[
-    str | None, Option(help="throughput (default), goodput or makespan.", show_default=False)
+    str | None,
+    Option(
+        help="throughput, goodput or makespan. Default: goodput under --capacity or train --arrivals, "
+        "else throughput.",
+        show_default=False,
+    ),
 ]
 SloTtft = Annotated[
     str | None, Option(help="Seconds to the first token. With a list, each request draws one.")
@@ -29,6 +34,15 @@ SloTpot = Annotated[
 ]
 Hardware = Annotated[
     str | None, Option(help="With --simulate: a saved profile, or a roofline such as h100:27b.")
+]
+InputScale = Annotated[float, Option(help="Multiplies a trace's prompt lengths.")]
+OutputScale = Annotated[float, Option(help="Multiplies a trace's answer lengths.")]
+HideLengths = Annotated[
+    bool, Option("--hide-lengths", help="With --simulate: a trace's answers end unforeseen, under one cap.")
+]
+RaggedCharge = Annotated[
+    float | None,
+    Option(help="With --simulate: a step whose depths differ is slower by this share, such as 0.14."),
 ]
 Recordings = Annotated[Path | None, Option(help="A run folder, or one from `specrl serve --record`.")]
 

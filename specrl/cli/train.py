@@ -3,7 +3,7 @@
 import logging
 import random
 import shlex
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,9 +12,13 @@ import typer
 from specrl.api import config_for, with_whole_paths
 from specrl.cli.options import (
     Hardware,
+    HideLengths,
+    InputScale,
     Objective,
+    OutputScale,
     PromptField,
     PromptFile,
+    RaggedCharge,
     Recordings,
     SloTpot,
     SloTtft,
@@ -29,6 +33,7 @@ from specrl.engine.errors import InputError
 from specrl.engine.files import write_atomically
 from specrl.engine.recordings import RecordingSet
 from specrl.engine.requests import SamplingParams
+from specrl.inputs.arrivals import read_arrivals
 from specrl.inputs.requests import prompts_or_bundled, usable_requests
 from specrl.simulating import require_simulable
 
@@ -54,6 +59,11 @@ def train(
     objective: Objective = None,
     slo_ttft: SloTtft = None,
     slo_tpot: SloTpot = None,
+    arrivals: Annotated[
+        Path | None, typer.Option(help="A trace: train on its lengths and bursts, at rates around capacity.")
+    ] = None,
+    input_scale: InputScale = 1.0,
+    output_scale: OutputScale = 1.0,
     prompt_file: PromptFile = None,
     prompt_field: PromptField = None,
     recordings: Recordings = None,
@@ -65,6 +75,8 @@ def train(
         bool, typer.Option("--simulate", help="Load no model: only the twin, on --recordings.")
     ] = False,
     hardware: Hardware = None,
+    hide_lengths: HideLengths = False,
+    ragged_charge: RaggedCharge = None,
     decisions: Annotated[
         int | None, typer.Option(min=1, help="Rehearse this many, whatever the clock says.")
     ] = None,
@@ -72,10 +84,10 @@ def train(
         bool, typer.Option("--resume", help="Go on with the run in --out, or the latest.")
     ] = False,
 ) -> None:
-    """Train a depth policy against the running engine."""
+    """Train a policy against the running engine."""
     from specrl.agents.run_folder import Checkpoint, RunFolder
 
-    paths = {"prompts": prompt_file, "recordings": recordings, "from": start}
+    paths = {"prompts": prompt_file, "recordings": recordings, "from": start, "arrivals": arrivals}
     flags = {
         "objective": objective,
         "slo_ttft": list(numbers(slo_ttft, "--slo-ttft")),
@@ -84,10 +96,13 @@ def train(
         "live_only": live_only,
         "simulate": simulate,
         "hardware": hardware,
+        "hide_lengths": hide_lengths,
+        "ragged_charge": ragged_charge,
         **{name: path and str(path.resolve()) for name, path in paths.items()},
     }
     options = {
-        "flags": {name: value for name, value in flags.items() if value},
+        "flags": {name: value for name, value in flags.items() if value}
+        | {name: x for name, x in (("input_scale", input_scale), ("output_scale", output_scale)) if x != 1},
         "engine": with_whole_paths(settings),
         "sampling": {
             k: v for k, v in (asdict(params) | {"stop": list(params.stop)}).items() if v != _DEFAULTS[k]
@@ -129,10 +144,11 @@ def _require_same_options(given: dict[str, Any], stored: dict[str, Any], path: P
 
 
 def _run(folder: "RunFolder", state: "Checkpoint") -> "Result":
+    from specrl.agents.final_check import LIVE_CONTROLLERS
     from specrl.agents.run import Recipe, TrainingRun
     from specrl.agents.training import Training
     from specrl.envs.hardware import on_hardware
-    from specrl.envs.rewards import check_objective
+    from specrl.envs.scenario import Scenario
     from specrl.envs.workloads import Targets
 
     options, flags = state.options, state.options["flags"]
@@ -142,13 +158,15 @@ def _run(folder: "RunFolder", state: "Checkpoint") -> "Result":
         raise InputError(
             "--simulate loads no model, so it needs --recordings DIR from a run or from `serve --record`."
         )
-    if "hardware" in flags and "simulate" not in flags:
-        raise InputError("--hardware changes the twin's costs. Add --simulate.")
+    for flag in ("hardware", "hide_lengths", "ragged_charge"):
+        if flag in flags and "simulate" not in flags:
+            raise InputError(f"--{flag.replace('_', '-')} changes the twin. Add --simulate.")
     if "live_only" in flags and ("recordings" in flags or "decisions" in options):
         raise InputError("--live-only skips the twin. Leave out --recordings and --decisions.")
     start = Policy.load(flags["from"]) if "from" in flags else None
-    objective = flags.get("objective") or (start.objective if start else "throughput")
-    check_objective(objective)
+    objective = flags.get("objective") or (
+        "goodput" if "arrivals" in flags else start.objective if start else "throughput"
+    )
     given = (
         on_hardware(RecordingSet.load(Path(flags["recordings"])), flags.get("hardware"))
         if "recordings" in flags
@@ -160,8 +178,8 @@ def _run(folder: "RunFolder", state: "Checkpoint") -> "Result":
             raise InputError("--simulate replays recordings, not --prompts. Leave one of them out.")
         require_simulable(given, options["engine"], SamplingParams(**options["sampling"]))
     engine_name = given.about.get("engine") if given and "simulate" in flags else config.engine
-    if start and (start.actions.depth_only, start.actions.max_depth) != (
-        engine_name == "vllm",
+    if start and (start.needs_logits, start.max_depth) != (
+        engine_name != "vllm",
         config.max_depth,
     ):
         raise InputError(
@@ -172,16 +190,25 @@ def _run(folder: "RunFolder", state: "Checkpoint") -> "Result":
     )
     if "prompts" in flags:
         random.Random(0).shuffle(prompts)  # files are often grouped by kind, and only the first get recorded
+    scenario = Scenario(
+        trace=read_arrivals(Path(flags["arrivals"])) if "arrivals" in flags else (),
+        **{name: flags[name] for name in ("input_scale", "output_scale", "hide_lengths") if name in flags},
+        objective=objective,
+        targets=Targets(tuple(flags.get("slo_ttft", ())), tuple(flags.get("slo_tpot", ()))),
+        seed=options["seed"],
+        max_batch_size=config.max_batch_size,
+    )
+    scenario.check()
     recipe = Recipe(
         minutes=options["minutes"],
         first_minutes=options.get("first_minutes"),
-        objective=objective,
         seed=options["seed"],
         live_only="live_only" in flags,
         decisions=options.get("decisions"),
-        max_batch_size=config.max_batch_size,
         max_depth=config.max_depth,
-        targets=Targets(tuple(flags.get("slo_ttft", ())), tuple(flags.get("slo_tpot", ()))),
+        scenario=scenario,
+        cache_tokens=config.kv_cache_tokens if "simulate" in flags else None,
+        ragged_charge=flags.get("ragged_charge"),
         start=start,
     )
     with show_progress(60 * recipe.minutes, state.spent_seconds) as status:
@@ -190,7 +217,8 @@ def _run(folder: "RunFolder", state: "Checkpoint") -> "Result":
             from specrl.engine.load import open_engine
 
             status("Loading the models")
-            engine = open_engine(config)
+            engine = open_engine(config, slots=LIVE_CONTROLLERS * config.max_batch_size)
+            recipe = replace(recipe, scenario=replace(scenario, max_model_len=engine.max_model_len))
             params = SamplingParams(**options["sampling"] | {"seed": options["seed"]})
             requests = usable_requests(prompts[:MAX_PROMPTS], engine, params)
             if given and (given.about.get("target"), given.about.get("draft")) != (
@@ -213,7 +241,9 @@ def _report(result: "Result", folder: "RunFolder") -> None:
     for check in checks:
         print_evaluation(check, brief=True)
     policy = shlex.quote(str(folder.policy))
-    print(f"Policy: {folder.policy} (checkpoint: {result.policy.summary['chosen']})")
+    print(f"Policy: {folder.policy} (the best candidate: {result.policy.summary['chosen']})")
+    if plain := [str(size) for size, is_plain in result.policy.is_plain.items() if is_plain]:
+        print(f"It decodes plainly at batch {', '.join(plain)}, where drafting lost.")
     print(f"Report: {folder.report}")
     print(f"Try it: specrl generate --controller {policy} --prompt 'Why is the sky blue?'")
     print(f"Curves: tensorboard --logdir {shlex.quote(str(folder.tensorboard))}")

@@ -71,8 +71,12 @@ def line_chart(
     log_x: bool = False,
     marks: dict[str, float] | None = None,
     highlight: str | None = None,
+    intervals: dict[str, list[tuple[float, ...]]] | None = None,
 ) -> Markup:
-    """`marks` are labelled vertical lines. Points that cannot be placed, such as NaN, are left out."""
+    """`marks` are labelled vertical lines, and `intervals` error bars: (x, low, high).
+
+    Points that cannot be placed, such as NaN, are left out.
+    """
 
     def fits(x: float, y: float = 0) -> bool:
         return math.isfinite(x) and math.isfinite(y) and (x > 0 or not log_x)
@@ -83,6 +87,8 @@ def line_chart(
         return Markup('<p class="note">Nothing was measured.</p>')
     xs = [x for points in series.values() for x, _ in points] + list(marks.values())
     ys = [y for points in series.values() for _, y in points]
+    bars = {name: [bar for bar in own if fits(bar[0], sum(bar))] for name, own in (intervals or {}).items()}
+    ys += [high for own in bars.values() for _, _, high in own]
     x_ticks = (_doubling_ticks if log_x else _round_ticks)(min(xs), max(xs))
     y_ticks = _round_ticks(min(0, *ys), max(ys))
     bottom, right = _TOP + _PLOT_HEIGHT, _WIDTH - _RIGHT
@@ -112,6 +118,10 @@ def line_chart(
             )
             for x, y in (points if len(points) <= 40 else ())
         ]
+        for x, low, high in bars.get(name, ()):
+            bar = f"M{to_x(x) - 4:.1f},{to_y(low):.1f}h8m-4,0V{to_y(high):.1f}m-4,0h8"
+            title = _tag("title", f"{name}: 95% interval {low:.4g} to {high:.4g}")
+            lines[name].append(_tag("path", title, d=bar, stroke=colour, fill="none"))
         key_width = 50 + _CHARACTER_WIDTH * len(name)
         if key_x > _LEFT and key_x + key_width > _WIDTH:
             key_x, key_y = _LEFT, key_y + 20

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 
-from specrl.agents.comparison import Evaluation
-from specrl.agents.measure import ACCEPTANCE_EDGES, Details
+from specrl.agents.evaluation.runs import ACCEPTANCE_EDGES, Details
+from specrl.agents.evaluation.verdict import Evaluation
+from specrl.engine.control.ledger import DRAFTER_NAMES
 from specrl.reports import tables
 from specrl.reports.charts import heat_map, line_chart
 from specrl.reports.page import render
@@ -16,20 +17,52 @@ from specrl.reports.page import render
 TIMELINE_POINTS = 120
 
 
-def speedup_chart(evaluation: Evaluation) -> Markup:
-    """Against batch size where that was held, else against the mean batch size that the load gave."""
+def _against_batch_size(evaluation: Evaluation, key: str, y_label: str) -> Markup:
+    """The size that was held, or else the mean that the load gave. `key` names a figure with an interval."""
     sizes = {
         c.label: c.rounds[0].concurrency
         if c.label.startswith("batch")
-        else float(np.mean([size for _, size, _, _ in c.details[evaluation.baseline].timeline]))
+        else float(np.mean([size for _, size, _ in c.details[evaluation.baseline].timeline]))
         for c in evaluation.comparisons
     }
-    series = {
-        name: [(sizes[row["load"]], row["speedup"]) for row in evaluation.rows if row["controller"] == name]
+    rows = {
+        name: [row for row in evaluation.rows if row["controller"] == name and row[f"{key}_interval"]]
         for name in evaluation.controllers
     }
-    y_label = f"throughput over {evaluation.baseline}{_mark(evaluation)}"
-    return line_chart(series, x_label="batch size", y_label=y_label, log_x=True, highlight=evaluation.subject)
+    return line_chart(
+        {name: [(sizes[row["load"]], row[key]) for row in own] for name, own in rows.items()},
+        x_label="batch size",
+        y_label=f"{y_label}{_mark(evaluation)}",
+        log_x=True,
+        highlight=evaluation.subject,
+        intervals={
+            name: [(sizes[row["load"]], *row[f"{key}_interval"]) for row in own] for name, own in rows.items()
+        },
+    )
+
+
+def speedup_chart(evaluation: Evaluation) -> Markup:
+    return _against_batch_size(evaluation, "speedup", f"throughput over {evaluation.baseline}")
+
+
+def _attainment(evaluation: Evaluation) -> Markup | None:
+    if evaluation.objective != "goodput" or evaluation.is_of_capacity:
+        return None
+    return _against_batch_size(evaluation, "share_met", "share that met their targets")
+
+
+def _drafters(evaluation: Evaluation) -> Markup:
+    cells = {(row["controller"], row["load"]): row["depth_by_drafter"] for row in evaluation.rows}
+    loads = [comparison.label for comparison in evaluation.comparisons]
+    lines = {
+        f"{name}: {drafter}": [cells[name, load][drafter] for load in loads]
+        for name in evaluation.controllers
+        for drafter in DRAFTER_NAMES
+    }
+    used = {name: depths for name, depths in lines.items() if any(depths)}
+    return heat_map(
+        list(used), loads, list(used.values()), x_label=f"load{_mark(evaluation)}", y_label="drafter"
+    )
 
 
 def _mark(evaluation: Evaluation) -> str:
@@ -80,7 +113,7 @@ def _acceptance(evaluation: Evaluation) -> Markup:
 
 def _timeline(details: Details, simulated: bool) -> list[Markup]:
     steps = np.array(details.timeline)[:2000]
-    times, sizes, depths, _ = np.array(
+    times, sizes, depths = np.array(
         [part.mean(0) for part in np.array_split(steps, min(len(steps), TIMELINE_POINTS))]
     ).T
     x_label = "seconds (simulated)" if simulated else "seconds"
@@ -108,7 +141,9 @@ def evaluation_page(evaluations: Sequence[Evaluation], burst: Details | None = N
             "verdict": evaluation.verdict(),
             "text_check": tables.text_check(evaluation),
             "overview": tables.overview(evaluation),
-            "speedup": speedup_chart(evaluation),
+            "speedup": "" if evaluation.is_of_capacity else speedup_chart(evaluation),
+            "attainment": _attainment(evaluation),
+            "drafters": _drafters(evaluation),
             "frontier": _frontier(evaluation),
             "depth_map": _depth_map(evaluation),
             "acceptance": _acceptance(evaluation),

@@ -6,7 +6,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from specrl.agents.comparison import Evaluation
+from specrl.agents.evaluation.verdict import Evaluation
 
 Grid = tuple[list[str], list[list[str]]]  # header, rows
 
@@ -29,6 +29,8 @@ def overview(evaluation: Evaluation) -> tuple[str, Grid]:
 
     def cell(name: str, load: str) -> str:
         row = cells[name, load]
+        if evaluation.is_of_capacity:
+            return _number(row["capacity"])
         if evaluation.objective == "goodput":
             return _number(row["share_met"], 100, "%")
         if evaluation.objective == "makespan":
@@ -42,7 +44,8 @@ def overview(evaluation: Evaluation) -> tuple[str, Grid]:
     }
     loads = [comparison.label for comparison in evaluation.comparisons]
     rows = [[name, *(cell(name, load) for load in loads)] for name in evaluation.controllers]
-    return captions[evaluation.objective], (["controller", *loads], rows)
+    caption = "requests a second" if evaluation.is_of_capacity else captions[evaluation.objective]
+    return caption, (["controller", *loads], rows)
 
 
 def figures(evaluation: Evaluation, load: str) -> Grid:

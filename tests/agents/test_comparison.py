@@ -1,21 +1,31 @@
 import re
+from dataclasses import replace
 
 import pytest
 
-from specrl.agents.comparison import Evaluation, compare
-from specrl.agents.loads import Load
+from specrl.agents.evaluation.capacity import CapacitySearch
+from specrl.agents.evaluation.comparison import compare, compare_capacities
+from specrl.agents.evaluation.runs import run_alone
+from specrl.agents.evaluation.verdict import Evaluation
+from specrl.engine import clock
 from specrl.engine.control.rules import OFF, Rule, Setting
-from specrl.envs.twin import Twin, Weather, replay_request
+from specrl.engine.requests import Request, SamplingParams
+from specrl.envs.compiled.world import twin_world
+from specrl.envs.loads import Load
+from specrl.envs.scenario import Scenario
+from specrl.envs.twin import Drift, Twin, replay_request
+from specrl.envs.workloads import Targets, resized
 from tests.synthetic import ABOUT, machine_and_requests, recording
+from tests.tiny import Scripted, open_tiny
 
 
 @pytest.mark.parametrize(("slowdown", "warns"), [(1.0, False), (2.0, True)])
-def test_the_verdict_warns_when_a_neighbour_slows_one_controllers_runs(slowdown, warns):
+def test_without_lanes_the_verdict_warns_when_a_neighbour_slows_one_controllers_runs(slowdown, warns):
     machine, requests = machine_and_requests(1)
     twin, controllers = Twin(machine), {"fixed": Rule({1: Setting(2)}), "off": OFF}
 
     def on_run(label):
-        twin.change_weather(Weather(target=slowdown if label.endswith("off") else 1.0))
+        twin.set_drift(Drift(target=slowdown if label.endswith("off") else 1.0))
 
     comparison = compare(twin, controllers, "batch 1", [Load(requests, 1, 200)], on_run=on_run)
     verdict = Evaluation([comparison], controllers, ABOUT).verdict()
@@ -23,17 +33,90 @@ def test_the_verdict_warns_when_a_neighbour_slows_one_controllers_runs(slowdown,
     assert ("speed differed by 100%" in verdict) == warns
 
 
-def verdict_on(controller, requests, loads):
-    machine, controllers = machine_and_requests(16)[0], {"ours": controller, "off": OFF}
+@pytest.mark.parametrize("is_held", [True, False])
+def test_in_turns_equal_work_measures_equal_though_the_machine_slows(tiny_target, monkeypatch, is_held):
+    engine, now, passes = open_tiny(tiny_target, max_batch_size=4), [0.0], [0]
+    forward = engine.target.model.forward
+
+    def slowing(*arguments):
+        passes[0] += 1
+        now[0] += 1 + passes[0] / 50
+        return forward(*arguments)
+
+    monkeypatch.setattr(engine.target.model, "forward", slowing)
+    monkeypatch.setattr(clock, "time", type("Time", (), {"perf_counter": lambda: now[0]}))
+    requests = [
+        Request([1, 2, 3 + i], SamplingParams(120, ignore_eos=True), arrival=5.0 * i) for i in range(2)
+    ]
+    load = Load([replace(r, arrival=None) for r in requests], 2, 240) if is_held else Load(requests, 2)
+    comparison = compare(engine, {"first": OFF, "second": OFF}, "", [load])
+    row = comparison.row("first", "second")
+    assert row["speedup"] == pytest.approx(1, abs=0.03) and row["differing_texts"] == 0
+    assert sum(runs[0].busy_seconds for runs in comparison.runs.values()) == pytest.approx(now[0], rel=0.02)
+
+
+def evaluation_of(controllers, requests, loads):
+    machine = machine_and_requests(16)[0]
     comparisons = [compare(Twin(machine), controllers, f"batch {n}", [Load(requests, n, 600)]) for n in loads]
-    return Evaluation(comparisons, controllers, ABOUT).verdict()
+    return Evaluation(comparisons, controllers, ABOUT)
 
 
-def test_the_verdict_names_every_load_that_loses_to_plain_decoding():
-    verdict = verdict_on(Rule({1: Setting(1)}), machine_and_requests()[1], (1, 2, 4, 8, 16))
-    assert re.findall(r"batch (\d+) \(0", verdict.partition("slower than plain")[2]) == ["8", "16"]
+def test_the_verdict_names_every_loss_and_deploys_the_best_that_has_none():
+    controllers = {"ours": Rule({1: Setting(1)}), "table": Rule({1: Setting(3), 3: Setting()}), "off": OFF}
+    evaluation = evaluation_of(controllers, machine_and_requests()[1], (1, 4, 8, 16))
+    ours, table = evaluation.verdict().split("Deploy table.")
+    assert re.findall(r"batch (\d+) \(0", ours.partition("slower than plain")[2].partition("trails")[0]) == [
+        "8",
+        "16",
+    ]
+    assert "trails ours at batch 4" in table and "slower than plain" not in table
+    assert evaluation.to_json()["deploy"] == "table" and "its strongest rival" in table
 
 
 def test_replaying_one_short_text_gives_no_verdict():
-    verdict = verdict_on(Rule({1: Setting(2)}), [replay_request(recording(0.9, length=53))], (1, 2))
-    assert "No verdict" in verdict and "53 different tokens" in verdict and "beats" not in verdict
+    texts = [replay_request(recording(0.9, length=53))]
+    evaluation = evaluation_of({"ours": Rule({1: Setting(2)}), "off": OFF}, texts, (1, 2))
+    assert evaluation.deploy is None and "No verdict" in evaluation.verdict()
+    assert "53 different tokens" in evaluation.verdict() and "beats" not in evaluation.verdict()
+
+
+def test_a_controller_whose_text_differs_is_reported(tiny_target, tiny_draft, monkeypatch):
+    engine = open_tiny(tiny_target, tiny_draft)
+    honest = engine.target.model.forward
+
+    def depths(depth, cheat):
+        def choose(observation):
+            monkeypatch.setattr(engine.target.model, "forward", (lambda *x: -honest(*x)) if cheat else honest)
+            return [depth] * len(observation)
+
+        return Scripted(choose)
+
+    load = Load([Request([1], SamplingParams(30))], 1, 30)
+    controllers = {"off": depths(0, False), "honest": depths(4, False), "cheat": depths(4, True)}
+    comparison = compare(engine, controllers, "", [load])
+    assert [comparison.differing_texts(name, "off") for name in ("honest", "cheat")] == [0, 1]
+
+
+@pytest.mark.parametrize(("truth", "found"), [(7.3, 7.3), (0.11, 0.11), (1e-9, 0), (1e9, float("inf"))])
+def test_the_search_finds_the_highest_rate_that_passes(truth, found):
+    search = CapacitySearch(1.0, 0.9, 1.01)
+    while not search.is_done:
+        search.report(0.9 if search.rate <= truth else 0.89)
+    assert found / 1.01 <= search.capacity <= found
+
+
+@pytest.mark.parametrize("scout_slowdown", [1.0, 0.9])
+def test_capacity_is_a_rate_that_the_twin_itself_passes(scout_slowdown):
+    machine, requests = machine_and_requests(8)
+    scenario = Scenario(pattern="poisson", targets=Targets((1.0,), (0.13,)), max_batch_size=8)
+    load = scenario.open_load([resized(r, 30, 6) for r in requests], 1.0, 40)
+    hopeful = replace(machine.priors, costs=machine.priors.costs.scaled(scout_slowdown, 1))
+    found = compare_capacities(
+        Twin(machine), {"off": OFF}, load, 0.8, twin_world(replace(machine, priors=hopeful))
+    )
+    row = found.row("off", "off")
+    assert (
+        row["share_met"]
+        >= 0.8
+        > run_alone(Twin(machine), OFF, replace(load, speed=1.25 * row["capacity"])).share_met
+    )

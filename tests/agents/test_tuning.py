@@ -1,78 +1,107 @@
+from dataclasses import replace
+from statistics import geometric_mean
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
-from specrl.agents.comparison import Evaluation, compare
-from specrl.agents.loads import Load, loads_for
-from specrl.agents.scenario import Scenario
+from specrl.agents.course import Course
+from specrl.agents.evaluation.preparation import tuning_course
+from specrl.agents.run import Recipe, TrainingRun
+from specrl.agents.run_folder import Checkpoint, RunFolder
+from specrl.agents.selection import Selection
 from specrl.agents.tuning import Tuner
+from specrl.engine.control.policy import Policy
 from specrl.engine.control.rules import OFF, RULE_NAMES, Rule, RuleSpec, Setting, parse_rule
-from specrl.engine.requests import Request, SamplingParams
-from specrl.envs.twin import Twin
-from specrl.envs.workloads import resized
+from specrl.engine.control.slack import AUTO
+from specrl.envs.scenario import Scenario
+from specrl.envs.workloads import Targets, resized
 from tests.synthetic import machine_and_requests
-from tests.tiny import Scripted, open_tiny
 
 
 @pytest.fixture(scope="module")
 def tuner():
-    machine, requests = machine_and_requests()
-    return Tuner(machine, loads_for("throughput", requests, (1, 4, 16), 200))
+    return Tuner(Course(*machine_and_requests(), Scenario((1, 4, 16)), 600))
+
+
+@pytest.fixture(scope="module")
+def arrivals():
+    machine, requests = machine_and_requests(8)
+    scenario = Scenario(
+        pattern="poisson", objective="goodput", targets=Targets((3.0,), (0.08, 0.3)), max_batch_size=8
+    )
+    return Course(machine, [resized(r, 20 + 9 * i, 24) for i, r in enumerate(requests)], scenario, 1600, 0.9)
 
 
 def test_the_table_is_the_best_depth_at_each_load(tuner):
     table = tuner.tune(RuleSpec("table"))
-    for size, load in tuner.loads.items():
-        scores = [tuner.score(Rule({1: Setting(depth)}), load) for depth in range(9)]
-        assert table.setting(size).depth == np.argmax(scores)
-    assert [table.setting(size).depth for size in (4, 16)] == [1, 0]
+    best = np.argmax([tuner.course.scores(Rule({1: Setting(depth)})) for depth in range(9)], axis=0)
+    assert [table.setting(size).depth for size in (1, 4, 16)] == best.tolist() and best[1:].tolist() == [1, 0]
 
 
 def test_no_rule_loses_to_one_that_it_contains(tuner):
-    score = {name: tuner.overall(tuner.tune(RuleSpec(name))) for name in RULE_NAMES}
+    score = {name: geometric_mean(tuner.course.scores(tuner.tune(RuleSpec(name)))) for name in RULE_NAMES}
     assert score["oracle"] > score["best-rule"] >= max(score["dspark"], score["table"], score["lookup"])
     assert score["table"] >= score["disable-above"] > score["fixed"] > score["off"]
+    assert score["slack"] >= score["auto"] > 0.97 * score["best-rule"]
 
 
 def test_only_parameters_left_out_are_tuned(tuner):
     assert {s.min_confidence for s in tuner.tune(parse_rule("confidence:0.45")).settings.values()} == {0.45}
     assert sorted(tuner.tune(parse_rule("disable-above:2")).settings) == [1, 3]
     assert tuner.tune(parse_rule("fixed:7")).settings == {1: Setting(7)}
+    assert tuner.tune(parse_rule("chunked:77")).setting(1).step_tokens == 77
 
 
-def test_refining_under_arrivals_mends_a_bad_rule(tuner):
-    load, bad = Load(tuner.loads[4].requests[:8], 4), Rule({1: Setting(0), 4: Setting(8)})
-    refined = tuner.refine(RuleSpec("table"), bad, load)
-    assert tuner.score(refined, load) > 1.3 * tuner.score(bad, load)
+def test_refining_under_arrivals_mends_a_bad_rule(arrivals):
+    course, bad = arrivals.at_rates([0.3]), Rule({1: Setting(0), 2: Setting(8)})
+    assert course.scores(Tuner(course).refine(RuleSpec("table"), bad))[0] > 1.1 * course.scores(bad)[0]
 
 
-def test_the_verdict_says_plainly_when_a_rule_wins(tuner):
-    controllers = {"deep": Rule({1: Setting(8)}), "off": OFF}
-    comparison = compare(Twin(tuner.machine), controllers, "batch 16", [tuner.loads[16]])
-    evaluation = Evaluation([comparison], controllers, {})
-    low, high = evaluation.rows[0]["speedup_interval"]
-    assert low < evaluation.rows[0]["speedup"] < high < 1
-    assert evaluation.verdict().startswith("Simulated: deep loses to its strongest rival, off")
+def test_tuned_slack_has_more_capacity_than_tuned_chunked(arrivals):
+    chunked, slack = (Tuner(arrivals).tune(RuleSpec(name)) for name in ("chunked", "slack"))
+    assert arrivals.capacity(slack) > max(arrivals.capacity(chunked), arrivals.capacity(AUTO))
+    assert arrivals.capacity(chunked) > arrivals.capacity(parse_rule("chunked:2048:3").complete())
 
 
-def test_a_controller_whose_text_differs_is_reported(tiny_target, tiny_draft, monkeypatch):
-    engine = open_tiny(tiny_target, tiny_draft)
-    honest = engine.target.model.forward
-
-    def depths(cheat):
-        def choose(observation):
-            monkeypatch.setattr(engine.target.model, "forward", (lambda *x: -honest(*x)) if cheat else honest)
-            return [4] * len(observation)
-
-        return Scripted(choose)
-
-    load = Load([Request([1, 2, 3], SamplingParams(30))], 1, 30)
-    comparison = compare(engine, {"off": OFF, "honest": depths(False), "cheat": depths(True)}, "", [load])
-    assert [comparison.differing_texts(name, "off") for name in ("honest", "cheat")] == [0, 1]
+def test_rules_are_tuned_on_rows_that_are_not_scored(arrivals):
+    rows = [
+        SimpleNamespace(time=i, prompt_tokens=i + 1, output_tokens=4, slo_ttft=1, slo_tpot=1)
+        for i in range(300)
+    ]
+    scenario = replace(arrivals.scenario, pattern=None, trace=rows, num_requests=100)
+    course = tuning_course(arrivals.machine, arrivals.texts, arrivals.texts, scenario, 100)
+    assert min(len(request.prompt_ids) for request in course.arriving(1.0).requests) == 101
 
 
 def test_makespan_rules_are_tuned_on_answers_as_long_as_those_scored():
-    requests = [resized(request, None, 40) for request in machine_and_requests()[1]]
-    tuned_on = loads_for("makespan", requests, [8], 600)[8]
-    ((scored_on,),) = Scenario([8], objective="makespan").loads(requests, simulated=True).values()
+    machine, requests = machine_and_requests()
+    requests, scenario = [resized(r, None, 40) for r in requests], Scenario([8], objective="makespan")
+    (tuned_on,), ((scored_on,),) = (
+        Course(machine, requests, scenario, 600).loads,
+        scenario.loads(requests, True).values(),
+    )
     longest = [max(request.params.max_tokens for request in load.requests) for load in (tuned_on, scored_on)]
     assert longest == pytest.approx([38, 38], abs=2)
+
+
+def select(course, folder, **rules):
+    run = TrainingRun(Recipe(), RunFolder(folder), Checkpoint({}), print)
+    selection = Selection(run, course)
+    for name, rule in rules.items():
+        selection.consider(name, Policy(rule, course.machine.priors))
+    return run.state.chosen, Policy.load(run.folder.policy)
+
+
+def test_the_export_decodes_plainly_where_the_best_candidate_lost(tuner, tmp_path):
+    course, deep = tuner.course, Rule({1: Setting(3)})
+    chosen, policy = select(course, tmp_path, off=OFF, deep=deep, worse=Rule({1: Setting(1), 2: Setting()}))
+    assert chosen == "deep" and course.scores(deep)[-1] < 0.7 * course.scores(OFF)[-1]
+    assert course.scores(policy) == pytest.approx([course.scores(deep)[0], *course.scores(OFF)[1:]])
+
+
+def test_a_candidate_that_loses_any_job_to_plain_decoding_is_out(tuner, tmp_path):
+    course = replace(tuner.course, scenario=Scenario((1, 16), objective="makespan"))
+    mixed = Rule({1: Setting(3), 2: Setting(), 12: Setting(1)})
+    assert geometric_mean(course.scores(mixed)) > geometric_mean(course.scores(OFF))
+    assert select(course, tmp_path, off=OFF, mixed=mixed)[0] == "off"

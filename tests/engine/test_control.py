@@ -16,7 +16,7 @@ from specrl.engine.control.recorder import Explorer
 from specrl.engine.control.rules import Rule, Setting, parse_rule
 from specrl.engine.costs import Costs, PassCost, Prefill
 from specrl.engine.errors import InputError
-from specrl.envs.twin import Machine, Twin, Weather, replay_request
+from specrl.envs.twin import Drift, Machine, Twin, replay_request
 from tests.synthetic import KNEE, recording
 
 
@@ -90,7 +90,7 @@ def test_calibration_is_fitted_for_each_temperature():
 
 @pytest.mark.parametrize(("hit_rate", "falls_back"), [(0.0, True), (0.9, False)])
 def test_the_guard_blames_a_slow_policy_and_not_a_slow_machine(hit_rate, falls_back):
-    twin, guard = Twin(Machine(Priors(KNEE)), Weather(3, 3, jitter=0.1)), Guard(Rule({1: Setting(7)}))
+    twin, guard = Twin(Machine(Priors(KNEE)), Drift(3, 3, jitter=0.1)), Guard(Rule({1: Setting(7)}))
     twin.submit(replay_request(recording(hit_rate, length=20_000)))
     reasons = []
     for _ in range(RETRY_AFTER_STEPS + 250):

@@ -10,7 +10,7 @@ from specrl.engine.control.ledger import MAIN
 from specrl.engine.control.observation import Priors
 from specrl.engine.control.rules import Rule, Setting
 from specrl.engine.costs import PassCost
-from specrl.envs.twin import Machine, Twin, Weather, replay_request
+from specrl.envs.twin import Drift, Machine, Twin, replay_request
 from tests.synthetic import KNEE, recording
 from tests.tiny import open_tiny
 
@@ -18,7 +18,7 @@ SIZES = np.array([2, 4, 6, 8, 10])
 
 
 def started(hit_rate=0.7):
-    twin = Twin(Machine(Priors(KNEE)), Weather(jitter=0.05))
+    twin = Twin(Machine(Priors(KNEE)), Drift(jitter=0.05))
     for seed in range(2):
         twin.submit(replay_request(recording(hit_rate, 20_000, seed, prompt_tokens=1)))
     twin.fill()
@@ -34,7 +34,7 @@ def play(twin, steps):
 def test_costs_follow_a_twofold_drift_within_50_steps(target, draft):
     twin = started()
     play(twin, 100)
-    twin.change_weather(Weather(target, draft, jitter=0.05))
+    twin.set_drift(Drift(target, draft, jitter=0.05))
     play(twin, 50)
     assert twin.costs.target.curve(SIZES) == pytest.approx(target * KNEE.target.curve(SIZES), rel=0.1)
     assert twin.costs.draft.curve(2) == pytest.approx(draft * KNEE.draft.curve(2), rel=0.1)
@@ -51,7 +51,7 @@ def test_a_bent_profile_is_mended_within_50_steps():
 def test_stalls_are_shrugged_off_and_the_fit_stays_sound():
     twin, errors = started(), []
     for step in range(3000):
-        twin.change_weather(Weather(target=30 if step % 17 == 3 else 1, jitter=0.05))
+        twin.set_drift(Drift(target=30 if step % 17 == 3 else 1, jitter=0.05))
         twin.advance(Rule({1: Setting(step % 5)}))
         errors.append(abs(twin.costs.target.curve(SIZES) / KNEE.target.curve(SIZES) - 1).mean())
     assert max(errors[50:]) < 0.1

@@ -14,14 +14,16 @@ from safetensors.numpy import save_file
 
 from specrl import InputError, Policy
 from specrl.agents.run_folder import RunFolder
-from specrl.engine.control.features import FEATURES, features
+from specrl.engine.control.features import View
 from specrl.engine.control.plan import Plan
+from specrl.engine.control.version1 import FEATURES
 from specrl.engine.recordings import RecordingSet
 from specrl.engine.storage import open_arrays, save_arrays
 from specrl.envs.hardware import on_hardware
-from specrl.envs.twin import Machine, Twin, Weather, replay_request
+from specrl.envs.twin import Drift, Machine, Twin, replay_request
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "v1"
+VERSION_2 = SAMPLES.with_name("v2")
 POLICY = SAMPLES / "policy.safetensors"
 ROWS = np.random.RandomState(0).randn(200, len(FEATURES)).astype(np.float32)
 
@@ -30,26 +32,26 @@ def test_version_1_files_open_whole():
     policy, recorded = Policy.load(POLICY), RecordingSet.load(SAMPLES)
     expected = json.loads((SAMPLES / "expected.json").read_text())
     rows = np.zeros((20, len(FEATURES)), np.float32)  # by name, so that later features change nothing
-    columns = [FEATURES.index(name) for name in policy.feature_names]
+    columns = [FEATURES.index(name) for name in policy.controller.feature_names]
     rows[:, columns] = np.random.RandomState(0).randn(20, len(columns))
-    assert policy.choose(rows).tolist() == expected["choices"]
+    assert policy.controller.choose(rows).tolist() == expected["choices"]
     assert on_hardware(recorded, str(SAMPLES / "profile.json")).costs == recorded.costs
     assert len(RecordingSet.load(RunFolder(SAMPLES).held_out).recordings) == 1
     assert [int(r.hits.sum()) for r in recorded.recordings] == expected["hits"]
     assert policy.priors.costs == recorded.costs and policy.summary["twin"]["loads"] == [1, 2, 4]
-    assert RunFolder(SAMPLES).load_checkpoint().finished_stages == ["profile", "record", "tune", "rehearse"]
+    assert RunFolder(SAMPLES).load_checkpoint().finished_stages == ["profile", "record"]  # it learns anew
 
 
 def test_a_version_1_policy_sees_and_decides_what_it_did_in_its_release():
     policy, recorded = Policy.load(POLICY), RecordingSet.load(SAMPLES)
-    twin = Twin(Machine(policy.priors, 4, policy.actions.max_depth), Weather(1.5, 0.8))
+    twin = Twin(Machine(policy.priors, 4, policy.max_depth), Drift(1.5, 0.8))
     for recording in recorded.recordings[:3]:
         twin.submit(replace(replay_request(recording), slo_tpot=recorded.costs.target.seconds[0]))
     twin.fill()
     for step, released in enumerate(json.loads((SAMPLES / "decisions.json").read_text())):
-        rows, turn = features(seen := twin.observe()), np.arange(len(seen)) + step
+        rows, turn = View(seen := twin.observe()).rows(FEATURES), np.arange(len(seen)) + step
         np.testing.assert_allclose(rows, released["features"], atol=1e-4)
-        assert policy.choose(rows).tolist() == released["choices"]
+        assert policy.controller.choose(rows).tolist() == released["choices"]
         twin.step(seen, Plan(turn % 4, 1 * (turn % 3 == 0), np.zeros(len(seen))))
 
 
@@ -61,22 +63,24 @@ def test_fault_18_a_moved_policy_decides_the_same_in_a_new_process(tmp_path):
     script = (
         "import sys, numpy; from specrl import Policy; p = Policy.load(sys.argv[1]);"
         "rows = numpy.load(sys.argv[2]);"
-        "print([p.choose(rows).tolist() for _ in range(2)]); assert 'torch' not in sys.modules"
+        "print([p.controller.choose(rows).tolist() for _ in range(2)]); assert 'torch' not in sys.modules"
     )
     printed = subprocess.check_output([sys.executable, "-c", script, moved, tmp_path / "rows.npy"])
-    assert json.loads(printed) == [policy.choose(ROWS).tolist()] * 2
+    assert json.loads(printed) == [policy.controller.choose(ROWS).tolist()] * 2
 
 
 def test_fault_17_a_policy_with_nan_cannot_exist():
-    policy = Policy.load(POLICY)
+    old, new = (Policy.load(folder / POLICY.name).controller for folder in (SAMPLES, VERSION_2))
     with pytest.raises(ValueError, match="not finite"):
-        replace(policy, layers=[(weight * np.nan, bias) for weight, bias in policy.layers])
+        replace(old, layers=[(weight * np.nan, bias) for weight, bias in old.layers])
+    with pytest.raises(ValueError, match="not finite"):
+        replace(new, weights={name: array * np.nan for name, array in new.weights.items()})
 
 
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 2}, "Upgrade specrl"),
+        ({"version": 3}, "Upgrade specrl"),
         ({"kind": "recordings"}, "not a specrl policy"),
         ({"features": ["moon_phase"]}, "moon_phase"),
         ({"calibration": {}}, "damaged"),

@@ -41,7 +41,9 @@ def machine_and_loads(draft=COSTS.draft, **changes):
     texts, targets = [replay_request(r) for r in recorded.recordings], Targets((1.3, 4.1), (0.11, 0.33))
     arriving = [
         replace(
-            targets.assign(resized(texts[i % len(texts)], int(rng.integers(1, 150)), int(rng.integers(1, 60))), rng),
+            targets.assign(
+                resized(texts[i % len(texts)], int(rng.integers(1, 150)), int(rng.integers(1, 60))), rng
+            ),
             arrival=time,
             ends_after=25 if i % 3 else None,
         )
@@ -68,6 +70,7 @@ def test_any_action_gives_the_same_observation_and_tally(kind):
             action = np.where(rng.random(len(sizes)) < 0.15, rng.integers(sizes), sizes - 1)
             expected, tally = reference.step(action), fast.step(action)
             assert tally == pytest.approx(expected) and (fast.by_slot == reference.by_slot).all()
+            np.testing.assert_allclose(fast.luck, reference.luck, atol=1e-9)
             for name, array in reference.arrays().items():
                 np.testing.assert_allclose(fast.arrays()[name], array, atol=1e-4, err_msg=name)
             lost += tally.lost
@@ -108,7 +111,10 @@ def test_under_drift_its_scaled_profile_stands_in_for_the_fitted_costs():
     machine, (_, held) = machine_and_loads()
     load, drift = replace(held, tokens=2500), Drift(1.3, 2.0, 0.05)
     reference, fast = (world.play(AUTO, load, drift).tokens_per_second for world in both(machine))
-    assert fast == pytest.approx(reference, rel=0.03) and fast < 0.8 * twin_world(machine).play(AUTO, load).tokens_per_second
+    assert (
+        fast == pytest.approx(reference, rel=0.03)
+        and fast < 0.8 * twin_world(machine).play(AUTO, load).tokens_per_second
+    )
 
 
 def test_without_a_compiler_the_twin_in_python_serves(monkeypatch, tmp_path, caplog):

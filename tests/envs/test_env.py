@@ -1,3 +1,5 @@
+"""The v1 envs, and agents and controllers on either side of them."""
+
 import re
 from pathlib import Path
 
@@ -5,136 +7,205 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
+from stable_baselines3 import PPO
 from stable_baselines3.common.env_checker import check_env as check_env_for_sb3
-from stable_baselines3.common.vec_env import DummyVecEnv
+from stable_baselines3.common.env_util import make_vec_env
 
 import specrl.envs  # noqa: F401 (registers the envs)
-from specrl import SamplingParams
+from specrl import LLM, InputError, SamplingParams, baseline, evaluate
+from specrl.engine.control.actions import BATCH_PARTS
 from specrl.engine.control.features import BATCH_FEATURES, SEQUENCE_FEATURES
-from specrl.envs.twin import Weather
+from specrl.envs.wrappers import SequenceCredit
 from tests.synthetic import easy_and_hard
+
+GOODPUT = {"arrivals": "poisson", "rate": 0.5, "slo_ttft": 1.0, "slo_tpot": [0.07, 0.3], "num_requests": 40}
 
 
 def twin(**options):
-    return gymnasium.make(
-        "specrl/Twin-v0", recordings=easy_and_hard(), **{"max_batch_size": 4} | options
-    ).unwrapped
+    return gymnasium.make("specrl/Twin-v1", recordings=easy_and_hard(), **{"max_batch_size": 4} | options)
 
 
 @pytest.fixture
-def live(tiny_target):
-    def make(max_tokens=12, **options):
-        settings = {"target": tiny_target, "draft": tiny_target, "device": "cpu", "max_batch_size": 4}
-        params = SamplingParams(max_tokens)
-        made = gymnasium.make(
-            "specrl/Live-v0", prompts=["a b", "cc"], params=params, profile_seconds=0, **settings | options
-        )
-        return made.unwrapped
-
-    return make
+def live_settings(tiny_target):
+    models = {"target": tiny_target, "draft": tiny_target, "device": "cpu", "max_batch_size": 4}
+    return models | {"prompts": ["a b", "cc"], "params": SamplingParams(12), "profile_seconds": 0}
 
 
-def test_both_envs_pass_both_checkers_and_share_their_spaces(live):
-    envs = [live(), twin(), twin(depth_only=False)]
+def episode(env, act, seed=0):
+    observation, steps, is_over = env.reset(seed=seed)[0], [], False
+    while not is_over:
+        observation, reward, terminated, truncated, info = env.step(act(observation))
+        steps.append(info | {"reward": reward, "terminated": terminated})
+        is_over = terminated or truncated
+    return {key: np.array([step[key] for step in steps]) for key in steps[0]}
+
+
+def with_depths(env, depths):
+    action = env.action_space.nvec - 1
+    action[len(BATCH_PARTS) :][: len(depths)] = depths
+    return action
+
+
+def test_both_envs_pass_both_checkers_and_share_their_spaces(live_settings):
+    envs = [gymnasium.make("specrl/Live-v1", **live_settings), twin(), twin(randomise=True, **GOODPUT)]
     for env in envs:
-        check_env(env, skip_render_check=True)
-        check_env_for_sb3(env)
-    assert (envs[0].observation_space, envs[0].action_space) == (
-        envs[1].observation_space,
-        envs[1].action_space,
+        check_env(env.unwrapped, skip_render_check=True)
+        check_env_for_sb3(env.unwrapped)
+    assert (
+        envs[0].observation_space == envs[1].observation_space
+        and envs[0].action_space == envs[1].action_space
     )
+
+
+def test_both_libraries_vector_envs_step_batches_of_different_sizes(live_settings):
+    for name, settings in (
+        ("Live", live_settings),
+        ("Twin", {"recordings": easy_and_hard(), "max_batch_size": 4}),
+    ):
+        envs = gymnasium.make_vec(f"specrl/{name}-v1", 3, "sync", max_steps=5, **settings)
+        envs.reset(seed=0)
+        infos = [envs.step(envs.action_space.sample())[4] for _ in range(20)]
+        assert any(len(set(info["batch_size"]) - {0}) > 1 for info in infos if info)
+        assert {info["depths"].shape for info in infos if info} == {(3, 4)}
+    envs = make_vec_env(lambda: twin(max_steps=5), 2)
+    assert len(PPO("MultiInputPolicy", envs, n_steps=16, batch_size=32).learn(32).ep_info_buffer) == 6
+
+
+def test_the_last_choice_of_every_part_is_auto():
+    env = twin(**GOODPUT)
+    by_action, by_rule = (
+        episode(env, lambda _: env.action_space.nvec - 1),
+        episode(env, baseline("auto", env)),
+    )
+    assert (by_action["depths"] == by_rule["depths"]).all() and by_rule["depths"].any()
+
+
+def test_each_sequence_gets_the_depth_that_it_is_given_within_the_rounds(live_settings):
+    for env in (twin(concurrency=3), gymnasium.make("specrl/Live-v1", concurrency=3, **live_settings)):
+        action = with_depths(env, [5, 0, 2, 8])
+        env.reset(seed=0)
+        assert env.step(action)[4]["depths"].tolist() == [5, 0, 2, 0]
+        action[BATCH_PARTS.index("rounds")], action[-4:] = 1, 0
+        assert env.step(action)[4]["depths"].tolist() == [1, 0, 1, 0]
 
 
 def test_the_observation_shows_batch_size_acceptance_and_latency():
-    def after_steps(weather):
-        env = twin(max_batch_size=16)
-        env.engine.change_weather(weather)
-        env.reset(seed=1)
-        for _ in range(8):
-            observation, *_ = env.step(np.full(16, 4))
-        return (
-            observation,
-            dict(zip(BATCH_FEATURES, observation["batch"], strict=True)),
-            env.engine.observe(),
+    env = twin(concurrency=3)
+    env.reset(seed=1)
+    for _ in range(8):
+        observation, _, _, _, info = env.step(with_depths(env, [4] * 4))
+    batch, history = (
+        dict(zip(BATCH_FEATURES, observation["batch"], strict=True)),
+        env.unwrapped.world.observe().acceptance,
+    )
+    assert observation["mask"].tolist() == [1, 1, 1, 0] and batch["batch_size"] == pytest.approx(
+        np.log2(3) / 2 - 1
+    )
+    assert np.expm1(4 * batch["verify_latency"] + 4) == pytest.approx(1e3 * info["verify_seconds"], rel=1e-4)
+    shown = observation["sequences"].reshape(4, -1)[:3, SEQUENCE_FEATURES.index("model_rate")]
+    assert np.corrcoef(shown, history.hits[:, 0] / history.trials[:, 0])[0, 1] > 0.95
+
+
+@pytest.mark.parametrize(
+    ("options", "measure"),
+    [
+        ({"concurrency": 2}, lambda steps: steps["tokens"].sum() / steps["step_seconds"].sum()),
+        ({"concurrency": 4, "objective": "makespan"}, lambda steps: -steps["busy_seconds"].sum()),
+    ],
+)
+def test_the_return_orders_controllers_as_the_objective_does(options, measure):
+    env = twin(**options)
+    played = [episode(env, baseline(name, env)) for name in ("off", "fixed:1", "fixed:8", "table")]
+    returns, measures = [steps["reward"].sum() for steps in played], list(map(measure, played))
+    assert len(set(measures)) > 2 and np.argsort(returns).tolist() == np.argsort(measures).tolist()
+
+
+def test_the_return_for_goodput_is_minus_the_requests_that_missed():
+    env, missed = twin(**GOODPUT), []
+    for name in ("off", "auto"):
+        steps = episode(env, baseline(name, env))
+        missed.append(40 - env.unwrapped.world._totals().met)
+        assert (
+            steps["reward"].sum() == -missed[-1] and steps["terminated"][-1] and steps["finished"].sum() == 40
         )
+    assert missed[0] > missed[1] > 0
+    with pytest.raises(gymnasium.error.ResetNeeded):
+        env.step(env.action_space.sample())
 
-    observation, batch, seen = after_steps(Weather())
-    size = int(observation["mask"].sum())
-    assert size == len(seen) > 1 and batch["batch_size"] == pytest.approx(np.log2(size) / 2 - 1)
-    shown = observation["sequences"].reshape(16, -1)[:size, SEQUENCE_FEATURES.index("model_rate")]
-    true = seen.acceptance.hits[:, 0] / np.maximum(seen.acceptance.trials[:, 0], 1)
-    assert np.corrcoef(shown, true)[0, 1] > 0.95
-    _, slowed, _ = after_steps(Weather(target=2))
-    assert (
-        slowed["verify_latency"] > batch["verify_latency"]
-        and slowed["verify_drift"] > batch["verify_drift"] + 0.25
+
+def test_a_held_load_and_a_step_limit_truncate():
+    for env, length in ((twin(concurrency=1, num_requests=1), 96), (twin(max_steps=7), 7)):
+        ends = episode(env, baseline("off", env))["terminated"]
+        assert len(ends) == length and not ends.any()
+
+
+def test_a_trace_runs_on_named_hardware_with_its_lengths_hidden(tmp_path):
+    trace = tmp_path / "trace.csv"
+    trace.write_text("time,prompt_tokens,output_tokens\n" + "".join(f"{i},500,{10 + i}\n" for i in range(9)))
+    for hide_lengths, shown in ((False, 10), (True, 32)):
+        env = twin(hardware="h100:27b", arrivals=trace, rate=3, hide_lengths=hide_lengths)
+        env.reset(seed=0)
+        assert env.unwrapped.world.observe().tokens_left.tolist() == [shown]
+        steps = episode(env, baseline("off", env))
+        assert steps["tokens"].sum() == sum(range(10, 19)) and 0.02 < steps["step_seconds"].max() < 0.022
+
+
+def test_under_sequence_credit_one_sequence_acts_and_only_its_luck_counts():
+    env = SequenceCredit(twin(concurrency=4).unwrapped)
+    action = env.action_space.nvec - 1
+    action[len(BATCH_PARTS)] = 7
+    steps = episode(env, lambda _: action)
+    acting = steps["depths"][:10] == 7
+    assert (acting.sum(1) == 1).all() and acting.any(0).sum() > 1
+    others = (steps["luck"][:10] * ~acting).sum(1)
+    assert others.any() and steps["tokens"][:10] == pytest.approx(steps["delivered"][:10].sum(1) - others)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"concurrency": 9}, "max-batch-size"),
+        ({"arrivals": "poisson"}, "rate"),
+        ({"objective": "goodput"}, "latency targets"),
+        ({"hardware": "abacus"}, "h100:27b"),
+        ({"ragged_charge": -1}, "0.14"),
+    ],
+)
+def test_bad_settings_are_refused(options, cause):
+    with pytest.raises(InputError, match=cause):
+        twin(**options)
+
+
+def test_a_wrong_action_or_a_model_of_other_spaces_is_refused(tiny_target):
+    env = twin().unwrapped
+    env.reset(seed=0)
+    with pytest.raises(InputError, match="from 0 to 9"):
+        env.step(with_depths(env, [10]))
+    with pytest.raises(InputError, match="14 whole numbers"):
+        env.step([1, 2])
+    with pytest.raises(InputError, match="Twin-v1"):
+        LLM(PPO("MlpPolicy", "CartPole-v1"), target=tiny_target)
+    with pytest.raises(InputError, match="max_batch_size=4"):
+        LLM(PPO("MultiInputPolicy", env), target=tiny_target, max_batch_size=8)
+
+
+def test_a_function_is_scored_like_the_rule_that_it_imitates(tmp_path):
+    easy_and_hard(10).save(tmp_path / "recordings.safetensors")
+    action = with_depths(twin(), [2] * 4)
+    report = evaluate([lambda _: action, "fixed:2"], simulate=True, recordings=tmp_path, max_batch_size=4)
+    assert [row["speedup"] for row in report["rows"]] == pytest.approx([1] * 4)
+
+
+def test_the_snippets_in_the_docs_train_serve_and_compare_an_agent(tiny_target, tiny_draft, tmp_path):
+    easy_and_hard(10).save(tmp_path / "recordings.safetensors")
+    page, names = (Path(__file__).parents[2] / "docs" / "python.md").read_text(), {}
+    page = page.replace("HuggingFaceTB/SmolLM2-360M-Instruct", tiny_target).replace(
+        "runs/first", str(tmp_path)
     )
-
-
-def test_reward_is_tokens_less_priced_time():
-    env = twin()
-    env.reset(seed=0)
-    rate = env.engine.observe().rate
-    _, reward, _, _, info = env.step(np.full(4, 3))
-    assert reward == pytest.approx(info["delivered"].sum() - rate * info["step_seconds"])
-
-
-def test_load_varies_within_and_between_episodes():
-    env, episodes = twin(max_batch_size=16, max_steps=10**6), []
-    for seed in range(6):
-        env.reset(seed=seed)
-        episodes.append([env.step(np.full(16, 4))[4]["batch_size"] for _ in range(400)])
-    assert len({sizes[0] for sizes in episodes}) > 2 and all(len(set(sizes)) > 1 for sizes in episodes)
-    assert np.min(episodes) == 1 and np.max(episodes) >= 14
-
-
-def test_fault_04_info_counts_only_delivered_tokens(live):
-    env = live(max_tokens=3, num_requests=5)
-    env.reset(seed=0)
-    total, terminated = 0, False
-    while not terminated:
-        _, _, terminated, _, info = env.step(np.full(4, 8))
-        total += info["delivered"].sum()
-    assert total == 15
-
-
-@pytest.mark.parametrize(("choice", "depth"), [(0, 2), (3, 5)])
-def test_fault_19_depths_that_do_not_start_at_zero(live, choice, depth):
-    env = live(min_depth=2, max_depth=5)
-    env.reset(seed=0)
-    assert set(env.step(np.full(4, choice))[4]["depths"]) == {depth}
-
-
-def test_fault_20_empty_slots_and_last_tokens_get_no_draft(live):
-    env = live(max_tokens=1, num_requests=1)
-    env.reset(seed=0)
-    assert env.step(np.full(4, 8))[4]["depths"].tolist() == [0]
-    env.reset(seed=0)
-    with pytest.raises(ValueError, match="outside"):
-        env.step(np.full(4, 9))
-
-
-def test_fault_22_a_step_limit_truncates_and_a_drained_workload_terminates():
-    def last_info(**options):
-        envs = DummyVecEnv([lambda: twin(**options)])
-        envs.reset()
-        for steps in range(1, 1000):
-            _, _, (done,), (info,) = envs.step(np.full((1, 4), 4))
-            if done:
-                return steps, info
-
-    steps, info = last_info(max_steps=10)
-    assert steps == 10 and info["TimeLimit.truncated"] and info["terminal_observation"]["mask"].any()
-    _, info = last_info(num_requests=2)
-    assert not info["TimeLimit.truncated"] and not info["terminal_observation"]["mask"].any()
-
-
-def test_the_snippet_in_the_docs_trains_an_agent(tiny_target, tiny_draft):
-    page = (Path(__file__).parents[2] / "docs" / "python.md").read_text()
-    (snippet,) = (
-        block for block in re.findall(r"```python\n(.*?)```", page, re.S) if "gymnasium.make" in block
-    )
-    snippet = snippet.replace("HuggingFaceTB/SmolLM2-360M-Instruct", tiny_target)
-    names = {}
-    exec(snippet.replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_draft), names)
-    assert names["agent"].num_timesteps >= 64 and names["info"]["step_seconds"] > 0
+    page = page.replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_draft)
+    for snippet in re.findall(r"```python\n(.*?)```", page, re.S)[1:]:
+        exec(snippet, names)
+    plain = LLM(target=tiny_target, draft=tiny_draft).generate("Why is the sky blue?")
+    assert names["agent"].num_timesteps >= 256 and names["completions"] == plain
+    assert {row["controller"] for row in names["report"]["rows"]} == {"A2C", "depth_three", "auto"}
+    assert names["total"] > 0

@@ -15,11 +15,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from specrl import LLM, Policy, SamplingParams, evaluate
 from specrl.agents.run_folder import RunFolder
-from specrl.engine.control.actions import Actions
 from specrl.engine.control.rules import RULE_NAMES
+from specrl.engine.control.version1 import DepthActions
 from tests.cli import specrl
-from tests.synthetic import easy_and_hard, machine_and_requests, pinned_policy
+from tests.serving import pinned_policy
+from tests.synthetic import easy_and_hard, machine_and_requests
 
+SAMPLES = Path(__file__).parents[1] / "samples" / "v1"
 SMALL = ("--max-batch-size", 4, "--max-depth", 4, "--max-tokens", 24)
 
 
@@ -41,6 +43,10 @@ def recordings(tmp_path_factory):
     folder = tmp_path_factory.mktemp("traffic")
     easy_and_hard(10).save(folder / "recordings-1.safetensors")
     return folder
+
+
+def network_of(folder):
+    return RunFolder(folder).load_checkpoint().network
 
 
 def simulate_training(recordings, out, *more):
@@ -86,18 +92,74 @@ def test_tensorboard_has_what_the_docs_say(trained):
         "twin_acceptance_by_position/1",
     ]
     assert set(tags) >= {*wanted, "twin_depth_by_batch_size/4", "live_tokens_per_second_at_batch_1/off"}
+    runs = [
+        EventAccumulator(str(run)).Reload() for run in (trained[0] / "tensorboard").glob("compared_twin*")
+    ]
+    assert len(runs) > 5 and {tag for run in runs for tag in run.Tags()["scalars"]} == {
+        "compared/twin_tokens_per_second"
+    }
 
 
-def test_live_only_training_moves_the_weights_with_no_twin(pair, trained, tmp_path):
-    start = trained[0] / "policy.safetensors"
-    result = specrl(
-        "train", *pair, *SMALL, "--live-only", "--from", start, "--minutes", 0.04, "--out", tmp_path
-    )
+def test_live_only_training_learns_with_no_twin_and_exports_what_the_live_check_favours(pair, tmp_path):
+    result = specrl("train", *pair, *SMALL, "--live-only", "--minutes", 0.06, "--out", tmp_path)
     assert result.code == 0, result.err
-    before, after = Policy.load(start), Policy.load(tmp_path / "policy.safetensors")
-    assert after.summary["twin_decisions"] == 0 and not (tmp_path / "recordings.safetensors").exists()
-    first, second = before.layers[0][0].ravel(), after.layers[0][0].ravel()
-    assert (first != second).any() and np.corrcoef(first, second)[0, 1] > 0.5
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert summary["twin_decisions"] == 0 and not (tmp_path / "recordings.safetensors").exists()
+    assert network_of(tmp_path)["mlp_extractor.actor.trunk_in.bias"].any()  # it began as zeros
+    assert summary["chosen"] == (summary["live_check"]["deploy"] or "auto").replace("policy", "live")
+
+
+def test_a_run_of_version_1_resumes_and_its_policy_is_a_candidate(tmp_path):
+    folder = RunFolder(shutil.copytree(SAMPLES, tmp_path / "run"))
+    result = specrl("train", "--resume", "--out", folder.path)
+    assert result.code == 0, result.err
+    labels = [candidate["label"] for candidate in folder.load_checkpoint().candidates]
+    assert {"the earlier policy", "auto"} < set(labels) and labels[-1].startswith("PPO")
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_training_from_a_policy_of_either_version(tmp_path, version):
+    start = SAMPLES.with_name(version) / "policy.safetensors"
+    flags = ("--from", start, "--max-depth", Policy.load(start).max_depth, "--decisions", 1)
+    simulate_training(start.parent, tmp_path, *flags)
+    assert "--from" in [candidate["label"] for candidate in RunFolder(tmp_path).load_checkpoint().candidates]
+    if version == "v2":
+        weights = Policy.load(start).controller.weights["trunk_in.weight"]
+        assert network_of(tmp_path)["mlp_extractor.actor.trunk_in.weight"] == pytest.approx(weights, abs=0.03)
+
+
+def test_training_on_a_trace_and_finding_each_controllers_capacity(recordings, tmp_path):
+    trace, rng = tmp_path / "trace.csv", np.random.default_rng(0)
+    rows = zip(
+        rng.exponential(1, 120).cumsum(), rng.integers(20, 900, 120), rng.integers(8, 40, 120), strict=True
+    )
+    trace.write_text(
+        "time,prompt_tokens,output_tokens\n" + "".join("{},{},{}\n".format(*row) for row in rows)
+    )
+    load = ("--hardware", "h100:27b", "--arrivals", trace, "--slo-ttft", 0.5, "--slo-tpot", "0.016,0.06")
+    load += ("--hide-lengths", "--ragged-charge", 0.14, "--kv-cache-tokens", 4000, "--max-batch-size", 8)
+    policy = simulate_training(recordings, tmp_path / "run", *load)
+    labels = [candidate["label"] for candidate in RunFolder(tmp_path / "run").load_checkpoint().candidates]
+    assert policy.objective == "goodput" and {"chunked", "slack", policy.summary["chosen"]} < set(labels)
+    controllers = [
+        flag for name in (tmp_path / "run", "chunked:2048:1", "off") for flag in ("--controller", name)
+    ]
+    flags = (
+        "--simulate",
+        "--capacity",
+        "--attainment",
+        0.8,
+        "--num-requests",
+        40,
+        "--html",
+        tmp_path / "page.html",
+    )
+    (report,) = specrl("eval", *controllers, *load, *flags, "--max-depth", 3, "--json").lines()
+    trained, chunked, off = report["rows"]
+    assert (
+        min(trained["capacity"], chunked["capacity"]) > off["capacity"] == 0 and trained["share_met"] >= 0.8
+    )
+    assert "requests a second" in (tmp_path / "page.html").read_text()
 
 
 def test_lookup_alone_trains_for_goodput(tiny_target, tmp_path):
@@ -119,9 +181,10 @@ def test_lookup_alone_trains_for_goodput(tiny_target, tmp_path):
 
 
 def test_fault_21_the_seed_decides_the_weights(recordings, tmp_path):
+    for index, seed in enumerate((3, 3, 4)):
+        simulate_training(recordings, tmp_path / str(index), "--seed", seed)
     first, again, other = (
-        simulate_training(recordings, tmp_path / str(index), "--seed", seed).layers[0][0]
-        for index, seed in enumerate((3, 3, 4))
+        network_of(tmp_path / name)["mlp_extractor.actor.batch_head.bias"] for name in "012"
     )
     assert (first == again).all() and (first != other).any()
 
@@ -173,7 +236,7 @@ def test_an_interrupted_run_resumes(recordings, tmp_path):
 
     assert "--max-depth" in specrl("train", "--resume", "--out", tmp_path, "--max-depth", 3).err
     result = specrl("train", "--resume", "--out", tmp_path, "--decisions", stopped.twin_decisions + 1)
-    assert result.code == 0 and "Tuning" not in result.err and "Imitating" not in result.err
+    assert result.code == 0 and "Tuning" not in result.err
     assert folder.load_checkpoint().twin_decisions > stopped.twin_decisions
 
 
@@ -236,7 +299,9 @@ def test_eval_scores_every_rule_offline_and_marks_it(recordings, tmp_path):
     assert all(row["simulated"] and row["goodput"] > 0 for row in rows.values())
     assert rows["off", 4]["tokens_per_second"] == pytest.approx(40) and rows["table", 4]["speedup"] > 1.2
     assert report["rules"]["table"] == "from batch 4: depth=1; from batch 16: depth=0"
-    assert "(simulated)" in (tmp_path / "report.html").read_text()
+    assert rows["table", 4]["depth_by_drafter"] == {"model": pytest.approx(1, abs=0.02), "lookup": 0}
+    page = (tmp_path / "report.html").read_text()
+    assert "(simulated)" in page and "table: 95% interval" in page and "table: model" in page
 
 
 def test_eval_runs_live_under_held_and_open_loads(trained, tmp_path):
@@ -265,7 +330,9 @@ def test_eval_runs_live_under_held_and_open_loads(trained, tmp_path):
 @pytest.mark.parametrize(("choice", "depth"), [(0, 2), (3, 5)])
 def test_fault_19_evaluation_uses_the_depth_meant(recordings, tmp_path, choice, depth):
     path = tmp_path / "<b>policy.safetensors"
-    pinned_policy(machine_and_requests()[0], Actions(5, 2, depth_only=True), choice).save(path)
+    pinned_policy(machine_and_requests()[0].priors, {}, choice, DepthActions(5, 2, depth_only=True)).save(
+        path
+    )
     report = evaluate(
         [str(path)], simulate=True, recordings=recordings, concurrency=[1], html=tmp_path / "page.html"
     )
@@ -305,6 +372,14 @@ def test_fault_19_evaluation_uses_the_depth_meant(recordings, tmp_path, choice, 
         ("eval --controller off --simulate --recordings {used} --exact", "--exact"),
         ("eval --controller off --simulate --recordings {used} --rounds 5", "--rounds"),
         ("eval --controller off --simulate --recordings {used} --hardware rtx4090:70b", "has 24"),
+        ("eval --controller off --simulate --recordings {used} --capacity", "latency targets"),
+        ("eval --controller off --capacity --rate 2", "--rate"),
+        ("eval --controller off --capacity --attainment 90", "at most 1"),
+        ("eval --controller off --attainment 0.5", "--capacity"),
+        ("eval --controller off --ragged-charge 0.14", "--simulate"),
+        ("eval --controller off --simulate --recordings {used} --hide-lengths", "trace"),
+        ("train --out {tmp}/new --input-scale 2", "--arrivals"),
+        ("train --out {tmp}/new --arrivals {tmp}/empty.jsonl", "empty"),
         ("train --out {tmp}/new --simulate --recordings {used} --device cpu", "--device"),
     ],
 )

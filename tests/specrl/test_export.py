@@ -9,9 +9,9 @@ import yaml
 from typer.testing import CliRunner
 
 from specrl.cli.export import export
-from specrl.engine.control.actions import Actions
 from specrl.engine.control.observation import Priors
 from specrl.engine.control.rules import Rule, Setting
+from specrl.engine.control.version1 import DepthActions
 from specrl.engine.costs import Costs, PassCost
 from specrl.engine.errors import InputError
 from specrl.exporters import FORMATS, export_policy
@@ -39,7 +39,7 @@ def save(tmp_path):
         cost, path = PassCost((1, 2), (1.0, 1.1)), tmp_path / "policy.safetensors"
         about = {"target": TARGET, "draft": DRAFT} | about
         summary = {"twin": twin} if summary is None else summary
-        actions = Actions(depth_only=depth_only)
+        actions = DepthActions(depth_only=depth_only)
         pinned_policy(Priors(Costs(cost, cost)), about, 0, actions, summary=summary).save(path)
         return path
 

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from specrl.engine.control.actions import Actions
 from specrl.engine.control.rules import OFF
+from specrl.engine.control.version1 import DepthActions
 from specrl.engine.requests import Request, SamplingParams
 from tests.serving import ALLOW_COMPLETIONS, pinned_policy, serving, wait_for
 from tests.tiny import Scripted, all_pages_are_free, open_tiny, run
@@ -177,7 +177,7 @@ def test_fault_16_a_client_that_leaves_frees_its_sequence(tiny_target, tiny_draf
 @pytest.mark.parametrize(("action", "depth"), [(0, 2), (-1, 5)])
 def test_fault_19_actions_map_to_depths(tiny_target, action, depth):
     engine = open_tiny(tiny_target, tiny_target)
-    policy = pinned_policy(engine.priors, {}, action, Actions(min_depth=2, max_depth=5, depth_only=True))
+    policy = pinned_policy(engine.priors, {}, action, DepthActions(min_depth=2, max_depth=5, depth_only=True))
     with serving(engine, policy) as server:
         server.complete(max_tokens=18)
         assert server.depths() == {depth}

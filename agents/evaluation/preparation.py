@@ -1,0 +1,86 @@
+"""Before controllers are scored: measure the engine, and tune the rules on other texts and other arrivals."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+from specrl.agents.course import Course
+from specrl.agents.tuning import Tuner
+from specrl.engine.control.observation import Priors
+from specrl.engine.control.plan import Controller
+from specrl.engine.control.rules import RuleSpec
+from specrl.engine.interface import LiveEngine
+from specrl.engine.recordings import RecordingSet
+from specrl.engine.requests import Request
+from specrl.envs.scenario import Scenario
+from specrl.envs.twin import Machine, replay_request
+from specrl.envs.workloads import bundled_prompts, cycled, resized
+
+logger = logging.getLogger(__name__)
+
+MOST_EFFORT = 6000
+FEWEST_TUNING_ROWS = 50
+
+
+def effort_for(texts: Sequence[Request]) -> int:
+    """Replaying the same few texts for longer teaches nothing more."""
+    return min(MOST_EFFORT, 2 * sum(len(text.recording or ()) for text in texts))
+
+
+def measure_for_tuning(engine: LiveEngine, requests: Sequence[Request], seconds: float) -> RecordingSet:
+    """A profile and a few recordings, for when there is no run to take them from."""
+    costs = engine.profile(seconds / 4)
+    engine.adopt(Priors(costs))
+    recordings = engine.record(requests, seconds * 3 / 4)
+    return RecordingSet(
+        list(recordings.values()), costs, engine.describe() | {"traits": asdict(engine.traits)}
+    )
+
+
+def tune_on_the_spot(
+    engine: LiveEngine, spec: RuleSpec, scenario: Scenario | None = None, seconds: float = 20.0
+) -> Controller:
+    """For a rule with parameters left out, where there is no run."""
+    logger.info("Tuning the rule %s for this machine. `auto` and a trained policy start at once.", spec.name)
+    room = engine.max_model_len // 2
+    requests = [Request(engine.tokenizer.encode_prompt(text)[-room:]) for text in bundled_prompts()[:12]]
+    recorded = measure_for_tuning(
+        engine, [replace(r, params=replace(r.params, max_tokens=48)) for r in requests], seconds
+    )
+    machine = Machine.of(recorded, engine.max_batch_size, engine.max_depth)
+    texts = [replay_request(recording) for recording in recorded.recordings]
+    scenario = scenario or Scenario(max_batch_size=engine.max_batch_size)
+    rule = Tuner(Course(machine, texts, scenario, effort_for(texts))).tune(spec)
+    logger.info("%s: %s", spec.name, rule)
+    return rule
+
+
+def tuning_course(
+    machine: Machine,
+    tuning: Sequence[Request],
+    scored: Sequence[Request],
+    scenario: Scenario,
+    scored_rows: int = 0,
+    attainment: float | None = None,
+) -> Course:
+    """Of `scored`, tuning sees only how long the prompts and answers may be, as an operator would know.
+
+    Of a trace it gets the rows after the `scored_rows`.
+    """
+    count = max(len(tuning), min(len(scored), 500))
+    shaped = [
+        replace(
+            resized(text, len(like.prompt_ids)),
+            params=replace(text.params, max_tokens=like.params.max_tokens),
+            slo_ttft=like.slo_ttft,
+            slo_tpot=like.slo_tpot,
+        )
+        for text, like in zip(cycled(tuning, count), cycled(scored, count), strict=True)
+    ]
+    rows = scenario.trace[scored_rows:]
+    if scored_rows and scenario.trace and len(rows) < FEWEST_TUNING_ROWS:
+        logger.warning("The trace has few rows beyond those scored, so rules are tuned on scored rows too.")
+        rows = scenario.trace
+    return Course(
+        machine, shaped, replace(scenario, trace=rows, num_requests=None), effort_for(tuning), attainment
+    )

@@ -1,0 +1,171 @@
+"""stable-baselines3's PPO on specrl's envs, and the way in and out of its network."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from stable_baselines3 import PPO
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.vec_env import DummyVecEnv
+
+from specrl.agents.network import TwoHeadPolicy
+from specrl.engine.control.agent import Network
+from specrl.engine.requests import Request
+from specrl.engine.storage import Arrays
+from specrl.envs.env import StepEnv
+from specrl.envs.scenario import Scenario
+from specrl.envs.workloads import batch_sizes
+from specrl.envs.world import World
+from specrl.envs.wrappers import DifferentialReward, HeldAction, SequenceCredit
+
+REWARD_SCALE = 0.3  # it keeps the critic's targets near 1
+OBJECTIVE_SECONDS = {"throughput": "step_seconds", "makespan": "busy_seconds"}
+ACTOR = "mlp_extractor.actor."
+Watcher = Callable[[float, dict[str, Any]], None]
+
+
+@dataclass(frozen=True)
+class Settings:
+    hold: int = 8  # steps, for each action
+    rollout_steps: int = 32  # actions, for each env
+    minibatches: int = 4
+    learning_rate: float = 1e-3
+    discount: float = 0.97  # for each action
+    gae_lambda: float = 0.85
+    entropy_bonus: float = 0.0
+    rule_share: float | None = 0.6  # None for no warm start
+
+
+TWIN_ENVS = 64
+_SHORT_HORIZON = Settings(discount=0.9, gae_lambda=0.5)
+IN_TWIN = {"throughput": _SHORT_HORIZON, "makespan": Settings(), "goodput": Settings()}
+AFTER_REHEARSAL = 1e-4  # the learning rate live: a few noisy steps should adjust, not undo
+FEWEST_UPDATES = 8
+
+
+def live_setup(
+    world: World, prompts: Sequence[Request], scenario: Scenario, seconds: float, is_blank: bool
+) -> tuple[StepEnv, Settings]:
+    """Episodes, rollouts and batch sizes that fit the time: a GPU makes a hundred steps to a CPU's one."""
+    target = world.priors.costs.target
+    steps = seconds / float(target.curve(min(8, world.slots)))
+    if not scenario.is_open:
+        prefill = float(np.mean([len(prompt.prompt_ids) for prompt in prompts])) * target.per_prompt_token
+        sizes = [size for size in batch_sizes(world.slots) if size * prefill < seconds / FEWEST_UPDATES]
+        scenario = replace(scenario, concurrency=sizes or [1])
+    settings, per_update = IN_TWIN[scenario.objective], steps / FEWEST_UPDATES
+    hold = int(np.clip(per_update / 16, 1, settings.hold))
+    settings = replace(
+        settings,
+        hold=hold,
+        rollout_steps=int(np.clip(per_update / hold, 4, 256)),
+        minibatches=1,
+        learning_rate=settings.learning_rate if is_blank else AFTER_REHEARSAL,
+    )
+    return StepEnv(
+        world, prompts, scenario, max_steps=None if scenario.is_open else int(max(per_update, 8))
+    ), settings
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """The network is too small to gain from more, and a busy core would stall it."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+class _Watched(gymnasium.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: gymnasium.Env[Any, Any], watcher: Watcher | None) -> None:
+        super().__init__(env)
+        self._watcher, self.decisions = watcher, 0
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self.decisions += info["batch_size"]
+        if self._watcher:
+            self._watcher(float(reward), info)
+        return observation, reward, terminated, truncated, info
+
+
+class _Silent(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """A vector env deep-copies every `info`, which takes longer than the twin's step."""
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, _ = self.env.step(action)
+        return observation, REWARD_SCALE * float(reward), terminated, truncated, {}
+
+
+def _wrapped(env: _Watched, objective: str, hold: int) -> gymnasium.Env[Any, Any]:
+    seconds = OBJECTIVE_SECONDS.get(objective)
+    return _Silent(HeldAction(DifferentialReward(env, seconds) if seconds else env, hold))
+
+
+class Learner:
+    """`watcher` gets each reward and `info` of the first env."""
+
+    def __init__(
+        self,
+        envs: Sequence[StepEnv],
+        settings: Settings,
+        seed: int,
+        logger: Logger | None = None,
+        watcher: Watcher = lambda reward, info: None,
+    ) -> None:
+        self.settings, self._actions = settings, envs[0].world.actions
+        objective = envs[0].scenario.objective
+        self._envs = [_Watched(SequenceCredit(env), watcher if env is envs[0] else None) for env in envs]
+        self.ppo = PPO(
+            TwoHeadPolicy,
+            DummyVecEnv([partial(_wrapped, env, objective, settings.hold) for env in self._envs]),
+            n_steps=settings.rollout_steps,
+            batch_size=settings.rollout_steps * len(envs) // settings.minibatches,
+            n_epochs=4,
+            gamma=settings.discount,
+            gae_lambda=settings.gae_lambda,
+            ent_coef=settings.entropy_bonus,
+            policy_kwargs={"actions": self._actions, "rule_share": settings.rule_share},
+            seed=seed % 2**32,
+            device="cpu",
+        )
+        self.ppo.set_logger(logger or Logger(None, []))
+
+    @property
+    def network(self) -> Network:
+        return Network(actor_in(self.state()), self._actions)
+
+    @property
+    def steps(self) -> int:
+        return self.ppo.num_timesteps * self.settings.hold
+
+    @property
+    def decisions(self) -> int:
+        """One for each sequence in each step."""
+        return sum(env.decisions for env in self._envs)
+
+    def update(self, progress: float) -> None:
+        """One rollout, and PPO's epochs over it. The learning rate falls as `progress` goes from 0 to 1."""
+        self.ppo.lr_schedule = lambda _: self.settings.learning_rate * (1 - 0.9 * min(progress, 1))
+        self.ppo.learn(1, reset_num_timesteps=False, log_interval=10**9)  # the caller dumps the log
+
+    def state(self) -> Arrays:
+        """The actor and the critic."""
+        return {name: value.numpy().copy() for name, value in self.ppo.policy.state_dict().items()}
+
+    def load_state(self, state: Arrays) -> None:
+        self.ppo.policy.load_state_dict({name: torch.tensor(value) for name, value in state.items()})
+
+    def load_actor(self, network: Network) -> None:
+        self.load_state(self.state() | {ACTOR + name: value for name, value in network.weights.items()})
+
+
+def actor_in(state: Arrays) -> Arrays:
+    return {name.removeprefix(ACTOR): value for name, value in state.items() if name.startswith(ACTOR)}

@@ -1,0 +1,42 @@
+"""Which candidate is exported: the best on held-out texts, of the rules and the checkpoints alike."""
+
+from dataclasses import replace
+from statistics import geometric_mean
+
+from specrl.agents.course import Course
+from specrl.agents.run import TrainingRun
+from specrl.engine.control.policy import Policy
+from specrl.engine.control.rules import OFF
+from specrl.engine.control.version1 import DepthNetwork
+
+ROUNDING = 1e-9
+
+
+class Selection:
+    """The run's policy file always holds the best so far. Of equals, the first stays."""
+
+    def __init__(self, run: TrainingRun, held_out: Course) -> None:
+        self._run, self.course = run, held_out
+        self._plain = held_out.scores(OFF)
+
+    def consider(self, label: str, policy: Policy) -> list[float]:
+        """Returns its own scores.
+
+        At a batch size where it loses to plain decoding, it is made to decode plainly. Under a load whose
+        batch size varies that cannot be done, and it is out.
+        """
+        course, state = self.course, self._run.state
+        scores = course.scores(policy if isinstance(policy.controller, DepthNetwork) else policy.controller)
+        loses = [score < plain * (1 - ROUNDING) for score, plain in zip(scores, self._plain, strict=True)]
+        is_plain = {
+            load.concurrency: lost for load, lost in zip(course.loads, loses, strict=True) if any(loses)
+        }
+        is_out = any(loses) and not course.loads[0].is_held
+        score = geometric_mean(scores if is_out else list(map(max, scores, self._plain)))
+        best = max((other["score"] for other in state.candidates if other["is_eligible"]), default=0)
+        if not is_out and score > best * (1 + ROUNDING):
+            replace(policy, is_plain=is_plain).save(self._run.folder.policy)
+            state.chosen = label
+        state.candidates.append({"label": label, "score": score, "is_eligible": not is_out})
+        self._run.save()
+        return scores

@@ -1,0 +1,188 @@
+"""What `gymnasium.make` builds, and specrl's own controllers as baselines in it. See docs/python.md."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from specrl.agents.course import Course
+from specrl.agents.evaluation.preparation import effort_for, tune_on_the_spot
+from specrl.agents.tuning import Tuner
+from specrl.api import read_controller
+from specrl.engine.config import EngineConfig
+from specrl.engine.control.actions import Actions
+from specrl.engine.control.observation import Priors
+from specrl.engine.control.plan import Controller, Plan
+from specrl.engine.control.policy import Policy
+from specrl.engine.control.rules import RuleSpec
+from specrl.engine.errors import InputError
+from specrl.engine.interface import LiveEngine
+from specrl.engine.recordings import RecordingSet
+from specrl.engine.requests import Request, SamplingParams
+from specrl.envs.compiled.world import twin_world
+from specrl.envs.env import StepEnv
+from specrl.envs.hardware import on_hardware
+from specrl.envs.scenario import PATTERNS, Scenario
+from specrl.envs.twin import Drift, Machine, Twin, replay_request
+from specrl.envs.version0 import DepthEnv
+from specrl.envs.workloads import Targets, bundled_prompts
+from specrl.envs.world import EngineWorld
+from specrl.inputs.arrivals import read_arrivals
+
+Place = str | os.PathLike[str]
+Numbers = float | Sequence[float]
+
+
+def _listed(numbers: Numbers | None) -> tuple[Any, ...]:
+    return () if numbers is None else tuple(np.atleast_1d(numbers).tolist())
+
+
+def _scenario(
+    max_batch_size: int,
+    *,
+    concurrency: Numbers | None = None,
+    arrivals: Place | None = None,
+    rate: Numbers | None = None,
+    slo_ttft: Numbers | None = None,
+    slo_tpot: Numbers | None = None,
+    objective: str | None = None,
+    **fields: Any,
+) -> Scenario:
+    """Under arrivals with latency targets, the objective is goodput unless it is named."""
+    targets = Targets(_listed(slo_ttft), _listed(slo_tpot))
+    scenario = Scenario(
+        _listed(concurrency),
+        str(arrivals) if arrivals in PATTERNS else None,
+        read_arrivals(Path(arrivals)) if arrivals and arrivals not in PATTERNS else (),
+        _listed(rate),
+        objective=objective or ("goodput" if arrivals and targets != Targets() else "throughput"),
+        targets=targets,
+        max_batch_size=max_batch_size,
+        **fields,
+    )
+    scenario.check()
+    return scenario
+
+
+def _batch_limit(settings: dict[str, Any]) -> int:
+    """Unless it is given, large enough for the concurrency."""
+    return int(
+        settings.pop(
+            "max_batch_size", max((EngineConfig.max_batch_size, *_listed(settings.get("concurrency"))))
+        )
+    )
+
+
+def _take_config(settings: dict[str, Any]) -> EngineConfig:
+    limit = _batch_limit(settings)
+    fields = {key: settings.pop(key) for key in EngineConfig.__dataclass_fields__ if key in settings}
+    return EngineConfig(**fields, max_batch_size=limit)
+
+
+def _open_live(
+    config: EngineConfig, prompts: Sequence[str] | None, params: SamplingParams | None, profile_seconds: float
+) -> tuple[LiveEngine, list[Request]]:
+    from specrl.engine.load import open_engine
+
+    engine = open_engine(config)
+    engine.adopt(Priors(engine.profile(profile_seconds)))
+    texts = bundled_prompts() if prompts is None else prompts
+    requests = [Request(engine.tokenizer.encode_prompt(text), params or SamplingParams()) for text in texts]
+    for request in requests:
+        engine.check(request)
+    return engine, requests
+
+
+def _recorded(recordings: Place | RecordingSet) -> RecordingSet:
+    return recordings if isinstance(recordings, RecordingSet) else RecordingSet.load(Path(recordings))
+
+
+def live_env(
+    prompts: Sequence[str] | None = None,
+    params: SamplingParams | None = None,
+    profile_seconds: float = 5.0,
+    max_steps: int | None = None,
+    **settings: Any,
+) -> StepEnv:
+    config = _take_config(settings)
+    if settings.get("hide_lengths"):
+        raise InputError(
+            "hide_lengths is for specrl/Twin-v1: a live answer cannot be made to end. Leave it out."
+        )
+    scenario = _scenario(config.max_batch_size, **settings)
+    engine, requests = _open_live(config, prompts, params, profile_seconds)
+    scenario = replace(scenario, max_model_len=engine.max_model_len)
+    return StepEnv(EngineWorld(engine, Actions(config.max_depth)), requests, scenario, max_steps=max_steps)
+
+
+def twin_env(
+    recordings: Place | RecordingSet | None = None,
+    hardware: str | None = None,
+    max_depth: int = EngineConfig.max_depth,
+    kv_cache_tokens: int | None = None,
+    ragged_charge: float | None = None,
+    max_steps: int | None = None,
+    randomise: bool = False,
+    **settings: Any,
+) -> StepEnv:
+    if recordings is None:
+        raise InputError("The twin needs recordings: a run folder, or one from `specrl serve --record`.")
+    config = EngineConfig(
+        max_batch_size=_batch_limit(settings), max_depth=max_depth, kv_cache_tokens=kv_cache_tokens
+    )
+    scenario, recorded = (
+        _scenario(config.max_batch_size, **settings),
+        on_hardware(_recorded(recordings), hardware),
+    )
+    machine = Machine.of(recorded, config.max_batch_size, max_depth, kv_cache_tokens, ragged_charge)
+    requests = [replay_request(recording) for recording in recorded.recordings]
+    return StepEnv(twin_world(machine), requests, scenario, max_steps=max_steps, randomise=randomise)
+
+
+def live_env_v0(
+    prompts: Sequence[str] | None = None,
+    params: SamplingParams | None = None,
+    profile_seconds: float = 5.0,
+    **settings: Any,
+) -> DepthEnv:
+    return DepthEnv(*_open_live(_take_config(settings), prompts, params, profile_seconds), **settings)
+
+
+def twin_env_v0(
+    recordings: Place | RecordingSet, max_batch_size: int = 32, max_depth: int = 8, **options: Any
+) -> DepthEnv:
+    recorded = _recorded(recordings)
+    twin = Twin(Machine.of(recorded, max_batch_size, max_depth), Drift(jitter=0.03))
+    return DepthEnv(twin, [replay_request(recording) for recording in recorded.recordings], **options)
+
+
+def baseline(controller: Place | Policy, env: gymnasium.Env[Any, Any]) -> Callable[[Any], Plan]:
+    """A rule or a policy as a function of `env`'s latest observation, whose result `env.step` takes.
+
+    A rule with parameters left out is tuned for the env's load first.
+    """
+    if not isinstance(inner := env.unwrapped, StepEnv):
+        raise InputError("A baseline runs in one env made as specrl/Live-v1 or specrl/Twin-v1.")
+    world = inner.world
+    named = (
+        controller if isinstance(controller, Policy) else read_controller(controller, world.actions.max_depth)
+    )
+    chosen: Controller
+    if not isinstance(named, RuleSpec):
+        chosen = named
+    elif rule := named.complete():
+        chosen = rule
+    elif world.machine:
+        chosen = Tuner(
+            Course(world.machine, inner.requests, inner.scenario, effort_for(inner.requests))
+        ).tune(named)
+    else:
+        assert isinstance(world, EngineWorld) and isinstance(world.engine, LiveEngine)
+        inner.close()
+        chosen = tune_on_the_spot(world.engine, named, inner.scenario)
+        world.engine.adopt(world.priors)
+    return lambda observation: chosen.decide(world.observe())
