@@ -13,7 +13,7 @@ from specrl.engine.requests import Request
 from specrl.envs.compiled.world import twin_world
 from specrl.envs.loads import Load
 from specrl.envs.scenario import Scenario
-from specrl.envs.twin import Machine
+from specrl.envs.twin import Drift, Machine
 from specrl.envs.workloads import batch_sizes, cycled, resized
 
 JOB_TOKENS = 85  # that a job of 128-token answers holds for each place in the batch
@@ -33,6 +33,7 @@ class Course:
     scenario: Scenario
     effort: int
     attainment: float | None = None
+    drift: Drift = Drift()  # noqa: RUF009 (frozen)
 
     @property
     def objective(self) -> str:
@@ -92,7 +93,7 @@ class Course:
         world, load = twin_world(self.machine), self._at_rate_1
         first_rate = first_guess(self.machine.priors.costs, load.requests)
         return find_capacity(
-            lambda rate: world.play(controller, replace(load, speed=rate)).share_met,
+            lambda rate: world.play(controller, replace(load, speed=rate), self.drift).share_met,
             first_rate,
             self.attainment,
         )
@@ -106,7 +107,7 @@ class Course:
         return [self.arriving(rate) for rate in rates or [None]]
 
     def score_at(self, controller: Controller, load: Load) -> float:
-        return twin_world(self.machine).play(controller, load).score(self.objective)
+        return twin_world(self.machine).play(controller, load, self.drift).score(self.objective)
 
     def scores(self, controller: Controller) -> list[float]:
         """At each load; or the capacity alone."""

@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import accumulate, pairwise
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ import torch
 from specrl.api import config_for
 from specrl.engine.builtin import BuiltinEngine
 from specrl.engine.control.actions import Actions
-from specrl.engine.control.features import FEATURES
+from specrl.engine.control.agent import Network, layer_shapes
 from specrl.engine.control.observation import Priors
 from specrl.engine.control.plan import Controller
 from specrl.engine.control.policy import Policy
@@ -72,14 +71,15 @@ def _pass_seconds(runner: Runner, context: int, repeats: int) -> float:
 
 
 def _stand_in_policy(engine: BuiltinEngine) -> Policy:
-    """As dear to run as a trained one. It always picks depth 3 from the model, a floor and the trim."""
-    actions, rng = Actions(engine.max_depth), np.random.default_rng(0)
-    widths = [len(FEATURES), 64, 64, sum(actions.sizes)]
-    layers = [
-        (0.01 * rng.standard_normal((b, a), np.float32), np.zeros(b, np.float32)) for a, b in pairwise(widths)
-    ]
-    layers[-1][1][np.add(list(accumulate(actions.sizes[:-1], initial=0)), [3, 0, 3, 2])] = 10
-    return Policy(layers, FEATURES, actions, Priors(engine.profile(8)))
+    """As dear to run as a trained one. It asks the model for depth 3, and leaves the rest to the rule."""
+    actions, weights = Actions(engine.max_depth), {}
+    for name, shape in layer_shapes(actions).items():
+        weights[f"{name}.weight"], weights[f"{name}.bias"] = (
+            np.zeros(shape, np.float32),
+            np.zeros(shape[0], np.float32),
+        )
+    weights["batch_head.bias"][np.cumsum(actions.batch_sizes) - 1] = weights["sequence_head.bias"][3] = 1
+    return Policy(Network(weights, actions), Priors(engine.profile(8)), engine.max_depth)
 
 
 def _fill(

@@ -1,239 +1,270 @@
-"""The tables of docs/results.md. Each study prints one JSON object; the simulated ones use one core.
+"""The simulated tables of docs/results.md. Each study prints one JSON object for each seed.
 
     python -m benchmarks.results record RUN held-out.jsonl    # first; loads the models
-    python -m benchmarks.results throughput RUN               # also drift; tunes the rules for `live`
-    python -m benchmarks.results live RUN held-out.jsonl --plot speedup.svg
-    python -m benchmarks.results ablations|makespan|h100 RUN
-    python -m benchmarks.results goodput RUN --trace azure_conv.csv
+    python -m benchmarks.results capacity|hidden RUN --trace azure_conv.csv --out DIR
+    python -m benchmarks.results throughput|live-only RUN --out DIR
+    python -m benchmarks.results ablations RUN --trace azure_conv.csv
+    python -m benchmarks.results speed RUN
 
-Policies and rules learn from RUN's recordings, and are scored on those of held-out.jsonl.
+Policies and rules learn from RUN's recordings and the trace's later rows. They are scored on the recordings
+of held-out.jsonl and the trace's first 2,000 rows.
 """
 
 import argparse
 import json
+import subprocess
 import sys
-from dataclasses import dataclass, replace
-from functools import partial
+import time
+from dataclasses import replace
 from pathlib import Path
 from statistics import geometric_mean
 
+import gymnasium
 import numpy as np
 import torch
 
-from specrl.agents.comparison import Evaluation, compare
-from specrl.agents.evaluation import tune_rules
-from specrl.agents.loads import Load, loads_for
-from specrl.agents.rehearsal import Rehearsal, blank_policy
-from specrl.agents.scenario import Scenario
+from specrl import Policy, SamplingParams
+from specrl.agents import ppo
+from specrl.agents.course import Course
+from specrl.agents.cross_entropy import tune_constants
+from specrl.agents.evaluation.preparation import tuning_course
+from specrl.agents.run_folder import RunFolder
+from specrl.agents.training import LOADS_AROUND_CAPACITY
 from specrl.agents.tuning import Tuner
 from specrl.api import config_for
-from specrl.engine.control.features import FEATURES
-from specrl.engine.control.policy import Policy
-from specrl.engine.control.rules import OFF, RULE_NAMES, Rule, RuleSpec
+from specrl.engine.control.actions import Actions
+from specrl.engine.control.agent import Network
+from specrl.engine.control.policy import from_stored_form
+from specrl.engine.control.rules import OFF, RuleSpec
+from specrl.engine.control.slack import AUTO
 from specrl.engine.load import open_engine
 from specrl.engine.recordings import RecordingSet
-from specrl.engine.requests import SamplingParams
+from specrl.envs.compiled.world import twin_world
+from specrl.envs.env import StepEnv
 from specrl.envs.hardware import on_hardware
-from specrl.envs.twin import Machine, Twin, Drift, replay_request
-from specrl.envs.workloads import Targets, batch_sizes
+from specrl.envs.scenario import Scenario
+from specrl.envs.twin import Drift, Machine, Twin, replay_request
+from specrl.envs.workloads import Targets
+from specrl.envs.world import EngineWorld
 from specrl.inputs.arrivals import read_arrivals
 from specrl.inputs.prompts import read_prompts
 from specrl.inputs.requests import usable_requests
-from specrl.reports.evaluation import speedup_chart
 
-SEEDS = (1, 2, 3)
-LIVE_RULES = ("fixed", "best-rule")
-# For each batch size: rounds, and the most tokens for a sequence. A step of 32 takes a second on a CPU.
-LIVE_LOADS = {1: (7, 128), 2: (4, 128), 4: (3, 128), 8: (2, 96), 16: (2, 48), 32: (2, 40)}
-HISTORY = ("_rate", "_last_accepted", "_last_was_whole", "_trials", "speedup", "draft_confidence")
-LATENCY = ("_latency", "_drift", "tokens_per_second", "draft_round_cost")
+H100, SCORED_ROWS = "h100:27b:0.5b", 2000
+TARGETS = Targets((1.5,), (0.016, 0.06))
+OTHER_TARGETS = {
+    "first token in 0.8 s": Targets((0.8,), (0.016, 0.06)),
+    "all at 14 ms": Targets((1.5,), (0.014,)),
+    "3 s, and 12, 25 or 100 ms": Targets((3.0,), (0.012, 0.025, 0.1)),
+}
+DRIFTS = {"target twice as slow": Drift(target=2), "drafter twice as slow": Drift(draft=2)}
+RIVALS = ("fixed", "table", "lookup", "confidence", "dspark", "best-rule")
 
 
 class Study:
-    def __init__(self, run, decisions, hardware=None, max_batch_size=32):
-        recorded = on_hardware(RecordingSet.load(run), hardware)
-        self.machine = Machine.of(recorded, max_batch_size, 8)
-        self.sizes = batch_sizes(max_batch_size)
-        self.tuning = [replay_request(r) for r in recorded.recordings]
-        self.scored = [replay_request(r) for r in RecordingSet.load(run / "scored.safetensors").recordings]
-        self.scenario = Scenario(self.sizes, max_batch_size=max_batch_size)
-        self.decisions = decisions
-
-    def rules(self, names, scenario=None, effort=3000):
-        specs = {name: RuleSpec(name) for name in names}
-        return tune_rules(specs, self.machine, self.tuning, self.scored, scenario or self.scenario, effort)
-
-    def teacher(self):
-        """What `specrl train` imitates: tuned with no knowledge of the scored prompts' lengths."""
-        return Tuner(self.machine, loads_for("throughput", self.tuning, self.sizes, 400)).tune(
-            RuleSpec("best-rule")
-        )
-
-    def train(self, teacher, seed, objective="throughput", targets=None, without=()):
-        names = [name for name in FEATURES if not name.endswith(without)]
-        rehearsal = Rehearsal(
-            self.machine, self.tuning, blank_policy(self.machine, objective, names), teacher, seed, targets
-        )
-        rehearsal.imitate(8000)
-        while rehearsal.decisions < self.decisions:
-            rehearsal.advance(rehearsal.decisions / self.decisions)
-        return rehearsal.policy()
-
-    def speedups(self, controllers, drift=None, scenario=None):
-        """Over plain decoding at each load, then their geometric mean."""
-        scenario = scenario or self.scenario
-        loads = [rounds[0] for rounds in scenario.loads(self.scored, simulated=True).values()]
-
-        def scores(controller):
-            return np.array(
-                [load.run(Twin(self.machine, drift), controller).score(scenario.objective) for load in loads]
+    def __init__(self, run, seed, hardware=H100, ragged_charge=0.0, trace=None, hide_lengths=False):
+        recorded, size = on_hardware(RecordingSet.load(run), hardware), 256 if hardware else 32
+        self.machine = Machine.of(recorded, size, 8, None, ragged_charge)
+        self.scenario = Scenario(max_batch_size=size, seed=seed)
+        learned_on = scored_on = self.scenario
+        if trace:
+            rows = read_arrivals(trace)
+            self.scenario = replace(
+                self.scenario, objective="goodput", targets=TARGETS, hide_lengths=hide_lengths
             )
+            learned_on = replace(self.scenario, trace=rows[SCORED_ROWS:])
+            scored_on = replace(self.scenario, trace=rows[:SCORED_ROWS], num_requests=SCORED_ROWS)
+        scored = RecordingSet.load(run / "scored.safetensors").recordings
+        texts = [[replay_request(r) for r in each] for each in (recorded.recordings, scored)]
+        attainment = 0.9 if trace else None
+        self.tuning = Course(self.machine, texts[0], learned_on, 8000, attainment)
+        self.scored = Course(self.machine, texts[1], scored_on, 12000, attainment)
 
-        plain = scores(OFF)
-        rows = {name: scores(controller) / plain for name, controller in controllers.items()}
-        return {name: np.round([*row, geometric_mean(row)], 4).tolist() for name, row in rows.items()}
+    def speedups(self, controller):
+        return np.divide(self.scored.scores(controller), self.scored.scores(OFF))
 
-
-@dataclass
-class OneDepth:
-    """The policy's median depth for the whole batch; source, floor and worth stay per sequence."""
-
-    policy: Policy
-    priors = None
-
-    def decide(self, observation):
-        plan = self.policy.decide(observation)
-        return replace(plan, depths=np.full(len(observation), int(np.median(plan.depths))))
+    def under(self, targets=TARGETS, drift=Drift()):  # noqa: B008 (frozen)
+        return replace(self.scored, scenario=replace(self.scored.scenario, targets=targets), drift=drift)
 
 
-def open_live(args):
-    engine = open_engine(config_for({}, RecordingSet.load(args.run).about))
-    return engine, usable_requests(read_prompts(args.prompts), engine, SamplingParams(seed=0))
+def train(args, name, seed, *flags):
+    """By the command, unless it has been done. Returns the export, the last network and the run's rules."""
+    folder = RunFolder(args.out / f"{name}-{seed}")
+    if not folder.summary.exists():
+        texts = args.out / f"texts-{seed}"  # with the run's own held-out ones, since training holds out again
+        texts.mkdir(parents=True, exist_ok=True)
+        for part in ("recordings", "held-out"):
+            RecordingSet.load(args.run / f"{part}.safetensors").save(texts / f"recordings-{part}.safetensors")
+        command = [
+            "train",
+            "--simulate",
+            "--recordings",
+            texts,
+            "--minutes",
+            args.minutes,
+            "--seed",
+            seed,
+            *flags,
+        ]
+        words = [sys.executable, "-m", "specrl", *map(str, command), "--out", str(folder.path)]
+        subprocess.run(words, check=True, stdout=sys.stderr)
+    policy, state = Policy.load(folder.policy), folder.load_checkpoint()
+    rules = {name: from_stored_form(stored, {}) for name, stored in state.rules.items()}
+    return policy, Network(ppo.actor_in(state.network), Actions(8, rules.get("slack", AUTO).constants)), rules
 
 
-def record(args):
-    trained, (engine, requests) = RecordingSet.load(args.run), open_live(args)
-    found = engine.record(requests)
+def record(args, seed):
+    trained = RecordingSet.load(args.run)
+    engine = open_engine(config_for({}, trained.about))
+    found = engine.record(usable_requests(read_prompts(args.prompts), engine, SamplingParams(seed=0)))
     replace(trained, recordings=list(found.values())).save(args.run / "scored.safetensors")
     return {"recorded": len(found)}
 
 
-def throughput(args):
-    study = Study(args.run, args.decisions)
-    teacher, rules = study.teacher(), study.rules(RULE_NAMES[1:])
-    policies = (
-        {"run": Policy.load(args.run / "policy.safetensors")} if (args.run / "summary.json").exists() else {}
+def capacity(args, seed, hide_lengths=False):
+    study = Study(args.run, seed, trace=args.trace, hide_lengths=hide_lengths)
+    later_rows = args.out / f"later-rows-{seed}.csv"
+    later_rows.parent.mkdir(parents=True, exist_ok=True)
+    rows = (
+        f"{row.time:.6f},{row.prompt_tokens},{row.output_tokens}\n" for row in study.tuning.scenario.trace
     )
-    policies |= {f"seed {seed}": study.train(teacher, seed) for seed in SEEDS}
-    tuned = {name: rules[name].to_json() for name in LIVE_RULES}
-    (args.run / "live-rules.json").write_text(json.dumps(tuned))
-    drifting = policies | {name: rules[name] for name in ("fixed", "table", "dspark", "best-rule")}
-    return {
-        "rules": {name: str(rule) for name, rule in rules.items()},
-        "steady": study.speedups(policies | rules),
-        "draft twice as slow": study.speedups(drifting, Drift(draft=2)),
-        "target twice as slow": study.speedups(drifting, Drift(target=2)),
+    later_rows.write_text("time,prompt_tokens,output_tokens\n" + "".join(rows))
+    flags = ["--hardware", H100, "--max-batch-size", 256, "--arrivals", later_rows, "--slo-ttft", 1.5]
+    flags += ["--slo-tpot", "0.016,0.06", *["--hide-lengths"] * hide_lengths]
+    policy, network, rules = train(args, "hidden" if hide_lengths else "capacity", seed, *flags)
+    slack = tune_constants(study.tuning, args.generations)
+    controllers = {"export": policy.controller, "slack": slack, "the run's slack": rules["slack"]}
+    controllers |= {
+        "last network": network,
+        "auto": AUTO,
+        "chunked": Tuner(study.tuning).tune(RuleSpec("chunked")),
     }
+    result = {name: study.scored.capacity(controller) for name, controller in controllers.items()}
+    at_once = twin_world(study.machine).play(slack, study.scored.arriving(1e6))
+    result |= {"chosen": policy.summary["chosen"], "chunked is": str(controllers["chunked"])}
+    result["slack's rate with all requests at once"] = SCORED_ROWS / at_once.busy_seconds
+    others = {name: study.under(targets) for name, targets in OTHER_TARGETS.items()}
+    others |= {
+        name: study.under(Targets((1.5 * d.target,), tuple(x * d.target for x in TARGETS.tpot)), d)
+        for name, d in DRIFTS.items()
+    }
+    for name, course in () if hide_lengths else others.items():
+        result[name] = {n: course.capacity(controllers[n]) for n in ("export", "slack", "auto")}
+    return result
 
 
-def live(args):
-    """The same loads on the engine and in the twin, whose error follows."""
-    study, (engine, requests) = Study(args.run, 0), open_live(args)
-    tuned = json.loads((args.run / "live-rules.json").read_text())
-    controllers = {"policy": Policy.load(args.run / "policy.safetensors"), "off": OFF}
-    controllers |= {name: Rule.from_json(rows, study.machine.priors) for name, rows in tuned.items()}
+def hidden(args, seed):
+    return capacity(args, seed, hide_lengths=True)
 
-    def evaluate(engine, pool):
-        comparisons = []
-        for size, (rounds, longest) in LIVE_LOADS.items():
-            parts = [[(turn * size + i) % 32 for i in range(size)] for turn in range(rounds)]
-            lengths = [sum(min(longest, len(study.scored[i].recording)) for i in part) for part in parts]
-            loads = [Load([pool[i] for i in part], size, n) for part, n in zip(parts, lengths, strict=True)]
-            comparisons.append(
-                compare(engine, controllers, f"batch {size}", loads, on_run=partial(print, file=sys.stderr))
+
+def throughput(args, seed):
+    result = {}
+    for hardware, charge in ((None, 0), (None, 0.14), (H100, 0), (H100, 0.14)):
+        study, name = Study(args.run, seed, hardware, charge), f"{'h100' if hardware else 'cpu'}-{charge}"
+        flags = ["--hardware", H100, "--max-batch-size", 256] if hardware else []
+        policy, network, _ = train(args, name, seed, *flags, "--ragged-charge", charge)
+        # The rivals know how long the scored prompts are, as in `specrl eval`.
+        tuner = Tuner(
+            replace(
+                tuning_course(study.machine, study.tuning.texts, study.scored.texts, study.scenario),
+                effort=12000,
             )
-        return Evaluation(comparisons, controllers, engine.describe())
+        )
+        rivals = {rival: study.speedups(tuner.tune(RuleSpec(rival))) for rival in RIVALS}
+        best = np.max([*rivals.values(), np.ones(len(rivals["fixed"]))], axis=0)
+        ours = {"export": policy, "last network": network, "auto": AUTO}
+        result[name] = {"chosen": policy.summary["chosen"], "best rival": best, **rivals}
+        result[name] |= {
+            f"{label} over it": study.speedups(controller) / best for label, controller in ours.items()
+        }
+    return result
 
-    simulated, measured = evaluate(Twin(study.machine), study.scored), evaluate(engine, requests)
-    if args.plot:
-        opening = '<svg xmlns="http://www.w3.org/2000/svg" font-family="sans-serif" style="background:#fff"'
-        args.plot.write_text(str(speedup_chart(measured)).replace("<svg", opening, 1) + "\n")
-    pairs = zip(simulated.rows, measured.rows, strict=True)
-    errors = [twin["tokens_per_second"] / real["tokens_per_second"] - 1 for twin, real in pairs]
-    return {"live": measured.to_json(), "twin": simulated.to_json(), "twin errors": errors}
+
+def live_only(args, seed):
+    """The twin in Python stands in for a live engine: one env, and nothing but what it shows."""
+    study, result = Study(args.run, seed), {}
+    best_rule = study.speedups(Tuner(study.tuning).tune(RuleSpec("best-rule")))
+    for name, changes in (("as trained", {}), ("no warm start", {"rule_share": None})):
+        world, seconds = (
+            EngineWorld(Twin(study.machine), Actions(8)),
+            25_000 * study.machine.priors.costs.target.seconds[0],
+        )
+        env, settings = ppo.live_setup(world, study.tuning.texts, study.scenario, seconds, is_blank=True)
+        learner = ppo.Learner([env], replace(settings, **changes), seed)
+        while learner.steps + settings.hold * settings.rollout_steps <= 25_000:
+            learner.update(learner.steps / 25_000)
+        ratios = study.speedups(learner.network) / best_rule
+        result[name] = {"steps": learner.steps, "mean": geometric_mean(ratios), "lowest": ratios.min()}
+    return result
 
 
-def ablations(args):
-    study = Study(args.run, args.decisions)
-    teacher = study.teacher()
-    cuts = {"whole": (), "without history": HISTORY, "without latency": LATENCY}
-    policies = {name: study.train(teacher, SEEDS[0], without=cut) for name, cut in cuts.items()}
-    policies["one depth"] = OneDepth(policies["whole"])
-    return {
-        "steady": study.speedups(policies),
-        "draft twice as slow": study.speedups(policies, Drift(draft=2)),
+def ablations(args, seed):
+    """PPO from `auto` with one thing taken away, for the same number of steps."""
+    study, result = Study(args.run, seed, trace=args.trace), {}
+    rate = study.tuning.capacity(AUTO)
+    course = study.tuning.at_rates([share * rate for share in LOADS_AROUND_CAPACITY])
+    whole = ppo.IN_TWIN["goodput"]
+    variants = {
+        "whole": whole,
+        "no warm start": replace(whole, rule_share=None),
+        "no held actions": replace(whole, hold=1, rollout_steps=256, discount=0.99, gae_lambda=0.95),
+        "no horizon": replace(whole, discount=0.0),
+        "no randomisation": whole,
     }
+    for name in args.only or variants:
+        randomise = name != "no randomisation"
+        envs = [
+            StepEnv(twin_world(study.machine), course.texts, course.scenario, randomise=randomise)
+            for _ in range(ppo.TWIN_ENVS)
+        ]
+        learner = ppo.Learner(envs, variants[name], seed)
+        while learner.steps < args.steps:
+            learner.update(learner.steps / args.steps)
+        courses = (study.scored, study.under(OTHER_TARGETS["all at 14 ms"]))
+        result[name] = [course.capacity(learner.network) for course in courses]
+    return result
 
 
-def h100(args):
-    study = Study(args.run, args.decisions, "h100:27b", 256)
-    teacher = study.teacher()
-    policies = {f"seed {seed}": study.train(teacher, seed) for seed in SEEDS}
-    return study.speedups(policies | study.rules(("fixed", "table", "dspark", "best-rule"), effort=1000))
-
-
-def makespan(args):
-    study = Study(args.run, args.decisions)
-    scenario = replace(study.scenario, concurrency=(4, 16), objective="makespan")
-    policy = study.train(study.teacher(), SEEDS[0], "makespan")
-    return study.speedups(
-        {"policy": policy} | study.rules(("table", "best-rule"), scenario, 1000), scenario=scenario
-    )
-
-
-def goodput(args):
-    study = Study(args.run, args.decisions)
-    plain = study.machine.priors.costs.verify_seconds(np.array([128.0]), np.array([0]))
-    targets = Targets(tpot=(0.8 * plain, 3 * plain))
-    scenario = replace(study.scenario, trace=read_arrivals(args.trace), objective="goodput", targets=targets)
-    scenario = replace(scenario, input_scale=1 / 16, output_scale=1 / 4)
-
-    def share_met(controller, rate):
-        return scenario.open_load(study.scored, rate, 2000).run(Twin(study.machine), controller).share_met
-
-    def rate_at_70_percent(rule, low, high):
-        for _ in range(4):
-            middle = (low * high) ** 0.5
-            low, high = (middle, high) if share_met(rule, middle) > 0.7 else (low, middle)
-        return (low * high) ** 0.5
-
-    teacher = study.teacher()
-    rate = rate_at_70_percent(teacher, 0.01 / plain, 0.03 / plain)
-    rule: Rule = study.rules(["best-rule"], replace(scenario, rates=[rate]), 600)["best-rule"]
-    rate = rate_at_70_percent(rule, 0.9 * rate, 1.2 * rate)
-    controllers = {f"seed {seed}": study.train(teacher, seed, "goodput", targets) for seed in SEEDS}
-    controllers |= {"best-rule": rule, "best-rule for throughput": teacher, "off": OFF}
-    shares = {name: share_met(controller, rate) for name, controller in controllers.items()}
-    return {"rate": rate, "tpot": targets.tpot, "rule": str(rule), "share met": shares}
+def speed(args, seed):
+    """Steps a second through `gymnasium.make`, on one core, with its observations and resets."""
+    env = gymnasium.make("specrl/Twin-v1", recordings=args.run, hardware=H100, concurrency=32)
+    env.action_space.seed(seed)
+    result = {}
+    for name, actions in (
+        ("auto", [env.action_space.nvec - 1]),
+        ("random", [env.action_space.sample() for _ in range(100)]),
+    ):
+        env.reset(seed=seed)
+        started = time.perf_counter()
+        for step in range(20_000):
+            if any(env.step(actions[step % len(actions)])[2:4]):
+                env.reset()
+        result[name] = 20_000 / (time.perf_counter() - started)
+    return result
 
 
 def main():
-    studies = {
-        study.__name__: study for study in (record, throughput, live, ablations, h100, makespan, goodput)
-    }
+    studies = (record, capacity, hidden, throughput, live_only, ablations, speed)
+    by_name = {study.__name__.replace("_", "-"): study for study in studies}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("study", choices=studies)
+    parser.add_argument("study", choices=by_name)
     parser.add_argument("run", type=Path)
     parser.add_argument("prompts", type=Path, nargs="?")
-    parser.add_argument("--plot", type=Path)
     parser.add_argument("--trace", type=Path)
-    parser.add_argument("--decisions", type=int, default=120_000, help="for each policy")
+    parser.add_argument("--out", type=Path, default=Path("runs/results"), help="for the trainings")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--minutes", type=float, default=8, help="of each training")
+    parser.add_argument("--generations", type=int, default=30, help="of tuning slack")
+    parser.add_argument("--steps", type=int, default=1_000_000, help="of PPO, for each ablation")
+    parser.add_argument("--only", nargs="+", help="these ablations")
     args = parser.parse_args()
-    if args.study not in ("record", "live"):
+    if args.study != "record":
         torch.set_num_threads(1)
-    print(json.dumps(studies[args.study](args)))
+    for seed in args.seeds[: 1 if args.study == "record" else None]:
+        result = by_name[args.study](args, seed)
+        print(json.dumps({"seed": seed, **result}, default=lambda array: array.round(3).tolist()), flush=True)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ from specrl.engine.control.observation import Priors
 from specrl.engine.control.rules import Rule, Setting
 from specrl.engine.recordings import RecordingSet
 from specrl.envs.hardware import on_hardware
-from specrl.envs.twin import Machine, Twin, Drift, replay_request
+from specrl.envs.twin import Drift, Machine, Twin, replay_request
 from specrl.envs.workloads import resized
 
 ROOT = Path(__file__).parents[1]

@@ -8,12 +8,12 @@ import sys
 import time
 from dataclasses import replace
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 from scripted_models import script
 
 from specrl import LLM, Policy, SamplingParams
-from specrl.agents.scenario import Scenario
 from specrl.engine.control.plan import Plan
 from specrl.engine.control.rules import Rule, Setting
 from specrl.engine.recordings import RecordingSet
@@ -24,6 +24,7 @@ from specrl.envs.workloads import Targets, bundled_prompts
 from specrl.inputs.arrivals import read_arrivals
 
 IS_RELEASE = not hasattr(Twin, "fill")
+Scenario = import_module("specrl.agents.scenario" if IS_RELEASE else "specrl.envs.scenario").Scenario
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -64,7 +65,10 @@ class Session:
             max_batch_size=256,
         )
         load = scenario.open_load(texts, rate, rows[1] - rows[0])
-        return load.run(Twin(machine), Budgeted(Setting(depth, trim=trim), budget)).share_met
+        twin, controller = Twin(machine), Budgeted(Setting(depth, trim=trim), budget)
+        if IS_RELEASE:
+            return load.run(twin, controller).share_met
+        return import_module("specrl.agents.evaluation.runs").run_alone(twin, controller, load).share_met
 
 
 class Budgeted:

@@ -21,7 +21,7 @@ class Specrl:
             setup.draft,
             device="cpu",
             max_batch_size=setup.max_batch_size,
-            max_depth=self.policy.actions.max_depth if self.policy else EngineConfig.max_depth,
+            max_depth=self.policy.max_depth if self.policy else EngineConfig.max_depth,
         )
         self.engine = load_engine(config)
 

@@ -117,7 +117,7 @@ def checked_action(action: Any, sizes: Ints) -> Ints:
             f"drafter for each slot. This one has shape {choices.shape} and type {choices.dtype}."
         )
     choices = choices.astype(np.int64, copy=False)
-    if np.count_nonzero(wrong := (choices < 0) | (choices >= sizes)):
+    if np.count_nonzero(wrong := choices.view(np.uint64) >= sizes.view(np.uint64)):  # so is any under 0
         at = int(wrong.argmax())
         raise InputError(f"Entry {at} of the action is {choices[at]}. It must be from 0 to {sizes[at] - 1}.")
     return choices

@@ -35,7 +35,7 @@ def test_without_lanes_the_verdict_warns_when_a_neighbour_slows_one_controllers_
 
 @pytest.mark.parametrize("is_held", [True, False])
 def test_in_turns_equal_work_measures_equal_though_the_machine_slows(tiny_target, monkeypatch, is_held):
-    engine, now, passes = open_tiny(tiny_target, max_batch_size=4), [0.0], [0]
+    engine, now, passes = open_tiny(tiny_target, "ngram", max_batch_size=4), [0.0], [0]
     forward = engine.target.model.forward
 
     def slowing(*arguments):

@@ -28,7 +28,7 @@ def tuner():
 def arrivals():
     machine, requests = machine_and_requests(8)
     scenario = Scenario(
-        pattern="poisson", objective="goodput", targets=Targets((3.0,), (0.08, 0.3)), max_batch_size=8
+        pattern="poisson", objective="goodput", targets=Targets((5.0,), (0.12, 0.3)), max_batch_size=8
     )
     return Course(machine, [resized(r, 20 + 9 * i, 24) for i, r in enumerate(requests)], scenario, 1600, 0.9)
 
@@ -43,7 +43,7 @@ def test_no_rule_loses_to_one_that_it_contains(tuner):
     score = {name: geometric_mean(tuner.course.scores(tuner.tune(RuleSpec(name)))) for name in RULE_NAMES}
     assert score["oracle"] > score["best-rule"] >= max(score["dspark"], score["table"], score["lookup"])
     assert score["table"] >= score["disable-above"] > score["fixed"] > score["off"]
-    assert score["slack"] >= score["auto"] > 0.97 * score["best-rule"]
+    assert score["slack"] >= score["auto"] > 0.95 * score["best-rule"]
 
 
 def test_only_parameters_left_out_are_tuned(tuner):

@@ -110,7 +110,8 @@ def test_a_full_cache_preempts_the_newest_which_is_read_again():
     twin = Twin(Machine(Priors(KNEE), cache_tokens=112))
     _, records = run(twin, [resized(replay_request(recording(0.5)), 30, 40)] * 2, OFF, texts=False)
     assert twin.preemptions == 1 and [done.id for r in records for done in r.finished] == [0, 1]
-    assert sum(r.prefill.tokens for r in records) > 3 * 29 and sum(r.delivered.sum() for r in records) == 80
+    assert twin.now() > sum(r.seconds for r in records) + (2 * 29 + 48) * 0.0125 - 0.01
+    assert sum(r.delivered.sum() for r in records) == 80
     with pytest.raises(InputError, match="kv-cache-tokens"):
         twin.submit(resized(replay_request(recording(0.5)), 100, 40))
 
@@ -125,7 +126,7 @@ def test_a_step_whose_depths_differ_is_charged(depths, answer, factor):
 
 
 def test_a_recording_keeps_its_requests_cap_and_the_twin_shows_that(tiny_target, tmp_path):
-    engine = open_tiny(tiny_target)
+    engine = open_tiny(tiny_target, "ngram")
     made = engine.record([Request([1, 2], SamplingParams(200))], seconds=0)[0]
     RecordingSet([made], KNEE).save(tmp_path / "recordings.safetensors")
     twin = Twin(Machine(Priors(KNEE)))

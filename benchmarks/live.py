@@ -1,0 +1,135 @@
+"""The live tables of docs/results.md. Controllers take turns on one engine; run nothing else meanwhile.
+
+    python -m benchmarks.live throughput RUN held-out.jsonl --policy POLICY --plot docs/speedup.svg
+    python -m benchmarks.live goodput RUN held-out.jsonl --policy POLICY --trace azure_conv.csv
+
+RUN has the recordings that rules are tuned on and, for throughput, those of `benchmarks.results record`.
+The engine is profiled first, and the twin and every controller get that profile.
+"""
+
+import argparse
+import json
+import os
+import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # as the command line does, before torch loads
+
+import numpy as np
+
+from specrl import Policy, SamplingParams
+from specrl.agents.evaluation.comparison import compare
+from specrl.agents.evaluation.preparation import tuning_course
+from specrl.agents.evaluation.verdict import Evaluation
+from specrl.agents.tuning import Tuner
+from specrl.api import config_for
+from specrl.engine.control.rules import OFF, RuleSpec
+from specrl.engine.control.slack import AUTO
+from specrl.engine.load import open_engine
+from specrl.engine.recordings import RecordingSet
+from specrl.envs.loads import Load
+from specrl.envs.scenario import Scenario
+from specrl.envs.twin import Machine, Twin, replay_request
+from specrl.envs.workloads import Targets, cycled
+from specrl.inputs.arrivals import read_arrivals
+from specrl.inputs.prompts import read_prompts
+from specrl.inputs.requests import usable_requests
+from specrl.reports.evaluation import speedup_chart
+
+PROMPTS, ANSWER_TOKENS = 14, 40  # two of each kind; short answers, so that a run covers many
+TOKENS = {1: 360, 2: 400, 4: 400, 8: 400, 16: 512, 32: 640}  # for each controller, by batch size
+EQUAL_WORK_AT = (2, 8, 16)
+SCALES = {"input_scale": 1 / 16, "output_scale": 1 / 4}
+TTFT_STEPS, TPOT_STEPS = 75, (1.5, 4)  # targets, in plain steps at batch 1
+TUNING_FROM_ROW = 2000
+
+report = partial(print, file=sys.stderr, flush=True)
+
+
+def prepare(args, slots):
+    recorded = RecordingSet.load(args.run)
+    engine = open_engine(config_for({"max_model_len": 2048}, recorded.about), slots)
+    machine = Machine.of(replace(recorded, costs=engine.profile(args.profile_seconds)), 32, 8)
+    engine.adopt(machine.priors)
+    requests = usable_requests(read_prompts(args.prompts), engine, SamplingParams(seed=0))
+    policy = replace(Policy.load(args.policy), priors=machine.priors)
+    return engine, machine, requests, policy, [replay_request(r) for r in recorded.recordings]
+
+
+def throughput(args):
+    """The same loads on the engine and in the twin, whose error follows."""
+    engine, machine, requests, policy, texts = prepare(args, slots=128)
+    replays = [replay_request(r) for r in RecordingSet.load(args.run / "scored.safetensors").recordings]
+    requests, replays = (
+        [replace(r, params=replace(r.params, max_tokens=ANSWER_TOKENS)) for r in pool[:PROMPTS]]
+        for pool in (requests, replays)
+    )
+    dspark = Tuner(tuning_course(machine, texts, replays, Scenario(list(TOKENS)))).tune(RuleSpec("dspark"))
+    controllers = {"policy": policy, "dspark": dspark, "off": OFF}
+
+    def evaluate(engine, pool):
+        comparisons = []
+        for size, tokens in TOKENS.items():
+            again = {"off again": OFF} if size in EQUAL_WORK_AT else {}
+            load = Load(cycled(pool, max(size, PROMPTS)), size, tokens)
+            comparisons.append(compare(engine, controllers | again, f"batch {size}", [load], on_run=report))
+            report([comparisons[-1].row(name, "off")["speedup"] for name in controllers | again])
+        return Evaluation(comparisons, controllers, engine.describe())
+
+    simulated, measured = evaluate(Twin(machine), replays), evaluate(engine, requests)
+    if args.plot:
+        opening = '<svg xmlns="http://www.w3.org/2000/svg" font-family="sans-serif" style="background:#fff"'
+        args.plot.write_text(str(speedup_chart(measured)).replace("<svg", opening, 1) + "\n")
+    pairs = zip(simulated.rows, measured.rows, strict=True)
+    errors = [twin["speedup"] / real["speedup"] - 1 for twin, real in pairs if real["controller"] != "off"]
+    equal = [c.row("off again", "off") for c in measured.comparisons if "off again" in c.runs]
+    return {
+        "live": measured.to_json(),
+        "twin errors": errors,
+        "mean twin error": np.abs(errors).mean(),
+        "equal work": {row["load"]: [row["speedup"], *row["speedup_interval"]] for row in equal},
+    }
+
+
+def goodput(args):
+    """At the rate where `chunked`, tuned for it, meets 70% in the twin; or at --rate."""
+    engine, machine, requests, policy, texts = prepare(args, slots=96)
+    plain, trace = machine.priors.costs.target.seconds[0], read_arrivals(args.trace)
+    targets = Targets((TTFT_STEPS * plain,), tuple(steps * plain for steps in TPOT_STEPS))
+    scenario = Scenario(trace=trace, objective="goodput", targets=targets, max_model_len=2048, **SCALES)
+    course = tuning_course(machine, texts, texts, scenario, TUNING_FROM_ROW, attainment=0.7)
+    chunked = Tuner(course).tune(RuleSpec("chunked"))
+    rows = replace(scenario, trace=trace[: args.requests], num_requests=args.requests)
+    rate = args.rate or replace(course, scenario=rows).capacity(chunked)
+    controllers = {"policy": policy, "auto": AUTO, "chunked": chunked}
+    result = {"rate": rate, "targets": [*targets.ttft, *targets.tpot], "chunked": str(chunked)}
+    for name, runs_on, pool in (("twin", Twin(machine), texts), ("live", engine, requests)):
+        comparison = compare(runs_on, controllers, name, [scenario.open_load(pool, rate, args.requests)])
+        keys = ("share_met", "share_met_interval", "differing_texts")
+        result[name] = {each: [comparison.row(each, "chunked")[key] for key in keys] for each in controllers}
+        report(result)
+    return result
+
+
+def main():
+    studies = {study.__name__: study for study in (throughput, goodput)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("study", choices=studies)
+    parser.add_argument("run", type=Path)
+    parser.add_argument("prompts", type=Path)
+    parser.add_argument("--policy", type=Path, required=True)
+    parser.add_argument("--plot", type=Path)
+    parser.add_argument("--trace", type=Path)
+    parser.add_argument("--rate", type=float)
+    parser.add_argument("--requests", type=int, default=100)
+    parser.add_argument("--profile-seconds", type=float, default=60)
+    args = parser.parse_args()
+    print(json.dumps(studies[args.study](args)))
+
+
+if __name__ == "__main__":
+    main()
