@@ -31,19 +31,22 @@ Watcher = Callable[[float, dict[str, Any]], None]
 
 @dataclass(frozen=True)
 class Settings:
-    hold: int = 8  # steps, for each action
-    rollout_steps: int = 32  # actions, for each env
+    hold: int = 16  # steps, for each action
+    rollout_steps: int = 24  # actions, for each env
     minibatches: int = 4
     learning_rate: float = 1e-3
-    discount: float = 0.97  # for each action
-    gae_lambda: float = 0.85
-    entropy_bonus: float = 0.0
-    rule_share: float | None = 0.6  # None for no warm start
+    discount: float = 0.95  # for each action
+    gae_lambda: float = 0.8
+    rule_share: float | None = 0.75  # None for no warm start
 
 
 TWIN_ENVS = 64
-_SHORT_HORIZON = Settings(discount=0.9, gae_lambda=0.5)
-IN_TWIN = {"throughput": _SHORT_HORIZON, "makespan": Settings(), "goodput": Settings()}
+# A step's throughput is paid at once; a missed target shows hundreds of steps after its cause.
+IN_TWIN = {
+    "throughput": Settings(hold=4, rollout_steps=32, discount=0.9, gae_lambda=0.5),
+    "makespan": Settings(hold=4, rollout_steps=32),
+    "goodput": Settings(),
+}
 AFTER_REHEARSAL = 1e-4  # the learning rate live: a few noisy steps should adjust, not undo
 FEWEST_UPDATES = 8
 
@@ -131,7 +134,6 @@ class Learner:
             n_epochs=4,
             gamma=settings.discount,
             gae_lambda=settings.gae_lambda,
-            ent_coef=settings.entropy_bonus,
             policy_kwargs={"actions": self._actions, "rule_share": settings.rule_share},
             seed=seed % 2**32,
             device="cpu",

@@ -32,7 +32,7 @@ from specrl.engine.recordings import RecordingSet
 from specrl.engine.requests import Request
 from specrl.envs.compiled.world import twin_world
 from specrl.envs.env import StepEnv
-from specrl.envs.scenario import Scenario
+from specrl.envs.scenario import EPISODE_ARRIVALS, Scenario
 from specrl.envs.twin import Machine, replay_request
 from specrl.envs.workloads import Targets, batch_sizes, is_held_out
 from specrl.envs.world import EngineWorld
@@ -198,7 +198,8 @@ class Training:
         """Under arrivals, learning and selection both happen around the capacity of the rule."""
         if self.course.scenario.is_open:
             capacity = self.course.capacity(self.rules["slack"])
-            self.course = self.course.at_rates([capacity * share for share in LOADS_AROUND_CAPACITY])
+            rates = [capacity * share for share in LOADS_AROUND_CAPACITY]
+            self.course = self.course.at_rates(rates, int(np.clip(100 * self._minutes, 30, EPISODE_ARRIVALS)))
             count = int(np.clip(300 * self._minutes, 30, 3000))
             self.held_out = self.held_out.at_rates([capacity, 1.1 * capacity], count)
         self.selection = Selection(self._run, self.held_out)

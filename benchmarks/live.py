@@ -15,7 +15,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # as the command line does, before torch loads
+os.environ.setdefault("GOMP_SPINCOUNT", "2000")  # as the command line does, before torch loads
 
 import numpy as np
 

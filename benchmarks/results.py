@@ -132,12 +132,14 @@ def capacity(args, seed, hide_lengths=False):
     flags = ["--hardware", H100, "--max-batch-size", 256, "--arrivals", later_rows, "--slo-ttft", 1.5]
     flags += ["--slo-tpot", "0.016,0.06", *["--hide-lengths"] * hide_lengths]
     policy, network, rules = train(args, "hidden" if hide_lengths else "capacity", seed, *flags)
-    slack = tune_constants(study.tuning, args.generations)
-    controllers = {"export": policy.controller, "slack": slack, "the run's slack": rules["slack"]}
+    slack = rules["slack"]
+    controllers = {"export": policy.controller, "slack": slack}
+    if args.generations:
+        controllers["slack, tuned longer"] = tune_constants(study.tuning, args.generations)
     controllers |= {
         "last network": network,
         "auto": AUTO,
-        "chunked": Tuner(study.tuning).tune(RuleSpec("chunked")),
+        "chunked": rules["chunked"],
     }
     result = {name: study.scored.capacity(controller) for name, controller in controllers.items()}
     at_once = twin_world(study.machine).play(slack, study.scored.arriving(1e6))
@@ -256,7 +258,7 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("runs/results"), help="for the trainings")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--minutes", type=float, default=8, help="of each training")
-    parser.add_argument("--generations", type=int, default=30, help="of tuning slack")
+    parser.add_argument("--generations", type=int, help="also tune slack for this many")
     parser.add_argument("--steps", type=int, default=1_000_000, help="of PPO, for each ablation")
     parser.add_argument("--only", nargs="+", help="these ablations")
     args = parser.parse_args()

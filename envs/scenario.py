@@ -15,7 +15,7 @@ from specrl.envs.workloads import Targets, answer_length, bursty_times, cycled, 
 
 PATTERNS = {"poisson": poisson_times, "bursty": bursty_times}
 JOB_GAP = 1e6  # seconds, so that batch jobs never overlap
-EPISODE_ARRIVALS = 300
+EPISODE_ARRIVALS = 500
 
 
 class TraceRow(Protocol):
