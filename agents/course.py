@@ -1,5 +1,6 @@
 """The loads in the twin on which rules are tuned and candidates are scored."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,14 +8,17 @@ from functools import cached_property
 
 import numpy as np
 
-from specrl.agents.evaluation.capacity import find_capacity, first_guess
+from specrl.agents.evaluation.capacity import REACH, find_capacity, first_guess
 from specrl.engine.control.plan import Controller
+from specrl.engine.control.slack import AUTO
 from specrl.engine.requests import Request
 from specrl.envs.compiled.world import twin_world
 from specrl.envs.loads import Load
 from specrl.envs.scenario import Scenario
 from specrl.envs.twin import Drift, Machine
 from specrl.envs.workloads import batch_sizes, cycled, resized
+
+logger = logging.getLogger(__name__)
 
 JOB_TOKENS = 85  # that a job of 128-token answers holds for each place in the batch
 EFFORT_PER_ARRIVAL = 6
@@ -97,6 +101,21 @@ class Course:
             first_rate,
             self.attainment,
         )
+
+    def within_reach(self) -> "Course":
+        """Targets that even an idle engine misses leave no capacity to learn at. Then it asks for less."""
+        if not self.attainment:
+            return self
+        load, guess = self._at_rate_1, first_guess(self.machine.priors.costs, self._at_rate_1.requests)
+        ceiling = twin_world(self.machine).play(AUTO, replace(load, speed=guess / REACH)).share_met
+        if ceiling > self.attainment + (1 - self.attainment) / 2:
+            return self
+        logger.warning(
+            "Even with no load, only %.0f%% of requests meet their targets. Looser --slo-ttft or --slo-tpot "
+            "would leave more to learn.",
+            100 * ceiling,
+        )
+        return replace(self, attainment=0.8 * ceiling) if ceiling > 0.1 else self.at_rates([guess])
 
     @cached_property
     def loads(self) -> list[Load]:

@@ -1,8 +1,10 @@
 """The last stage of training: the policy against the rules on held-out texts, in the twin and live."""
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ from specrl.agents.evaluation.runs import Details, run_alone
 from specrl.agents.evaluation.verdict import Evaluation
 from specrl.engine.control.plan import Controller
 from specrl.engine.control.policy import Policy
-from specrl.engine.control.rules import OFF, Rule
+from specrl.engine.control.rules import OFF, Rule, at_batch_size
 from specrl.engine.control.version1 import DepthNetwork
 from specrl.engine.interface import LiveEngine
 from specrl.engine.requests import Request
@@ -24,7 +26,7 @@ from specrl.envs.workloads import cycled, resized
 
 BUSY_BATCH = 8  # the second live load: past the knee on a CPU, and still quick to prefill
 MAX_LIVE_TOKENS = 4096  # in one run; more would add nothing to a check
-LIVE_CONTROLLERS = 6  # at most; each has a lane
+LIVE_CONTROLLERS = 7  # at most; each has a lane
 
 
 def check_in_twin(course: Course, controllers: Mapping[str, Controller], about: dict[str, Any]) -> Evaluation:
@@ -72,7 +74,12 @@ def habits_summary(policy: Policy, check: Evaluation, name: str, drafts_ahead: b
         }
     }
     if drafts_ahead and not isinstance(policy.controller, DepthNetwork):
-        rounds = {str(size): round(at.rounds / at.steps) for size, at in by_size.items()}
+        sizes = sorted(by_size)  # each holds from halfway to the one before
+        firsts = [1, *(math.ceil(math.sqrt(below * size)) for below, size in pairwise(sizes))]
+        rounds = {
+            str(first): round(by_size[size].rounds / by_size[size].steps)
+            for first, size in zip(firsts, sizes, strict=True)
+        }
         summary["draft_table"] = rounds if policy.priors.costs.draft else {"1": policy.max_depth}
     return summary
 
@@ -125,10 +132,13 @@ def _held_rounds(
 
 
 def plain_where_it_lost(policy: Policy, check: Evaluation, name: str, sizes: Sequence[int]) -> Policy:
-    """`sizes` are the batch sizes from which it may change its ways."""
+    """From such a batch size up to the next that was checked. `sizes` are where it may change its ways."""
     lost = {
         comparison.rounds[0].concurrency for comparison, _ in check.losses(name, "off") if comparison.is_held
     }
     if not lost:
         return policy
-    return replace(policy, is_plain={size: size in lost or policy.is_plain_at(size) for size in sizes})
+    live = {c.rounds[0].concurrency: c.rounds[0].concurrency in lost for c in check.comparisons}
+    return replace(
+        policy, is_plain={size: at_batch_size(live, size) or policy.is_plain_at(size) for size in sizes}
+    )

@@ -13,6 +13,7 @@ from specrl.agents import final_check, ppo
 from specrl.agents.board import Board
 from specrl.agents.course import Course
 from specrl.agents.evaluation.capacity import ATTAINMENT, first_guess
+from specrl.agents.evaluation.preparation import USUAL_TTFT_STEPS
 from specrl.agents.evaluation.runs import Details
 from specrl.agents.evaluation.verdict import Evaluation
 from specrl.agents.recording import record, recording_keeper
@@ -24,7 +25,7 @@ from specrl.engine.control.agent import Network
 from specrl.engine.control.observation import Priors
 from specrl.engine.control.plan import Controller
 from specrl.engine.control.policy import Exported, Policy, from_stored_form, stored_form
-from specrl.engine.control.rules import OFF, Rule, RuleSpec, Setting
+from specrl.engine.control.rules import OFF, SCHEDULING_RULES, Rule, RuleSpec, Setting
 from specrl.engine.control.slack import AUTO, SlackRule
 from specrl.engine.costs import Costs
 from specrl.engine.interface import LiveEngine
@@ -110,9 +111,13 @@ class Training:
             targets = (
                 scenario.targets
                 if scenario.has_targets(self._requests)
-                else Targets(tpot=(0.8 * plain, 3 * plain))
+                else Targets((USUAL_TTFT_STEPS * plain,), (0.8 * plain, 3 * plain))
             )
             scenario = replace(scenario, targets=targets, pattern=None if scenario.trace else "poisson")
+            if self.about.get("engine") == "vllm":
+                logger.warning(
+                    "vLLM keeps its own prefill budget and order, so the twin overstates goodput there."
+                )
         self.scenario = scenario
         if engine := self.engine:
             engine.adopt(Priors(self.costs))
@@ -135,7 +140,7 @@ class Training:
         self.has_held_out = len(files) == 2
         limits = self.scenario.max_batch_size, recipe.max_depth, recipe.cache_tokens, recipe.ragged_charge
         self.machine = Machine.of(training, *limits)
-        self.course = self._course(training, held_out=False, effort=1000 * self._minutes)
+        self.course = self._course(training, held_out=False, effort=1000 * self._minutes).within_reach()
         self.held_out = self._course(held_out, held_out=True, effort=300 * self._minutes)
 
     def _course(self, recorded: RecordingSet, *, held_out: bool, effort: float) -> Course:
@@ -163,7 +168,7 @@ class Training:
         tuners = dict.fromkeys(
             names, Tuner(self.course.for_throughput() if is_open else self.course, deadline)
         )
-        tuners |= dict.fromkeys(("chunked", "slack") if is_open else (), Tuner(self.course, deadline))
+        tuners |= dict.fromkeys(SCHEDULING_RULES if is_open else (), Tuner(self.course, deadline))
         for name, tuner in tuners.items():
             self._status(f"Tuning the rule {name} in the twin")
             self.state.rules[name] = stored_form(tuner.tune(RuleSpec(name)))[0]
@@ -197,25 +202,37 @@ class Training:
     def _hold_out(self) -> None:
         """Under arrivals, learning and selection both happen around the capacity of the rule."""
         if self.course.scenario.is_open:
-            capacity = self.course.capacity(self.rules["slack"])
+            capacity = (
+                self.course.capacity(self.rules["slack"])
+                if self.course.attainment
+                else self.course.scenario.rates[0]
+            )
             rates = [capacity * share for share in LOADS_AROUND_CAPACITY]
             self.course = self.course.at_rates(rates, int(np.clip(100 * self._minutes, 30, EPISODE_ARRIVALS)))
             count = int(np.clip(300 * self._minutes, 30, 3000))
             self.held_out = self.held_out.at_rates([capacity, 1.1 * capacity], count)
         self.selection = Selection(self._run, self.held_out)
-        if self.state.candidates:
-            return
         self._status("Scoring the rules on held-out texts")
-        earlier = (
-            {"the earlier policy": Policy.load(self.folder.policy)} if self.folder.policy.exists() else {}
-        )
-        candidates = {name: self._as_policy(rule) for name, rule in self.rules.items()}
-        for label, old in (earlier | {"--from": self.recipe.start}).items():
-            if old:
-                summary = {"draft_table": old.draft_table} if old.draft_table else {}
-                candidates[label] = replace(self._as_policy(old.controller), summary=summary)
-        for label, policy in candidates.items():
-            self.selection.consider(label, policy)
+        scored = {candidate["label"] for candidate in self.state.candidates}
+        # The earlier policy goes first, since a better candidate takes its file.
+        candidates = self._inherited(with_earlier=not scored)
+        for label, policy in (
+            candidates | {name: self._as_policy(rule) for name, rule in self.rules.items()}
+        ).items():
+            if label not in scored:
+                self.selection.consider(label, policy)
+
+    def _inherited(self, *, with_earlier: bool) -> dict[str, Policy]:
+        """The policy that a resumed run already has, and that of `--from`."""
+        earlier = Policy.load(self.folder.policy) if with_earlier and self.folder.policy.exists() else None
+        return {
+            label: replace(
+                self._as_policy(old.controller),
+                summary={"draft_table": old.draft_table} if old.draft_table else {},
+            )
+            for label, old in (("the earlier policy", earlier), ("--from", self.recipe.start))
+            if old
+        }
 
     # PPO, on specrl/Twin-v1 and then on specrl/Live-v1.
 
@@ -234,7 +251,10 @@ class Training:
         means = {c["label"]: c["score"] for c in self.state.candidates if c["label"] in self.rules}
         group = f"twin_{'tokens_per_second' if self.objective == 'throughput' else self.objective}"
         self.board.compare(group, means | {"policy": geometric_mean(scores)}, self._run.decisions)
-        sizes = [load.concurrency for load in self.held_out.loads]
+        course = self.held_out
+        if course.scenario.is_open:
+            scores = (course := course.for_throughput()).scores(network)
+        sizes = [load.concurrency for load in course.loads]
         self.board.record("twin_score_by_batch_size", dict(zip(sizes, scores, strict=True)))
         self.board.write_steps("twin", self._run.decisions)
 
@@ -305,7 +325,7 @@ class Training:
 
     # The check, and the export.
 
-    def _check_live(self, policy: Policy) -> Evaluation:
+    def _check_live(self, policies: dict[str, Policy]) -> Evaluation:
         assert self.engine is not None
         scenario, prompts = self._live_side(held_out=True)
         rules = {name: rule for name, rule in self.rules.items() if name not in ("lookup", "confidence")}
@@ -313,12 +333,12 @@ class Training:
             scenario.is_open and not self.recipe.live_only
         ):  # the twin has judged goodput; this checks speed and text
             scenario = replace(scenario, trace=(), pattern=None, targets=Targets())
-            rules = {name: rule for name, rule in rules.items() if name not in ("chunked", "slack")}
+            rules = {name: rule for name, rule in rules.items() if name not in SCHEDULING_RULES}
         minutes = self.recipe.minutes
         seconds = min(12 * minutes, max(self._run.until(0.98), 3 * minutes))
-        self.engine.adopt(policy.priors)
+        self.engine.adopt(self.machine.priors)
         live = final_check.check_live(
-            self.engine, {"policy": policy, **rules}, prompts, seconds, scenario, self._status
+            self.engine, {**policies, **rules}, prompts, seconds, scenario, self._status
         )
         for comparison in live.comparisons:
             rates = {name: comparison.tokens_per_second(name) for name in live.controllers}
@@ -331,11 +351,13 @@ class Training:
         recipe, state, winner = self.recipe, self.state, "policy"
         twin = live = burst = None
         if recipe.live_only:  # the live check is the only judge
-            policy = self._as_policy(Network(ppo.actor_in(state.network), self.actions))
-            check = live = self._check_live(policy)
-            winner = live.deploy or "auto"
+            candidates = {"policy": self._as_policy(Network(ppo.actor_in(state.network), self.actions))}
+            candidates |= self._inherited(with_earlier=True)
+            check = live = self._check_live(candidates)
+            winner = live.deploy or [*candidates, "auto"][1]  # without evidence, what there was before
             state.chosen = "live" if winner == "policy" else winner
-            policy, summary = self._as_policy({"policy": policy.controller, **self.rules}[winner]), {}
+            policy = candidates.get(winner) or self._as_policy(self.rules[winner])
+            summary = dict(policy.summary)
         else:
             self._status("Checking in the twin")
             policy, course = Policy.load(self.folder.policy), self.held_out
@@ -351,7 +373,7 @@ class Training:
                 self.held_out.for_throughput(), {"policy": policy, **self.rules}
             )
             summary = policy.summary | {"twin": speeds, "held_out": self.has_held_out}
-            live = self._check_live(policy) if self.engine else None
+            live = self._check_live({"policy": policy}) if self.engine else None
             burst = final_check.through_a_burst(self.machine, policy, self.held_out.texts)
         if live:
             policy = final_check.plain_where_it_lost(

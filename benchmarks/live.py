@@ -21,7 +21,7 @@ import numpy as np
 
 from specrl import Policy, SamplingParams
 from specrl.agents.evaluation.comparison import compare
-from specrl.agents.evaluation.preparation import tuning_course
+from specrl.agents.evaluation.preparation import USUAL_TPOT_STEPS, USUAL_TTFT_STEPS, tuning_course
 from specrl.agents.evaluation.verdict import Evaluation
 from specrl.agents.tuning import Tuner
 from specrl.api import config_for
@@ -42,7 +42,6 @@ PROMPTS, ANSWER_TOKENS = 14, 40  # two of each kind; short answers, so that a ru
 TOKENS = {1: 360, 2: 400, 4: 400, 8: 400, 16: 512, 32: 640}  # for each controller, by batch size
 EQUAL_WORK_AT = (2, 8, 16)
 SCALES = {"input_scale": 1 / 16, "output_scale": 1 / 4}
-TTFT_STEPS, TPOT_STEPS = 75, (1.5, 4)  # targets, in plain steps at batch 1
 TUNING_FROM_ROW = 2000
 
 report = partial(print, file=sys.stderr, flush=True)
@@ -97,7 +96,7 @@ def goodput(args):
     """At the rate where `chunked`, tuned for it, meets 70% in the twin; or at --rate."""
     engine, machine, requests, policy, texts = prepare(args, slots=96)
     plain, trace = machine.priors.costs.target.seconds[0], read_arrivals(args.trace)
-    targets = Targets((TTFT_STEPS * plain,), tuple(steps * plain for steps in TPOT_STEPS))
+    targets = Targets((USUAL_TTFT_STEPS * plain,), tuple(steps * plain for steps in USUAL_TPOT_STEPS))
     scenario = Scenario(trace=trace, objective="goodput", targets=targets, max_model_len=2048, **SCALES)
     course = tuning_course(machine, texts, texts, scenario, TUNING_FROM_ROW, attainment=0.7)
     chunked = Tuner(course).tune(RuleSpec("chunked"))

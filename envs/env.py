@@ -55,8 +55,8 @@ class StepEnv(gymnasium.Env[Arrays, Ints]):
     ) -> tuple[Arrays, dict[str, Any]]:
         super().reset(seed=seed)
         rng, drift = self.np_random, Drift()
-        if self._randomise:
-            load, drift = randomised_episode(self.scenario, self.requests, rng)
+        if self._randomise and (machine := self.world.machine):
+            load, drift = randomised_episode(self.scenario, self.requests, rng, machine.capacity)
         else:
             load = self.scenario.episode(self.requests, rng)
         self.world.start(load, drift, int(rng.integers(2**63)))

@@ -10,7 +10,7 @@ from specrl.engine.requests import Request
 from specrl.envs.loads import Load
 from specrl.envs.scenario import Scenario
 from specrl.envs.twin import Drift
-from specrl.envs.workloads import Targets, resized
+from specrl.envs.workloads import Targets, answer_length, resized
 
 CHANGED_SHARE = 0.3  # of episodes, for each thing that may change
 SLOWDOWNS = (0.8, 2.2)
@@ -20,7 +20,7 @@ MOST_JITTER = 0.06
 
 
 def randomised_episode(
-    scenario: Scenario, requests: Sequence[Request], rng: np.random.Generator
+    scenario: Scenario, requests: Sequence[Request], rng: np.random.Generator, cache_tokens: float
 ) -> tuple[Load, Drift]:
     def factor(limits: tuple[float, float]) -> float:
         return math.exp(rng.uniform(*np.log(limits))) if rng.random() < CHANGED_SHARE else 1.0
@@ -29,7 +29,10 @@ def randomised_episode(
     if not scenario.is_open:
         longer = factor(PROMPT_FACTORS)
         load = scenario.episode(requests, rng)
-        shaped = [resized(r, math.ceil(longer * len(r.prompt_ids))) for r in load.requests]
+        shaped = [
+            resized(r, math.ceil(min(longer * len(r.prompt_ids), cache_tokens - answer_length(r))))
+            for r in load.requests
+        ]
         return replace(load, requests=shaped), drift
     ttft, tpot = (
         tuple(seconds * factor(TARGET_FACTORS) for seconds in listed)

@@ -13,7 +13,7 @@ from specrl.engine.control.observation import Priors
 from specrl.engine.control.plan import Controller
 from specrl.engine.control.policy import Policy
 from specrl.engine.control.record import StepRecord
-from specrl.engine.control.rules import RULE_FORMS, RuleSpec, is_rule, parse_rule
+from specrl.engine.control.rules import RULE_FORMS, SCHEDULING_RULES, RuleSpec, is_rule, parse_rule
 from specrl.engine.errors import InputError
 from specrl.engine.interface import LiveEngine
 from specrl.engine.requests import Request, SamplingParams
@@ -95,6 +95,13 @@ def check_fit(policy: Policy, engine: LiveEngine) -> None:
         )
 
 
+def check_rule(spec: RuleSpec, config: EngineConfig) -> None:
+    if spec.name in SCHEDULING_RULES and config.engine == "vllm":
+        raise InputError(
+            f"vLLM keeps its own prefill budget and order, which {spec.name} sets. Use auto or table."
+        )
+
+
 def complete(
     engine: LiveEngine, controller: Controller, requests: Sequence[Request | InputError]
 ) -> Iterator[Completion]:
@@ -147,7 +154,9 @@ class LLM:
         )
         if isinstance(chosen, RuleSpec) and chosen.name == "oracle":
             raise InputError("The oracle exists only in the twin. Use it with `specrl eval --simulate`.")
-        if not isinstance(chosen, Policy | RuleSpec):
+        if isinstance(chosen, RuleSpec):
+            check_rule(chosen, config)
+        elif not isinstance(chosen, Policy):
             chosen = agent_for(chosen, config.max_batch_size, config.max_depth)
 
         from specrl.engine.load import open_engine

@@ -8,6 +8,7 @@ from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 from specrl.engine.control.policy import Policy
+from specrl.engine.control.version1 import DepthNetwork
 from specrl.engine.errors import InputError
 from specrl.engine.vllm.command import is_lookup, serve_command, speculative_config
 from specrl.static_settings import Choice, Draft, Static, choose
@@ -211,6 +212,11 @@ def export_policy(path: Path, engine: str) -> Export:
     if engine == "vllm" and not policy.needs_logits:
         notes = [
             "This runs the policy itself, in vLLM's scheduler. Install specrl beside vLLM.",
+            *(
+                ["vLLM's requests carry no latency targets, so there it drafts as `auto` does."]
+                if policy.objective == "goodput" and not isinstance(policy.controller, DepthNetwork)
+                else []
+            ),
             ONLY_A_START,
         ]
         return Export(engine, serve_command(policy, path), notes, "policy", 1.0, simulated=False)

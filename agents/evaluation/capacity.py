@@ -63,8 +63,11 @@ class CapacitySearch:
 
 
 def find_capacity(share_met_at: Callable[[float], float], first_rate: float, attainment: float) -> float:
-    """In the twin. It stays within reach of `first_rate`, so that it can serve as a rate or a score."""
+    """In the twin, from `first_guess`, and bounded so that it can serve as a rate or a score.
+
+    With no target for the first token, a queue costs nothing and every rate may pass.
+    """
     search = CapacitySearch(first_rate, attainment, SIMULATED_PRECISION)
     while not search.is_done:
         search.report(share_met_at(search.rate))
-    return min(max(search.capacity, first_rate / REACH), first_rate * REACH)
+    return min(max(search.capacity, first_rate / REACH), first_rate * BRACKET_STEP**2)

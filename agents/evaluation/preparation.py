@@ -5,21 +5,23 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from specrl.agents.course import Course
+from specrl.agents.evaluation.capacity import ATTAINMENT
 from specrl.agents.tuning import Tuner
 from specrl.engine.control.observation import Priors
 from specrl.engine.control.plan import Controller
-from specrl.engine.control.rules import RuleSpec
+from specrl.engine.control.rules import SCHEDULING_RULES, RuleSpec
 from specrl.engine.interface import LiveEngine
 from specrl.engine.recordings import RecordingSet
 from specrl.engine.requests import Request
 from specrl.envs.scenario import Scenario
 from specrl.envs.twin import Machine, replay_request
-from specrl.envs.workloads import bundled_prompts, cycled, resized
+from specrl.envs.workloads import Targets, bundled_prompts, cycled, resized
 
 logger = logging.getLogger(__name__)
 
 MOST_EFFORT = 6000
 FEWEST_TUNING_ROWS = 50
+USUAL_TTFT_STEPS, USUAL_TPOT_STEPS = 75, (1.5, 4.0)  # latency targets, in plain steps at batch 1
 
 
 def effort_for(texts: Sequence[Request]) -> int:
@@ -49,8 +51,15 @@ def tune_on_the_spot(
     )
     machine = Machine.of(recorded, engine.max_batch_size, engine.max_depth)
     texts = [replay_request(recording) for recording in recorded.recordings]
-    scenario = scenario or Scenario(max_batch_size=engine.max_batch_size)
-    rule = Tuner(Course(machine, texts, scenario, effort_for(texts))).tune(spec)
+    course = Course(
+        machine, texts, scenario or Scenario(max_batch_size=engine.max_batch_size), effort_for(texts)
+    )
+    if not scenario and spec.name in SCHEDULING_RULES:  # a held load has no prompts to schedule
+        plain = recorded.costs.target.seconds[0]
+        targets = Targets((USUAL_TTFT_STEPS * plain,), tuple(steps * plain for steps in USUAL_TPOT_STEPS))
+        arrivals = replace(course.scenario, pattern="poisson", objective="goodput", targets=targets)
+        course = replace(course, scenario=arrivals, attainment=ATTAINMENT).within_reach()
+    rule = Tuner(course).tune(spec)
     logger.info("%s: %s", spec.name, rule)
     return rule
 

@@ -84,7 +84,7 @@ class Run(Totals):
     coverage: dict[Hashable, int] = field(default_factory=dict)  # tokens seen of each text
     verify_seconds: float = 0.0  # measured
     profiled_verify_seconds: float = 0.0
-    preemptions: int = 0
+    was_cramped: bool = False  # by a full cache
 
 
 class Runner:
@@ -102,7 +102,8 @@ class Runner:
         self._submitted[request_id] = len(self._submitted), request
         self.run.prompt_tokens += len(request.prompt_ids)
 
-    def take_turn(self) -> None:
+    def take_turn(self) -> bool:
+        """Returns whether it could do anything: other lanes may hold the whole cache."""
         started = time.monotonic()
         for _ in range(TURN_STEPS):
             with self.engine.turn():
@@ -111,10 +112,14 @@ class Runner:
                 outputs = record.outputs
             for output in outputs:
                 self.run.texts.setdefault(self._submitted[output.id][0], []).extend(output.token_ids)
-            if len(record.observation):
+            size, load = len(record.observation), self.feed.load
+            is_blocked = not (size or record.prefill.tokens or len(self.engine.observe()))
+            self.run.was_cramped |= is_blocked or (load.is_held and size < load.concurrency)
+            if size:
                 self._keep(record)
-            if self.feed.is_done or time.monotonic() - started > TURN_SECONDS:
-                return
+            if is_blocked or self.feed.is_done or time.monotonic() - started > TURN_SECONDS:
+                break
+        return not is_blocked
 
     def _keep(self, record: StepRecord) -> None:
         run, seen = self.run, record.observation
@@ -133,20 +138,24 @@ class Runner:
     def close(self) -> None:
         self.feed.close()
         self.run.prompt_tokens -= self.feed.unearned_prompt_tokens
-        self.run.preemptions = self.engine.preemptions - self._preemptions_before
+        self.run.was_cramped |= self.engine.preemptions > self._preemptions_before
 
 
 def take_turns(runners: Sequence[Runner], deadline: float = math.inf) -> list[Run]:
     """Each has an engine of its own. Whoever has made the fewest tokens goes next, so that all write the same
     stretch of text at the same time, and a slow spell falls on all alike. `deadline` is on time.monotonic."""
+    going = list(runners)
     try:
-        while going := [runner for runner in runners if not runner.feed.is_done]:
-            behind = min(going, key=lambda runner: runner.run.tokens)
-            if behind.run.tokens and time.monotonic() > deadline:
+        while going:
+            going.sort(key=lambda runner: runner.run.tokens)
+            if going[0].run.tokens and time.monotonic() > deadline:
                 break
-            behind.take_turn()
+            next((runner for runner in going if runner.take_turn()), None)
+            for runner in [runner for runner in going if runner.feed.is_done]:
+                going.remove(runner)
+                runner.close()
     finally:
-        for runner in runners:
+        for runner in going:
             runner.close()
     return [runner.run for runner in runners]
 

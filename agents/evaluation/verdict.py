@@ -187,7 +187,7 @@ class Evaluation:
                 "mislead. Stop other work, or use `specrl eval` with more --rounds."
             )
         runs = (run for c in self.comparisons if c.is_in_turns for runs in c.runs.values() for run in runs)
-        if not self.simulated and any(run.preemptions for run in runs):
+        if not self.simulated and any(run.was_cramped for run in runs):
             cautions.append("But the controllers filled the cache that they share. Raise --kv-cache-tokens.")
         return cautions
 

@@ -75,5 +75,5 @@ class Actions:
             seen,
             replace(self.constants, **changed),
             int(BUDGET_KNEES[budget] * knee_of(seen)) if budget < len(BUDGET_KNEES) else None,
-            rounds if rounds <= self.max_depth else None,
+            min(rounds, seen.max_depth) if rounds <= self.max_depth else None,
         )

@@ -35,6 +35,7 @@ RULE_FORMS = (
     "off, fixed[:K], disable-above[:B[:K]], table[:B=K,B=K...], lookup[:K[:MATCH]], ema, confidence[:P[:K]], "
     "dspark[:K], best-rule, chunked[:TOKENS[:K]], auto, slack or oracle"
 )
+SCHEDULING_RULES = ("chunked", "slack")
 Entry = TypeVar("Entry")
 
 

@@ -86,11 +86,12 @@ def _table_of(machine: Machine, requests: Sequence[Request]) -> _Table:
 
 
 def _rows_of(machine: Machine, load: Load) -> tuple[States, NDArray[np.void]]:
-    """A held load gets enough of its cycle for the last step, and for a whole batch after it."""
+    """A held load gets enough of its cycle for a whole batch after its last step."""
     _, _, states, hidden = _table_of(machine, load.requests)
     count = len(states)
     if load.is_held:
-        count = count * math.ceil(load.tokens / hidden["length"].sum()) + 2 * load.concurrency
+        most_tokens = load.tokens + load.concurrency * hidden["length"].max()
+        count = count * math.ceil(most_tokens / hidden["length"].sum()) + load.concurrency
     order = np.arange(count) % len(states)
     states = states.take(order)
     states["id"], states["arrival"] = np.arange(count), states["arrival"] / load.speed

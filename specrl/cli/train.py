@@ -167,11 +167,10 @@ def _run(folder: "RunFolder", state: "Checkpoint") -> "Result":
     objective = flags.get("objective") or (
         "goodput" if "arrivals" in flags else start.objective if start else "throughput"
     )
-    given = (
-        on_hardware(RecordingSet.load(Path(flags["recordings"])), flags.get("hardware"))
-        if "recordings" in flags
-        else None
-    )
+    # Once a run has its own copy of the recordings, it needs theirs no longer.
+    has_copy = "record" in state.finished_stages and folder.recordings.exists()
+    source = folder.recordings if has_copy else Path(flags.get("recordings", ""))
+    given = on_hardware(RecordingSet.load(source), flags.get("hardware")) if "recordings" in flags else None
     config = config_for(options["engine"], given.about if given else start.about if start else None)
     if given and "simulate" in flags:
         if "prompts" in flags:

@@ -120,3 +120,12 @@ def test_capacity_is_a_rate_that_the_twin_itself_passes(scout_slowdown):
         >= 0.8
         > run_alone(Twin(machine), OFF, replace(load, speed=1.25 * row["capacity"])).share_met
     )
+
+
+def test_lanes_that_fill_their_shared_cache_finish_and_the_verdict_says_so(tiny_target):
+    engine = open_tiny(tiny_target, "ngram", max_batch_size=4, kv_cache_tokens=256)
+    requests = [Request([first] * 60, SamplingParams(70, ignore_eos=True)) for first in range(1, 4)]
+    controllers = {"first": OFF, "second": OFF, "off": OFF}
+    evaluation = Evaluation([compare(engine, controllers, "", [Load(requests, 2)])], controllers, ABOUT)
+    assert [(row["requests"], row["differing_texts"]) for row in evaluation.rows] == [(3, 0)] * 3
+    assert "Raise --kv-cache-tokens" in evaluation.verdict()

@@ -105,3 +105,10 @@ def test_a_candidate_that_loses_any_job_to_plain_decoding_is_out(tuner, tmp_path
     mixed = Rule({1: Setting(3), 2: Setting(), 12: Setting(1)})
     assert geometric_mean(course.scores(mixed)) > geometric_mean(course.scores(OFF))
     assert select(course, tmp_path, off=OFF, mixed=mixed)[0] == "off"
+
+
+@pytest.mark.parametrize("tpot", [(0.001, 0.3), (0.001,)])
+def test_targets_out_of_reach_are_named_and_training_still_gets_a_load(arrivals, caplog, tpot):
+    course = replace(arrivals, scenario=replace(arrivals.scenario, targets=Targets(tpot=tpot))).within_reach()
+    rate = course.capacity(AUTO) if course.attainment else course.scenario.rates[0]
+    assert "Even with no load" in caplog.text and 0.5 < rate / arrivals.capacity(AUTO) < 4

@@ -209,3 +209,11 @@ def test_the_snippets_in_the_docs_train_serve_and_compare_an_agent(tiny_target, 
     assert names["agent"].num_timesteps >= 256 and names["completions"] == plain
     assert {row["controller"] for row in names["report"]["rows"]} == {"A2C", "depth_three", "auto"}
     assert names["total"] > 0
+
+
+def test_randomised_prompts_still_fit_the_cache():
+    env, contexts = twin(randomise=True, kv_cache_tokens=128, concurrency=1), set()
+    for seed in range(20):
+        env.reset(seed=seed)
+        contexts.add(env.unwrapped.world.observe().context.item())
+    assert max(contexts) == 128 - 96 and 8 in contexts

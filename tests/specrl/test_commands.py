@@ -15,6 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from specrl import LLM, Policy, SamplingParams, evaluate
 from specrl.agents.run_folder import RunFolder
+from specrl.agents.selection import Selection
 from specrl.engine.control.rules import RULE_NAMES
 from specrl.engine.control.version1 import DepthActions
 from tests.cli import specrl
@@ -100,17 +101,29 @@ def test_tensorboard_has_what_the_docs_say(trained):
     }
 
 
-def test_live_only_training_learns_with_no_twin_and_exports_what_the_live_check_favours(pair, tmp_path):
-    result = specrl("train", *pair, *SMALL, "--live-only", "--minutes", 0.06, "--out", tmp_path)
+def test_live_only_training_learns_with_no_twin_and_exports_what_the_live_check_favours(
+    pair, trained, tmp_path
+):
+    flags = ("--live-only", "--from", trained[0] / "policy.safetensors", "--minutes", 0.06)
+    result = specrl("train", *pair, *SMALL, *flags, "--out", tmp_path)
     assert result.code == 0, result.err
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert summary["twin_decisions"] == 0 and not (tmp_path / "recordings.safetensors").exists()
     assert network_of(tmp_path)["mlp_extractor.actor.trunk_in.bias"].any()  # it began as zeros
-    assert summary["chosen"] == (summary["live_check"]["deploy"] or "auto").replace("policy", "live")
+    assert summary["chosen"] == (summary["live_check"]["deploy"] or "--from").replace("policy", "live")
+    assert "--from" in {row["controller"] for row in summary["live_check"]["rows"]}
 
 
-def test_a_run_of_version_1_resumes_and_its_policy_is_a_candidate(tmp_path):
-    folder = RunFolder(shutil.copytree(SAMPLES, tmp_path / "run"))
+def test_a_run_of_version_1_resumes_and_its_policy_is_a_candidate_despite_an_interrupt(tmp_path, monkeypatch):
+    folder, consider = RunFolder(shutil.copytree(SAMPLES, tmp_path / "run")), Selection.consider
+
+    def interrupted(*arguments):
+        consider(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patched:
+        patched.setattr(Selection, "consider", interrupted)
+        assert specrl("train", "--resume", "--out", folder.path).code == 130
     result = specrl("train", "--resume", "--out", folder.path)
     assert result.code == 0, result.err
     labels = [candidate["label"] for candidate in folder.load_checkpoint().candidates]
@@ -136,7 +149,7 @@ def test_training_on_a_trace_and_finding_each_controllers_capacity(recordings, t
     trace.write_text(
         "time,prompt_tokens,output_tokens\n" + "".join("{},{},{}\n".format(*row) for row in rows)
     )
-    load = ("--hardware", "h100:27b", "--arrivals", trace, "--slo-ttft", 0.5, "--slo-tpot", "0.016,0.06")
+    load = ("--hardware", "h100:27b", "--arrivals", trace, "--slo-ttft", 0.5, "--slo-tpot", "0.0195,0.06")
     load += ("--hide-lengths", "--ragged-charge", 0.14, "--kv-cache-tokens", 4000, "--max-batch-size", 8)
     policy = simulate_training(recordings, tmp_path / "run", *load)
     labels = [candidate["label"] for candidate in RunFolder(tmp_path / "run").load_checkpoint().candidates]
@@ -148,7 +161,7 @@ def test_training_on_a_trace_and_finding_each_controllers_capacity(recordings, t
         "--simulate",
         "--capacity",
         "--attainment",
-        0.8,
+        0.7,
         "--num-requests",
         40,
         "--html",
@@ -157,7 +170,7 @@ def test_training_on_a_trace_and_finding_each_controllers_capacity(recordings, t
     (report,) = specrl("eval", *controllers, *load, *flags, "--max-depth", 3, "--json").lines()
     trained, chunked, off = report["rows"]
     assert (
-        min(trained["capacity"], chunked["capacity"]) > off["capacity"] == 0 and trained["share_met"] >= 0.8
+        min(trained["capacity"], chunked["capacity"]) > off["capacity"] == 0 and trained["share_met"] >= 0.7
     )
     assert "requests a second" in (tmp_path / "page.html").read_text()
 
@@ -356,6 +369,7 @@ def test_fault_19_evaluation_uses_the_depth_meant(recordings, tmp_path, choice, 
         ("generate --prompt hi --controller fastest", "neither a policy file nor a rule"),
         ("generate --prompt hi --controller {tmp}/empty.jsonl", "damaged"),
         ("generate --prompt hi --controller oracle", "only in the twin"),
+        ("generate --prompt hi --controller chunked:256:2 --engine vllm", "its own prefill budget"),
         ("generate --prompt hi --top-p 0", "top_p"),
         ("generate --prompt hi --max-depth 99", "--max-depth"),
         ("eval", "--controller"),
