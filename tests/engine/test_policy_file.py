@@ -55,6 +55,32 @@ def test_a_version_1_policy_sees_and_decides_what_it_did_in_its_release():
         twin.step(seen, Plan(turn % 4, 1 * (turn % 3 == 0), np.zeros(len(seen))))
 
 
+def plans_of(policy):
+    twin, plans = Twin(Machine(policy.priors, 4, 4), Drift(1.5, 0.8)), []
+    for index, recording in enumerate(RecordingSet.load(VERSION_2).recordings):
+        twin.submit(replace(replay_request(recording), slo_ttft=2, slo_tpot=0.1 * index + 0.1))
+    for _ in range(30):
+        record = twin.advance(policy)
+        plans.append(
+            [record.asked.tolist(), record.drafters.tolist(), record.used.tolist(), record.prefill.tokens]
+        )
+    return plans
+
+
+@pytest.mark.parametrize("kind", ["policy", "table", "slack"])
+def test_a_version_2_policy_of_each_kind_decides_what_it_did(kind):
+    expected = json.loads((VERSION_2 / "decisions.json").read_text())[kind]
+    assert plans_of(Policy.load(VERSION_2 / f"{kind}.safetensors")) == expected
+
+
+def test_version_2_recordings_and_checkpoints_open_whole():
+    assert [(len(r), r.max_tokens) for r in RecordingSet.load(VERSION_2).recordings] == [(40, 200)] * 4
+    state = RunFolder(VERSION_2).load_checkpoint()
+    assert (
+        state.finished_stages[-1] == "rehearse" and state.network and state.rules["auto"]["kind"] == "slack"
+    )
+
+
 def test_fault_18_a_moved_policy_decides_the_same_in_a_new_process(tmp_path):
     policy = Policy.load(POLICY)
     policy.save(tmp_path / "saved.safetensors")
