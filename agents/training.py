@@ -4,18 +4,13 @@ import logging
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from statistics import geometric_mean
 
-import numpy as np
-
-from specrl.agents import final_check, ppo
+from specrl.agents import ppo
 from specrl.agents.board import Board
-from specrl.agents.course import Course
-from specrl.agents.evaluation.capacity import ATTAINMENT, first_guess
-from specrl.agents.evaluation.preparation import USUAL_TTFT_STEPS
-from specrl.agents.evaluation.runs import Details
-from specrl.agents.evaluation.verdict import Evaluation
+from specrl.agents.curriculum import Curriculum
+from specrl.agents.export import FOR_OTHER_ENGINES, Export, Result
 from specrl.agents.recording import record, recording_keeper
 from specrl.agents.run import RECORDED_BY, TrainingRun
 from specrl.agents.selection import Selection
@@ -23,7 +18,6 @@ from specrl.agents.tuning import Tuner
 from specrl.engine.control.actions import Actions
 from specrl.engine.control.agent import Network
 from specrl.engine.control.observation import Priors
-from specrl.engine.control.plan import Controller
 from specrl.engine.control.policy import Exported, Policy, from_stored_form, stored_form
 from specrl.engine.control.rules import OFF, SCHEDULING_RULES, Rule, RuleSpec, Setting
 from specrl.engine.control.slack import AUTO, SlackRule
@@ -33,24 +27,12 @@ from specrl.engine.recordings import RecordingSet
 from specrl.engine.requests import Request
 from specrl.envs.compiled.world import twin_world
 from specrl.envs.env import StepEnv
-from specrl.envs.scenario import EPISODE_ARRIVALS, Scenario
-from specrl.envs.twin import Machine, replay_request
-from specrl.envs.workloads import Targets, batch_sizes, is_held_out
+from specrl.envs.twin import Machine
 from specrl.envs.world import EngineWorld
 
 logger = logging.getLogger(__name__)
 
 CHECKPOINTS = (0.25, 0.5, 0.75, 1.0)  # where in the rehearsal the network is scored
-TRAINING_ROWS = 0.7  # of a trace; the rest is held out
-LOADS_AROUND_CAPACITY = (0.95, 1.2)
-
-
-@dataclass
-class Result:
-    policy: Policy
-    twin: Evaluation | None
-    live: Evaluation | None
-    burst: Details | None  # the policy through a simulated burst, for the report
 
 
 class Training:
@@ -66,7 +48,6 @@ class Training:
         self._run, self._status, self.engine = run, run.status, engine
         self.recipe, self.folder, self.state = run.recipe, run.folder, run.state
         self._requests, self._given, self.objective = requests, given, run.recipe.scenario.objective
-        self._minutes = run.recipe.first_minutes or run.recipe.minutes  # so that all scores can be compared
         if engine:
             self.about = engine.describe() | {"traits": asdict(engine.traits)}
         elif given:
@@ -80,14 +61,18 @@ class Training:
             self._adopt_profile()
             if not self.recipe.live_only:
                 self._run.stage("record", self._record)
-                self._build_twin()
+                self.machine = self.curriculum.build_twin()
                 self._run.stage("tune", self._tune)
-                self._hold_out()
+                self._score_rules()
                 with ppo.one_thread():
                     self._run.stage("rehearse", self._rehearse)
             if self.engine:
                 self._run.stage("live", self._train_live)
-            return self._check()
+            export = Export(self._run, self.curriculum, self.engine, self.rules, self.board)
+            if not self.recipe.live_only:
+                return export.of_selected()
+            network = Network(ppo.actor_in(self.state.network), self.actions)
+            return export.of_best_live(self._as_policy(network), self._inherited(with_earlier=True))
         except KeyboardInterrupt:
             self._run.save()
             raise
@@ -104,21 +89,8 @@ class Training:
             self.state.costs = self._given.costs.to_json()
 
     def _adopt_profile(self) -> None:
-        """Goodput is learned under arrivals: those of the trace, or else Poisson ones."""
-        self.costs, scenario = Costs.from_json(self.state.costs or {}), self.recipe.scenario
-        if self.objective == "goodput":
-            plain = self.costs.target.seconds[0]
-            targets = (
-                scenario.targets
-                if scenario.has_targets(self._requests)
-                else Targets((USUAL_TTFT_STEPS * plain,), (0.8 * plain, 3 * plain))
-            )
-            scenario = replace(scenario, targets=targets, pattern=None if scenario.trace else "poisson")
-            if self.about.get("engine") == "vllm":
-                logger.warning(
-                    "vLLM keeps its own prefill budget and order, so the twin overstates goodput there."
-                )
-        self.scenario = scenario
+        self.costs = Costs.from_json(self.state.costs or {})
+        self.curriculum = Curriculum(self._run, self.costs, self._requests)
         if engine := self.engine:
             engine.adopt(Priors(self.costs))
             self.machine = Machine(engine.priors, engine.max_batch_size, engine.max_depth, engine.traits)
@@ -130,45 +102,18 @@ class Training:
         elif self.engine:
             record(self._run, self.engine, self._requests, empty, self._run.until(RECORDED_BY))
 
-    def _build_twin(self) -> None:
-        # With very few texts one side may be empty; the verdict then says that none was held out.
-        recipe, files = (
-            self.recipe,
-            [path for path in (self.folder.recordings, self.folder.held_out) if path.exists()],
-        )
-        training, held_out = RecordingSet.load(files[0]), RecordingSet.load(files[-1])
-        self.has_held_out = len(files) == 2
-        limits = self.scenario.max_batch_size, recipe.max_depth, recipe.cache_tokens, recipe.ragged_charge
-        self.machine = Machine.of(training, *limits)
-        self.course = self._course(training, held_out=False, effort=1000 * self._minutes).within_reach()
-        self.held_out = self._course(held_out, held_out=True, effort=300 * self._minutes)
-
-    def _course(self, recorded: RecordingSet, *, held_out: bool, effort: float) -> Course:
-        texts = [replay_request(recording) for recording in recorded.recordings]
-        scenario, texts = self._side(texts, held_out=held_out)
-        attainment = ATTAINMENT if scenario.is_open else None
-        return Course(self.machine, texts, scenario, int(np.clip(effort, 60, 8000)), attainment)
-
-    def _side(self, texts: list[Request], *, held_out: bool) -> tuple[Scenario, list[Request]]:
-        """With its rows of the trace. For objectives other than goodput, a trace gives only lengths."""
-        scenario, split = self.scenario, math.ceil(TRAINING_ROWS * len(self.scenario.trace))
-        rows = (scenario.trace[split:] if held_out else scenario.trace[:split]) or scenario.trace
-        if self.objective == "goodput" or not rows:
-            return replace(scenario, trace=rows), texts
-        return replace(scenario, trace=()), scenario.as_traced(texts, rows[:2000])
-
     # The rules: they are rivals, candidates, and where PPO starts.
 
     def _tune(self) -> None:
         names = ["off", "fixed", "table", "auto"]
         if self.machine.traits.sees_logits:
-            names += ["best-rule", "lookup", "confidence"]  # the last two are what other engines can export
+            names += ["best-rule", *FOR_OTHER_ENGINES]
         deadline = math.inf if self.recipe.decisions else self._run.at(0.6 if self.engine else 0.4)
-        is_open = self.course.scenario.is_open
-        tuners = dict.fromkeys(
-            names, Tuner(self.course.for_throughput() if is_open else self.course, deadline)
-        )
-        tuners |= dict.fromkeys(SCHEDULING_RULES if is_open else (), Tuner(self.course, deadline))
+        course = self.curriculum.course
+        tuners = dict.fromkeys(names, Tuner(course, deadline))
+        if course.scenario.is_open:  # the rules that choose only depths are tuned for throughput
+            tuners = dict.fromkeys(names, Tuner(course.for_throughput(), deadline))
+            tuners |= dict.fromkeys(SCHEDULING_RULES, Tuner(course, deadline))
         for name, tuner in tuners.items():
             self._status(f"Tuning the rule {name} in the twin")
             self.state.rules[name] = stored_form(tuner.tune(RuleSpec(name)))[0]
@@ -199,26 +144,16 @@ class Training:
             controller, self.machine.priors, self.recipe.max_depth, sees_logits, self.objective, self.about
         )
 
-    def _hold_out(self) -> None:
-        """Under arrivals, learning and selection both happen around the capacity of the rule."""
-        if self.course.scenario.is_open:
-            capacity = (
-                self.course.capacity(self.rules["slack"])
-                if self.course.attainment
-                else self.course.scenario.rates[0]
-            )
-            rates = [capacity * share for share in LOADS_AROUND_CAPACITY]
-            self.course = self.course.at_rates(rates, int(np.clip(100 * self._minutes, 30, EPISODE_ARRIVALS)))
-            count = int(np.clip(300 * self._minutes, 30, 3000))
-            self.held_out = self.held_out.at_rates([capacity, 1.1 * capacity], count)
-        self.selection = Selection(self._run, self.held_out)
+    def _score_rules(self) -> None:
         self._status("Scoring the rules on held-out texts")
+        if self.curriculum.scenario.is_open:
+            self.curriculum.centre_on(self.rules["slack"])
+        self.selection = Selection(self._run, self.curriculum.held_out)
         scored = {candidate["label"] for candidate in self.state.candidates}
         # The earlier policy goes first, since a better candidate takes its file.
         candidates = self._inherited(with_earlier=not scored)
-        for label, policy in (
-            candidates | {name: self._as_policy(rule) for name, rule in self.rules.items()}
-        ).items():
+        candidates |= {name: self._as_policy(rule) for name, rule in self.rules.items()}
+        for label, policy in candidates.items():
             if label not in scored:
                 self.selection.consider(label, policy)
 
@@ -251,7 +186,7 @@ class Training:
         means = {c["label"]: c["score"] for c in self.state.candidates if c["label"] in self.rules}
         group = f"twin_{'tokens_per_second' if self.objective == 'throughput' else self.objective}"
         self.board.compare(group, means | {"policy": geometric_mean(scores)}, self._run.decisions)
-        course = self.held_out
+        course = self.curriculum.held_out
         if course.scenario.is_open:
             scores = (course := course.for_throughput()).scores(network)
         sizes = [load.concurrency for load in course.loads]
@@ -259,10 +194,10 @@ class Training:
         self.board.write_steps("twin", self._run.decisions)
 
     def _rehearse(self) -> None:
-        recipe, state, course = self.recipe, self.state, self.course
+        recipe, state, course = self.recipe, self.state, self.curriculum.course
         envs = [
             StepEnv(twin_world(self.machine, self.actions), course.texts, course.scenario, randomise=True)
-            for _ in range(int(np.clip(32 * self._minutes, 4, ppo.TWIN_ENVS)))
+            for _ in range(self.curriculum.scaled(32, 4, ppo.TWIN_ENVS))
         ]
         learner = self._learner(envs, ppo.IN_TWIN[self.objective])
         begin, end = time.monotonic(), self._run.at(0.76 if self.engine else 0.88)
@@ -275,121 +210,37 @@ class Training:
             if recipe.decisions:
                 reached = state.twin_decisions / recipe.decisions
             else:
-                reached = rehearsed_before + (1 - rehearsed_before) * (time.monotonic() - begin) / max(
-                    end - begin, 1e-9
-                )
+                reached = rehearsed_before + (1 - rehearsed_before) * _share_gone(begin, end)
             if any(progress < point <= reached for point in CHECKPOINTS):
                 self._consider(learner.network, f"PPO, {state.twin_decisions:,} decisions")
             state.rehearsed = min(1, reached)
             self._run.save_if_due()
 
-    def _live_side(self, *, held_out: bool) -> tuple[Scenario, list[Request]]:
-        """Prompts already recorded come first: their prefill may still be cached."""
-        recorded = set(self.state.recorded)
-        order = sorted(range(len(self._requests)), key=lambda index: index not in recorded)
-        prompts = [self._requests[index] for index in order if is_held_out(index) == held_out]
-        scenario, prompts = self._side(prompts or list(self._requests), held_out=held_out)
-        if scenario.is_open and self.recipe.live_only:
-            guess = first_guess(self.costs, scenario.open_load(prompts, 1.0, 100).requests)
-            scenario = replace(scenario, rates=[0.7 * guess, 1.2 * guess])
-        elif scenario.is_open:
-            scenario = replace(scenario, rates=self.course.scenario.rates)
-        return replace(scenario, hide_lengths=False), prompts
-
     def _train_live(self) -> None:
         """At least one update."""
         assert self.engine is not None
-        state, end = self.state, self._run.at(0.8 if self.recipe.live_only else 0.82)
-        self.engine.adopt(self.machine.priors)
-        world, (scenario, prompts) = EngineWorld(self.engine, self.actions), self._live_side(held_out=False)
-        env, settings = ppo.live_setup(
-            world, prompts, scenario, end - time.monotonic(), self.recipe.live_only
-        )
-        learner, begin, decided_before = (
-            self._learner([env], settings),
+        state, is_blank = self.state, self.recipe.live_only
+        begin, end, decided_before = (
             time.monotonic(),
+            self._run.at(0.8 if is_blank else 0.82),
             state.live_decisions,
         )
+        self.engine.adopt(self.machine.priors)
+        scenario, prompts = self.curriculum.live(held_out=False)
+        world = EngineWorld(self.engine, self.actions)
+        env, settings = ppo.live_setup(world, prompts, scenario, end - begin, is_blank)
+        learner = self._learner([env], settings)
         while not learner.decisions or time.monotonic() < end:
             self._status(f"Training live: {state.live_decisions:,} decisions")
-            learner.update((time.monotonic() - begin) / max(end - begin, 1e-9))
-            state.live_decisions, state.live_updates = (
-                decided_before + learner.decisions,
-                state.live_updates + 1,
-            )
+            learner.update(_share_gone(begin, end))
+            state.live_decisions = decided_before + learner.decisions
+            state.live_updates += 1
             self.board.write_steps("live", self._run.decisions)
             self._run.save_if_due()
         env.close()
-        if not self.recipe.live_only:
+        if not is_blank:
             self._consider(learner.network, "live")
 
-    # The check, and the export.
 
-    def _check_live(self, policies: dict[str, Policy]) -> Evaluation:
-        assert self.engine is not None
-        scenario, prompts = self._live_side(held_out=True)
-        rules = {name: rule for name, rule in self.rules.items() if name not in ("lookup", "confidence")}
-        if (
-            scenario.is_open and not self.recipe.live_only
-        ):  # the twin has judged goodput; this checks speed and text
-            scenario = replace(scenario, trace=(), pattern=None, targets=Targets())
-            rules = {name: rule for name, rule in rules.items() if name not in SCHEDULING_RULES}
-        minutes = self.recipe.minutes
-        seconds = min(12 * minutes, max(self._run.until(0.98), 3 * minutes))
-        self.engine.adopt(self.machine.priors)
-        live = final_check.check_live(
-            self.engine, {**policies, **rules}, prompts, seconds, scenario, self._status
-        )
-        for comparison in live.comparisons:
-            rates = {name: comparison.tokens_per_second(name) for name in live.controllers}
-            group = f"live_tokens_per_second_at_batch_{comparison.rounds[0].concurrency}"
-            self.board.compare(group, rates, self._run.decisions)
-        self.board.write_steps("live", self._run.decisions)
-        return live
-
-    def _check(self) -> Result:
-        recipe, state, winner = self.recipe, self.state, "policy"
-        twin = live = burst = None
-        if recipe.live_only:  # the live check is the only judge
-            candidates = {"policy": self._as_policy(Network(ppo.actor_in(state.network), self.actions))}
-            candidates |= self._inherited(with_earlier=True)
-            check = live = self._check_live(candidates)
-            winner = live.deploy or [*candidates, "auto"][1]  # without evidence, what there was before
-            state.chosen = "live" if winner == "policy" else winner
-            policy = candidates.get(winner) or self._as_policy(self.rules[winner])
-            summary = dict(policy.summary)
-        else:
-            self._status("Checking in the twin")
-            policy, course = Policy.load(self.folder.policy), self.held_out
-            controllers: dict[str, Controller] = {"policy": policy, **self.rules}
-            if course.scenario.is_open:  # this twin keeps details, and is far slower
-                course = course.at_rates(course.scenario.rates[:1], int(np.clip(30 * self._minutes, 20, 300)))
-                controllers = {
-                    n: c for n, c in controllers.items() if n not in ("lookup", "confidence", "table")
-                }
-            check = twin = final_check.check_in_twin(course, controllers, self.about)
-            twin.flaws = [] if self.has_held_out else ["no text was held out"]
-            speeds = final_check.twin_summary(
-                self.held_out.for_throughput(), {"policy": policy, **self.rules}
-            )
-            summary = policy.summary | {"twin": speeds, "held_out": self.has_held_out}
-            live = self._check_live({"policy": policy}) if self.engine else None
-            burst = final_check.through_a_burst(self.machine, policy, self.held_out.texts)
-        if live:
-            policy = final_check.plain_where_it_lost(
-                policy, live, winner, batch_sizes(self.scenario.max_batch_size)
-            )
-        summary |= {
-            key: getattr(state, key) for key in ("twin_decisions", "live_decisions", "live_updates", "chosen")
-        }
-        summary |= {"seed": recipe.seed, "minutes": recipe.minutes, "recordings": len(state.recorded)}
-        summary |= final_check.habits_summary(policy, check, winner, self.machine.traits.drafts_ahead)
-        policy = replace(policy, summary=summary)
-        policy.save(self.folder.policy)
-        self._run.save()
-        checks = {"twin_check": twin and twin.to_json(), "live_check": live and live.to_json()}
-        self.folder.save_summary(
-            {"objective": self.objective, "about": self.about, "seconds": state.spent_seconds}
-            | {**summary, "candidates": state.candidates, **checks}
-        )
-        return Result(policy, twin, live, burst)
+def _share_gone(begin: float, end: float) -> float:
+    return (time.monotonic() - begin) / max(end - begin, 1e-9)

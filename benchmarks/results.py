@@ -27,9 +27,9 @@ from specrl import Policy, SamplingParams
 from specrl.agents import ppo
 from specrl.agents.course import Course
 from specrl.agents.cross_entropy import tune_constants
+from specrl.agents.curriculum import LOADS_AROUND_CAPACITY
 from specrl.agents.evaluation.preparation import tuning_course
 from specrl.agents.run_folder import RunFolder
-from specrl.agents.training import LOADS_AROUND_CAPACITY
 from specrl.agents.tuning import Tuner
 from specrl.api import config_for
 from specrl.engine.control.actions import Actions

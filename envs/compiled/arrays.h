@@ -59,7 +59,8 @@ static void show_waiting(const World *w, float *batch) {
     else hopeful += state->unread, longest = MAX(longest, state->unread);
     if (u.is_hopeless || !u.has_target) continue;
     double needed = (1 + (with_targets += state->unread)) * per_prompt_token(w);
-    batch[BATCH_WAITING_BY_URGENCY_0 + bin_of(URGENCY_EDGES, COUNT(URGENCY_EDGES), (u.due - s->now) / needed)]++;
+    batch[BATCH_WAITING_BY_URGENCY_0 +
+          bin_of(URGENCY_EDGES, COUNT(URGENCY_EDGES), (u.due - s->now) / needed)]++;
   }
   batch[BATCH_HOPEFUL_PREFILL] = log1p(hopeful / knee) / 2;
   batch[BATCH_HOPELESS_PREFILL] = log1p(hopeless / knee) / 3;
@@ -83,11 +84,14 @@ static void show(World *w) {
   f[BATCH_DRAFT_DRIFT] = log(s->pace.draft_ratio) / 2;
   f[BATCH_SPEEDUP] = 2 * log(s->pace.tokens_per_sequence / s->pace.stretch);
   f[BATCH_HIT_RATE] = 5 * (s->pace.hit_rate - USUAL_RATES[MAIN]);
-  f[BATCH_DRAFT_ROUND_COST] = log(0.01 + (s->has_draft ? curve(&s->draft, s->size) * s->pace.draft_ratio / w->plain_seconds : 0)) + 2.5;
+  f[BATCH_DRAFT_ROUND_COST] =
+      log(0.01 + (s->has_draft ? curve(&s->draft, s->size) * s->pace.draft_ratio / w->plain_seconds : 0)) +
+      2.5;
   f[BATCH_COST_OF_DOUBLING] = 3 * widened(w, 2) - 1;
   f[BATCH_COST_OF_QUADRUPLING] = 2 * widened(w, 4) - 1.5;
   f[BATCH_RULE_BUDGET] = log1p(w->advice.budget / knee_of(w));
   f[BATCH_RULE_ROUNDS] = w->advice.rounds / 2.0 - 1;
   f[BATCH_RULE_FLOOR] = 4 * w->advice.floor - 1;
-  for (int at = 0; at < BATCH_COUNT; at++) f[at] = bounded(at < BATCH_RUNNING_BY_LEEWAY_0 ? f[at] : logf(1 + f[at]));
+  for (int at = 0; at < BATCH_COUNT; at++)
+    f[at] = bounded(at < BATCH_RUNNING_BY_LEEWAY_0 ? f[at] : logf(1 + f[at]));
 }

@@ -11,11 +11,15 @@ typedef struct {
 
 static void add_draft(State *state, Verified v) {
   double trials = MIN(v.used, v.accepted + 1), *history = state->history[v.drafter];
-  double news[HISTORY_COUNT] = {
-      [HISTORY_RECENT_HITS] = v.accepted, [HISTORY_RECENT_TRIALS] = trials, [HISTORY_HITS] = v.accepted,
-      [HISTORY_TRIALS] = trials, [HISTORY_LAST_ACCEPTED] = v.accepted,
-      [HISTORY_LAST_WAS_WHOLE] = v.accepted == v.used, [HISTORY_MEAN_ACCEPTED] = 0.2 * v.accepted};
-  for (int field = 0; field < HISTORY_COUNT; field++) history[field] = history[field] * HISTORY_KEPT[field] + news[field];
+  double news[HISTORY_COUNT] = {[HISTORY_RECENT_HITS] = v.accepted,
+                                [HISTORY_RECENT_TRIALS] = trials,
+                                [HISTORY_HITS] = v.accepted,
+                                [HISTORY_TRIALS] = trials,
+                                [HISTORY_LAST_ACCEPTED] = v.accepted,
+                                [HISTORY_LAST_WAS_WHOLE] = v.accepted == v.used,
+                                [HISTORY_MEAN_ACCEPTED] = 0.2 * v.accepted};
+  for (int field = 0; field < HISTORY_COUNT; field++)
+    history[field] = history[field] * HISTORY_KEPT[field] + news[field];
 }
 
 static void follow_sequences(World *w, const Record *r) {
@@ -30,8 +34,11 @@ static void follow_sequences(World *w, const Record *r) {
       state->first_token_at = s->now;
       state->deadline = is_late ? -INFINITY : s->now + state->slo_tpot * fmax(state->tokens_left - 1, 1e-9);
     }
-    state->generated += r->delivered[i], state->context += r->delivered[i], state->tokens_left -= r->delivered[i];
-    if (s->traits.sees_logits) state->target_confidence = s->target_confidence[hidden->start + (state->generated - 1) % hidden->period];
+    state->generated += r->delivered[i], state->context += r->delivered[i],
+        state->tokens_left -= r->delivered[i];
+    if (s->traits.sees_logits)
+      state->target_confidence =
+          s->target_confidence[hidden->start + (state->generated - 1) % hidden->period];
     if (r->has_signals && r->drafters[i] == MAIN && r->drafted[i])
       state->draft_confidence = signals_of(w, i, MAIN)[MIN(r->delivered[i], r->drafted[i]) - 1];
     Verified verified = {s->running[i], r->drafters[i], r->used[i], r->accepted[i]};
@@ -40,7 +47,9 @@ static void follow_sequences(World *w, const Record *r) {
   }
 }
 
-static double follow(double average, double ratio) { return average * sqrt(sqrt(fmin(fmax(ratio / average, 0.25), 4))); }
+static double follow(double average, double ratio) {
+  return average * sqrt(sqrt(fmin(fmax(ratio / average, 0.25), 4)));
+}
 
 static double hit_rate_after(const World *w, const Record *r) {
   double rate = w->s.pace.hit_rate, sum = 0;
@@ -77,7 +86,8 @@ static void fit_chances(World *w, const Record *r) {
     for (int d = 0; d < MIN(r->used[i], r->delivered[i]); d++) {
       int knot = sequence(w, i)->band * BAND_KNOTS;
       if (r->drafters[i] == LOOKUP) knot += COUNT(KNOTS) + (int)signals[d];
-      else for (int k = 1; k < COUNT(KNOTS); k++) knot += signals[d] > (KNOTS[k - 1] + KNOTS[k]) / 2;
+      else
+        for (int k = 1; k < COUNT(KNOTS); k++) knot += signals[d] > (KNOTS[k - 1] + KNOTS[k]) / 2;
       w->new_trials[knot]++, w->new_hits[knot] += d < r->accepted[i];
     }
   }

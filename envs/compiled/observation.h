@@ -19,7 +19,9 @@ typedef struct {
 } Advice;
 
 // A step's drafts, until the controller may know of them.
-typedef struct { int64_t row, drafter, used, accepted; } Verified;
+typedef struct {
+  int64_t row, drafter, used, accepted;
+} Verified;
 
 typedef struct {
   Shared s;
@@ -35,7 +37,10 @@ typedef struct {
   Advice advice;
 } World;
 
-typedef struct { double due; bool is_hopeless, has_target; } Urgency;
+typedef struct {
+  double due;
+  bool is_hopeless, has_target;
+} Urgency;
 
 static inline State *sequence(const World *w, int index) { return w->s.states + w->s.running[index]; }
 
@@ -47,7 +52,9 @@ static inline double curve(const Curve *c, double tokens) {
 // In place of the fitted cost model, the profile is scaled by the measured ratios.
 static inline double target_ratio(const World *w) { return w->s.pace.verify_ratio; }
 static inline double draft_ratio(const World *w) { return w->s.pace.draft_ratio; }
-static inline double per_prompt_token(const World *w) { return w->s.target.per_prompt_token * target_ratio(w); }
+static inline double per_prompt_token(const World *w) {
+  return w->s.target.per_prompt_token * target_ratio(w);
+}
 static inline double knee_of(const World *w) { return MAX(w->s.target.knee_tokens, LEAST_KNEE); }
 
 static inline double catch_up_seconds(const World *w, int index) {
@@ -56,7 +63,8 @@ static inline double catch_up_seconds(const World *w, int index) {
 }
 
 static inline double catch_up_price(const World *w, int index) {
-  return w->rate * catch_up_seconds(w, index) * draft_ratio(w) / MIN(sequence(w, index)->tokens_left, PAYBACK_TOKENS);
+  return w->rate * catch_up_seconds(w, index) * draft_ratio(w) /
+         MIN(sequence(w, index)->tokens_left, PAYBACK_TOKENS);
 }
 
 static inline double chance(const double *chances, int64_t band, int64_t drafter, double signal) {
@@ -64,7 +72,8 @@ static inline double chance(const double *chances, int64_t band, int64_t drafter
   if (drafter == LOOKUP) return at[COUNT(KNOTS) + (int)signal];
   int below = 0;
   for (int knot = 1; knot < COUNT(KNOTS) - 1; knot++) below += signal >= KNOTS[knot];
-  return at[below] + (at[below + 1] - at[below]) * (signal - KNOTS[below]) / (KNOTS[below + 1] - KNOTS[below]);
+  return at[below] +
+         (at[below + 1] - at[below]) * (signal - KNOTS[below]) / (KNOTS[below + 1] - KNOTS[below]);
 }
 
 static inline const double *signals_of(const World *w, int index, int64_t drafter) {
@@ -74,7 +83,8 @@ static inline const double *signals_of(const World *w, int index, int64_t drafte
 static inline Urgency urgency(const World *w, const State *state) {
   double per_token = per_prompt_token(w);
   bool has_target = state->slo_ttft < INFINITY && !state->generated;
-  double due = state->arrival + (has_target ? state->slo_ttft : SLOWDOWN * per_token * (state->context - state->generated));
+  double due = state->arrival +
+               (has_target ? state->slo_ttft : SLOWDOWN * per_token * (state->context - state->generated));
   return (Urgency){due, has_target && w->s.now + per_token * state->unread > due, has_target};
 }
 
@@ -99,7 +109,8 @@ static void observe(World *w) {
     w->context_sum += state->context;
     w->has_targets |= MIN(state->slo_tpot, state->slo_ttft) < INFINITY;
   }
-  for (int i = 0; i < s->num_waiting && !w->has_targets; i++) w->has_targets = urgency(w, s->states + s->waiting[i]).has_target;
+  for (int i = 0; i < s->num_waiting && !w->has_targets; i++)
+    w->has_targets = urgency(w, s->states + s->waiting[i]).has_target;
   s->kv_use = MIN(1, w->context_sum / s->shown_capacity);
   w->reading_seconds = s->size * s->target.per_sequence + s->target.per_context * w->context_sum;
   w->profiled_plain_seconds = curve(&s->target, s->size) + w->reading_seconds;

@@ -1,7 +1,14 @@
 // Whose prompt is read next, and who gives way: engine/scheduler.py, with the cache of envs/twin.py.
 
-typedef struct { int count; int64_t rows[SLOTS], tokens, chunks; double context, pairs; } Chunks;
-typedef struct { bool goes_last; double rank; } Turn;
+typedef struct {
+  int count;
+  int64_t rows[SLOTS], tokens, chunks;
+  double context, pairs;
+} Chunks;
+typedef struct {
+  bool goes_last;
+  double rank;
+} Turn;
 
 static void insert_row(int64_t *rows, int64_t *count, int64_t row) {
   int64_t at = (*count)++;
@@ -21,7 +28,9 @@ static bool is_admitted(const World *w, int64_t row) {
   return false;
 }
 
-static inline int64_t footprint(const State *state) { return ((state->context + PAGE_TOKENS - 1) / PAGE_TOKENS + 1) * PAGE_TOKENS; }
+static inline int64_t footprint(const State *state) {
+  return ((state->context + PAGE_TOKENS - 1) / PAGE_TOKENS + 1) * PAGE_TOKENS;
+}
 
 static double cache_held(const World *w) {
   int64_t held = 0;
@@ -34,16 +43,20 @@ static Turn turn_of(const World *w, int64_t row, double length_penalty) {
   if (length_penalty < 0) return (Turn){false, row};
   const State *state = w->s.states + row;
   Urgency u = urgency(w, state);
-  return (Turn){u.is_hopeless && w->s.now < u.due + PATIENCE_SECONDS, u.due + length_penalty * per_prompt_token(w) * state->unread};
+  return (Turn){u.is_hopeless && w->s.now < u.due + PATIENCE_SECONDS,
+                u.due + length_penalty * per_prompt_token(w) * state->unread};
 }
 
-static inline bool is_before(Turn a, Turn b) { return a.goes_last != b.goes_last ? b.goes_last : a.rank < b.rank; }
+static inline bool is_before(Turn a, Turn b) {
+  return a.goes_last != b.goes_last ? b.goes_last : a.rank < b.rank;
+}
 
 static double room_beside(const World *w, int64_t blocked, double length_penalty) {
   Turn turn = turn_of(w, blocked, length_penalty);
   double room = w->s.capacity - footprint(w->s.states + blocked);
   for (int i = 0; i < w->num_admitted; i++)
-    if (!is_before(turn_of(w, w->admitted[i], length_penalty), turn)) room -= footprint(w->s.states + w->admitted[i]);
+    if (!is_before(turn_of(w, w->admitted[i], length_penalty), turn))
+      room -= footprint(w->s.states + w->admitted[i]);
   return room;
 }
 
@@ -55,11 +68,17 @@ static void schedule(World *w, int64_t budget, double length_penalty, Chunks *ou
   out->count = out->tokens = out->chunks = out->context = out->pairs = 0;
   if (!can_read(w) || budget <= 0) return;
   int64_t counts[SLOTS];
-  struct { Turn turn; bool is_past; } *queue = malloc(s->num_waiting * sizeof *queue);
-  for (int i = 0; i < s->num_waiting; i++) queue[i].turn = turn_of(w, s->waiting[i], length_penalty), queue[i].is_past = false;
+  struct {
+    Turn turn;
+    bool is_past;
+  } *queue = malloc(s->num_waiting * sizeof *queue);
+  for (int i = 0; i < s->num_waiting; i++)
+    queue[i].turn = turn_of(w, s->waiting[i], length_penalty), queue[i].is_past = false;
   for (double allowance = INFINITY; budget > 0;) {
     double vacancy = s->capacity - cache_held(w) - (w->num_admitted - 1) * PAGE_TOKENS;
-    double room = w->num_admitted >= s->concurrency ? 0 : allowance < INFINITY ? MIN(allowance, vacancy) : INFINITY;
+    double room = w->num_admitted >= s->concurrency ? 0
+                  : allowance < INFINITY            ? MIN(allowance, vacancy)
+                                                    : INFINITY;
     int first = -1;
     for (int i = 0; i < s->num_waiting; i++) {
       if (queue[i].is_past || (first >= 0 && !is_before(queue[i].turn, queue[first].turn))) continue;
@@ -79,7 +98,8 @@ static void schedule(World *w, int64_t budget, double length_penalty, Chunks *ou
     }
     int64_t count = MIN(state->unread, budget), cached = state->context - 1 - state->unread;
     counts[out->count] = count, out->rows[out->count++] = row, budget -= count;
-    out->tokens += count, out->chunks += count > 0, out->context += cached * (count > 0), out->pairs += count * (cached + count / 2.0);
+    out->tokens += count, out->chunks += count > 0, out->context += cached * (count > 0),
+        out->pairs += count * (cached + count / 2.0);
   }
   for (int i = 0; i < out->count; i++) s->states[out->rows[i]].unread -= counts[i];
   free(queue);

@@ -1,6 +1,9 @@
 // One step: envs/twin.py, with the trim of engine/control/plan.py.
 
-typedef struct { double gain; int owner; } Offer;
+typedef struct {
+  double gain;
+  int owner;
+} Offer;
 
 static void sift_down(Offer *heap, int count, int at) {
   Offer moved = heap[at];
@@ -15,9 +18,12 @@ static void sift_down(Offer *heap, int count, int at) {
 // `survival` is [size, max_depth]. The heap holds each sequence's next token, since gains fall along a draft.
 static void trim(const World *w, const Plan *plan, const double *survival, int64_t prompt_tokens, Record *r) {
   int size = r->size, depth = w->s.max_depth, count = 0, taken = 0, kept = 0, order[size * depth], next[size];
-  double price = w->rate * target_ratio(w), base = curve(&w->s.target, size + prompt_tokens), sum = 0, best = 0;
+  double price = w->rate * target_ratio(w), base = curve(&w->s.target, size + prompt_tokens), sum = 0,
+         best = 0;
   Offer heap[size];
-#define GAIN(i, d) (survival[(i) * depth + (d)] * plan->worths[i] - price * w->s.target.per_pair * sequence(w, i)->context - 1e-9 * ((i) * depth + (d) + 1))
+#define GAIN(i, d)                                                                                          \
+  (survival[(i) * depth + (d)] * plan->worths[i] - price * w->s.target.per_pair * sequence(w, i)->context - \
+   1e-9 * ((i) * depth + (d) + 1))
   for (int i = 0; i < size; i++) {
     next[i] = r->used[i] = 0;
     if (r->drafted[i]) heap[count++] = (Offer){GAIN(i, 0), i};
@@ -25,7 +31,8 @@ static void trim(const World *w, const Plan *plan, const double *survival, int64
   for (int at = count / 2 - 1; at >= 0; at--) sift_down(heap, count, at);
   while (count && heap[0].gain > 0) {
     int i = order[taken++] = heap[0].owner;
-    double surplus = (sum += heap[0].gain) - price * (curve(&w->s.target, size + prompt_tokens + taken) - base);
+    double surplus =
+        (sum += heap[0].gain) - price * (curve(&w->s.target, size + prompt_tokens + taken) - base);
     if (surplus > best) best = surplus, kept = taken;
     heap[0] = ++next[i] < r->drafted[i] ? (Offer){GAIN(i, next[i]), i} : heap[--count];
     sift_down(heap, count, 0);
@@ -43,7 +50,9 @@ static void draft(const World *w, const Plan *plan, int64_t prompt_tokens, Recor
     const State *state = sequence(w, i);
     bool is_main = (r->drafters[i] = s->has_draft ? plan->drafters[i] : LOOKUP) == MAIN;
     int64_t room = is_main || s->traits.drafts_ahead ? rounds : depth;
-    int limit = !is_main && !w->match[i] ? 0 : MAX(MIN(MIN(plan->depths[i], room), state->tokens_left - 1), 0), d = 0;
+    int limit =
+            !is_main && !w->match[i] ? 0 : MAX(MIN(MIN(plan->depths[i], room), state->tokens_left - 1), 0),
+        d = 0;
     if (s->traits.drafts_ahead) {
       r->used[i] = limit, r->drafted[i] = is_main ? rounds : limit;
       continue;
@@ -78,7 +87,8 @@ static double jitter(World *w) {
 }
 
 static double prefill_extras(const Curve *target, const Chunks *chunks) {
-  return target->per_sequence * chunks->chunks + target->per_context * chunks->context + target->per_pair * chunks->pairs;
+  return target->per_sequence * chunks->chunks + target->per_context * chunks->context +
+         target->per_pair * chunks->pairs;
 }
 
 // A step with nothing to decode. Returns whether there was a prompt to read.
@@ -86,7 +96,8 @@ static bool read_prompts(World *w, int64_t budget, double length_penalty) {
   Chunks chunks;
   schedule(w, budget, length_penalty, &chunks);
   if (!chunks.count) return false;
-  w->s.now += (curve(&w->s.target, chunks.tokens) + prefill_extras(&w->s.target, &chunks)) * w->s.drift.target * jitter(w);
+  w->s.now += (curve(&w->s.target, chunks.tokens) + prefill_extras(&w->s.target, &chunks)) *
+              w->s.drift.target * jitter(w);
   commit_chunks(w, &chunks);
   return true;
 }
@@ -109,7 +120,8 @@ static void step(World *w, const Plan *plan) {
   Chunks chunks;
   Record r;
   int size = r.size = s->size, in_round[DEPTH_LIMIT] = {0};
-  schedule(w, plan->prefill_budget < 0 ? default_budget(w, size) : plan->prefill_budget, plan->length_penalty, &chunks);
+  schedule(w, plan->prefill_budget < 0 ? default_budget(w, size) : plan->prefill_budget, plan->length_penalty,
+           &chunks);
   draft(w, plan, chunks.tokens, &r);
   double noise = jitter(w);
 
@@ -136,7 +148,8 @@ static void step(World *w, const Plan *plan) {
 
   double attention = w->reading_seconds + s->target.per_pair * pairs;
   r.profiled_catch_up_seconds = catching_up, r.profiled_draft_seconds = drafting + catching_up;
-  r.profiled_pass_seconds = curve(&s->target, size + verified + chunks.tokens) + attention + prefill_extras(&s->target, &chunks);
+  r.profiled_pass_seconds =
+      curve(&s->target, size + verified + chunks.tokens) + attention + prefill_extras(&s->target, &chunks);
   r.draft_seconds = r.profiled_draft_seconds * s->drift.draft * noise;
   r.pass_seconds = r.profiled_pass_seconds * s->drift.target * noise;
   r.verify_seconds = (curve(&s->target, size + verified) + attention) * s->drift.target * noise;
@@ -145,9 +158,15 @@ static void step(World *w, const Plan *plan) {
   s->now += r.draft_seconds + r.pass_seconds + charge;
 
   double flops = s->target.flops_per_token * (size + verified) + s->draft.flops_per_token * draft_tokens;
-  s->tally = (Tally){.batch_size = size, .tokens = tokens, .step_seconds = r.decode_seconds, .draft_seconds = r.draft_seconds,
-                     .verify_seconds = r.verify_seconds, .flops = flops, .wasted_flops = flops - s->target.flops_per_token * tokens};
-  for (int i = 0; i < s->slots; i++) s->luck[i] = i < size && r.has_signals ? r.accepted[i] - r.promised[i] : 0;
+  s->tally = (Tally){.batch_size = size,
+                     .tokens = tokens,
+                     .step_seconds = r.decode_seconds,
+                     .draft_seconds = r.draft_seconds,
+                     .verify_seconds = r.verify_seconds,
+                     .flops = flops,
+                     .wasted_flops = flops - s->target.flops_per_token * tokens};
+  for (int i = 0; i < s->slots; i++)
+    s->luck[i] = i < size && r.has_signals ? r.accepted[i] - r.promised[i] : 0;
   s->totals.tokens += tokens, s->totals.decode_seconds += r.decode_seconds, s->totals.wall_seconds = s->now;
   const int64_t *by_slot[] = {r.used, r.accepted, r.delivered};
   for (int part = 0; part < COUNT(by_slot); part++) {

@@ -10,7 +10,9 @@
 
 int64_t world_bytes(void) { return sizeof(World); }
 
-static bool is_done(const Shared *s) { return s->held_tokens ? s->totals.tokens >= s->held_tokens : s->totals.finished == s->count; }
+static bool is_done(const Shared *s) {
+  return s->held_tokens ? s->totals.tokens >= s->held_tokens : s->totals.finished == s->count;
+}
 
 // Go on to the next step that has a sequence to decode. Steps before it read `budget` tokens, in this order.
 static void look(World *w, int64_t budget, double length_penalty) {
@@ -19,14 +21,16 @@ static void look(World *w, int64_t budget, double length_penalty) {
     if (s->held_tokens) {
       for (; s->size + s->num_waiting < s->concurrency && w->submitted < s->count; w->submitted++)
         s->states[s->waiting[s->num_waiting++] = w->submitted].arrival = s->now;
-      while (read_prompts(w, MAX(FILL_BUDGET, default_budget(w, 0)), 0)) {}
+      while (read_prompts(w, MAX(FILL_BUDGET, default_budget(w, 0)), 0)) {
+      }
       break;
     }
     if (!s->size && !s->num_waiting && s->states[w->submitted].arrival > s->now) {
       s->totals.idle_seconds += s->states[w->submitted].arrival - s->now;
       s->now = s->states[w->submitted].arrival;
     }
-    while (w->submitted < s->count && s->states[w->submitted].arrival <= s->now) s->waiting[s->num_waiting++] = w->submitted++;
+    while (w->submitted < s->count && s->states[w->submitted].arrival <= s->now)
+      s->waiting[s->num_waiting++] = w->submitted++;
     if (s->size || !read_prompts(w, budget > 0 ? budget : default_budget(w, 0), length_penalty)) break;
     s->totals.wall_seconds = s->now;
   }

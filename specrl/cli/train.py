@@ -38,8 +38,8 @@ from specrl.inputs.requests import prompts_or_bundled, usable_requests
 from specrl.simulating import require_simulable
 
 if TYPE_CHECKING:
+    from specrl.agents.export import Result
     from specrl.agents.run_folder import Checkpoint, RunFolder
-    from specrl.agents.training import Result
 
 logger = logging.getLogger(__name__)
 

@@ -235,7 +235,7 @@ def test_fault_15_every_page_comes_back(tiny_target, tmp_path):
     while engine.num_requests:
         record = engine.advance(Scripted(lambda seen: rng.integers(9, size=len(seen))))
         reasons |= {output.finish_reason for output in record.outputs}
-        if record.outputs:
+        if record.outputs and record.outputs[0].id % 3 == 0:  # the others run to their end
             engine.abort(record.outputs[0].id)
     assert reasons == {None, "stop", "length"}
     assert all_pages_are_free(engine)
