@@ -9,7 +9,7 @@ import numpy as np
 
 from specrl.agents.course import Course
 from specrl.agents.evaluation.capacity import ATTAINMENT, first_guess
-from specrl.agents.evaluation.preparation import USUAL_TTFT_STEPS
+from specrl.agents.evaluation.preparation import USUAL_TTFT_STEPS, effort_for
 from specrl.agents.run import TrainingRun
 from specrl.engine.control.plan import Controller
 from specrl.engine.costs import Costs
@@ -30,7 +30,7 @@ LOADS_AROUND_CAPACITY = (0.95, 1.2)
 class Curriculum:
     """Goodput is learned under arrivals: those of the trace, or else Poisson ones.
 
-    `course` and `held_out` exist once there is a twin. Their sizes follow the first budget of the run, so that
+    `course` and `held_out` exist once there is a twin. Their sizes follow the first budget, so that
     all of its scores can be compared.
     """
 
@@ -62,7 +62,9 @@ class Curriculum:
 
         def course(recorded: RecordingSet, effort: int, *, held_out: bool) -> Course:
             scenario, texts = self._side([replay_request(r) for r in recorded.recordings], held_out=held_out)
-            return Course(machine, texts, scenario, effort, ATTAINMENT if scenario.is_open else None)
+            if scenario.is_open:
+                return Course(machine, texts, scenario, effort, ATTAINMENT)
+            return Course(machine, texts, scenario, max(effort, effort_for(texts)))  # held loads are cheap
 
         self.course = course(training, self.scaled(1000, 60, 8000), held_out=False).within_reach()
         self.held_out = course(held_out, self.scaled(300, 60, 8000), held_out=True)

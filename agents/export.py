@@ -41,7 +41,10 @@ class Export:
         policy, held_out = Policy.load(self.run.folder.policy), self.curriculum.held_out
         course, controllers = held_out, {"policy": policy, **self.rules}
         checked: dict[str, Controller] = dict(controllers)
-        if course.scenario.is_open:  # the twin that keeps details is far slower
+        course = replace(
+            course, effort=self.curriculum.scaled(300, 60, 8000)
+        )  # this twin keeps details, slowly
+        if course.scenario.is_open:
             course = course.at_rates(course.scenario.rates[:1], self.curriculum.scaled(30, 20, 300))
             checked = {name: c for name, c in checked.items() if name not in (*FOR_OTHER_ENGINES, "table")}
         twin = final_check.check_in_twin(course, checked, policy.about)
@@ -89,9 +92,9 @@ class Export:
     def _write(self, result: Result, name: str, summary: dict[str, Any]) -> Result:
         """`name` is the policy's in the checks."""
         recipe, state, policy = self.run.recipe, self.run.state, result.policy
-        if result.live:
+        for check in filter(None, (result.twin, result.live)):
             sizes = batch_sizes(recipe.scenario.max_batch_size)
-            policy = final_check.plain_where_it_lost(policy, result.live, name, sizes)
+            policy = final_check.plain_where_it_lost(policy, check, name, sizes)
         summary = policy.summary | summary
         for key in ("twin_decisions", "live_decisions", "live_updates", "chosen"):
             summary[key] = getattr(state, key)

@@ -39,7 +39,7 @@ from specrl.inputs.requests import usable_requests
 from specrl.reports.evaluation import speedup_chart
 
 PROMPTS, ANSWER_TOKENS = 14, 40  # two of each kind; short answers, so that a run covers many
-TOKENS = {1: 360, 2: 400, 4: 400, 8: 400, 16: 512, 32: 640}  # for each controller, by batch size
+TOKENS = {1: 280, 2: 320, 4: 320, 8: 320, 16: 384, 32: 512}  # for each controller, by batch size
 EQUAL_WORK_AT = (2, 8, 16)
 SCALES = {"input_scale": 1 / 16, "output_scale": 1 / 4}
 TUNING_FROM_ROW = 2000

@@ -164,7 +164,7 @@ def throughput(args, seed):
     for hardware, charge in ((None, 0), (None, 0.14), (H100, 0), (H100, 0.14)):
         study, name = Study(args.run, seed, hardware, charge), f"{'h100' if hardware else 'cpu'}-{charge}"
         flags = ["--hardware", H100, "--max-batch-size", 256] if hardware else []
-        policy, network, _ = train(args, name, seed, *flags, "--ragged-charge", charge)
+        policy = train(args, name, seed, *flags, "--ragged-charge", charge)[0]
         # The rivals know how long the scored prompts are, as in `specrl eval`.
         tuner = Tuner(
             replace(
@@ -174,7 +174,7 @@ def throughput(args, seed):
         )
         rivals = {rival: study.speedups(tuner.tune(RuleSpec(rival))) for rival in RIVALS}
         best = np.max([*rivals.values(), np.ones(len(rivals["fixed"]))], axis=0)
-        ours = {"export": policy, "last network": network, "auto": AUTO}
+        ours = {"export": policy if policy.is_plain else policy.controller, "auto": AUTO}
         result[name] = {"chosen": policy.summary["chosen"], "best rival": best, **rivals}
         result[name] |= {
             f"{label} over it": study.speedups(controller) / best for label, controller in ours.items()

@@ -28,12 +28,12 @@ def _tuned(default: float, low: float, high: float) -> Any:
 class Constants:
     """Each with the range in which tuning looks. Leeway is the time allowed over the time needed."""
 
-    token_worth: float = _tuned(0.9, 0.3, 2)  # under 1: an accepted token would have come cheaply anyway
-    streak: float = _tuned(0.2, 0.02, 0.6)  # these three are Habits
-    floor_scale: float = _tuned(1.0, 0.3, 2)
+    token_worth: float = _tuned(0.8, 0.3, 2)  # under 1: an accepted token would have come cheaply anyway
+    streak: float = _tuned(0.35, 0.02, 0.6)  # these three are Habits
+    floor_scale: float = _tuned(0.8, 0.3, 2)
     catch_up_margin: float = _tuned(1.5, 0.3, 6)
     horizon: float = _tuned(48, 8, 2048)  # tokens that a request is trusted to go on for
-    queued_worth: float = _tuned(0.4, 0.1, 1.5)  # a factor while prompts wait, since they want the time too
+    queued_worth: float = _tuned(0.45, 0.1, 1.5)  # a factor while prompts wait, since they want the time too
     pressed_below: float = _tuned(2.0, 0.8, 4)  # leeway
     pressed_worth: float = _tuned(2.5, 1, 10)
     lost_worth: float = _tuned(0.45, 0.1, 1.5)
