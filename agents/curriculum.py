@@ -15,16 +15,28 @@ from specrl.engine.control.plan import Controller
 from specrl.engine.costs import Costs
 from specrl.engine.recordings import RecordingSet
 from specrl.engine.requests import Request
+from specrl.envs.randomisation import PROMPT_FACTORS
 from specrl.envs.scenario import EPISODE_ARRIVALS, Scenario
 from specrl.envs.twin import Machine, replay_request
-from specrl.envs.workloads import Targets, is_held_out
+from specrl.envs.workloads import Targets, answer_length, is_held_out, resized
 
 logger = logging.getLogger(__name__)
 
 TRAINING_ROWS = 0.7  # of a trace; the rest is held out
 MOST_LENGTHS = 2000  # rows, where a trace gives only lengths
 TPOT_STEPS = (0.8, 3.0)  # the default targets, in plain steps at batch 1
+LONG_PROMPT = 1000  # tokens
 LOADS_AROUND_CAPACITY = (0.95, 1.2)
+
+
+def _with_longer_prompts(texts: list[Request], cache_tokens: float) -> list[Request]:
+    """Every third one. A rule that has met only short prompts never learns what catching up costs."""
+
+    def longer(text: Request) -> Request:
+        own, room = len(text.prompt_ids), min(LONG_PROMPT, cache_tokens - answer_length(text))
+        return resized(text, int(max(own, min(PROMPT_FACTORS[1] * own, room))))
+
+    return [longer(text) if index % 3 == 2 else text for index, text in enumerate(texts)]
 
 
 class Curriculum:
@@ -64,6 +76,8 @@ class Curriculum:
             scenario, texts = self._side([replay_request(r) for r in recorded.recordings], held_out=held_out)
             if scenario.is_open:
                 return Course(machine, texts, scenario, effort, ATTAINMENT)
+            if not self.scenario.trace:
+                texts = _with_longer_prompts(texts, machine.capacity)
             return Course(machine, texts, scenario, max(effort, effort_for(texts)))  # held loads are cheap
 
         self.course = course(training, self.scaled(1000, 60, 8000), held_out=False).within_reach()
