@@ -201,20 +201,21 @@ def live_only(args, seed):
 
 
 def ablations(args, seed):
-    """PPO from `auto` with one thing taken away, for the same number of steps."""
+    """PPO for the same number of steps. A warm start hides what helps it learn, so some start cold."""
     study, result = Study(args.run, seed, trace=args.trace), {}
     rate = study.tuning.capacity(AUTO)
     course = study.tuning.at_rates([share * rate for share in LOADS_AROUND_CAPACITY])
     whole = ppo.IN_TWIN["goodput"]
+    cold = replace(whole, rule_share=None)
     variants = {
         "whole": whole,
-        "no warm start": replace(whole, rule_share=None),
-        "no held actions": replace(whole, hold=1, rollout_steps=256, discount=0.99, gae_lambda=0.95),
         "no horizon": replace(whole, discount=0.0),
-        "no randomisation": whole,
+        "cold": cold,
+        "cold, no held actions": replace(cold, hold=1, rollout_steps=256, discount=0.99, gae_lambda=0.95),
+        "cold, no randomisation": cold,
     }
     for name in args.only or variants:
-        randomise = name != "no randomisation"
+        randomise = "no randomisation" not in name
         envs = [
             StepEnv(twin_world(study.machine), course.texts, course.scenario, randomise=randomise)
             for _ in range(ppo.TWIN_ENVS)
@@ -259,7 +260,7 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--minutes", type=float, default=8, help="of each training")
     parser.add_argument("--generations", type=int, help="also tune slack for this many")
-    parser.add_argument("--steps", type=int, default=1_000_000, help="of PPO, for each ablation")
+    parser.add_argument("--steps", type=int, default=600_000, help="of PPO, for each ablation")
     parser.add_argument("--only", nargs="+", help="these ablations")
     args = parser.parse_args()
     if args.study != "record":

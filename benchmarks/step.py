@@ -3,7 +3,7 @@
 python -m benchmarks.step host                    # host time, with models that cost nothing
 python -m benchmarks.step shared                  # two engines on the same cores
 python -m benchmarks.step decode --policy RUN/policy.safetensors
-python -m benchmarks.step capacity --run RUN --trace azure_conv.csv    # simulated
+python -m benchmarks.step capacity --run RUN --trace azure_conv.csv    # simulated; the release alone
 python -m benchmarks.step fit --run RUN           # simulated; this checkout alone
 """
 
@@ -27,14 +27,14 @@ from specrl.cli.main import OPENMP_DEFAULTS
 from specrl.engine.config import DEFAULT_TARGET
 from specrl.engine.control.observation import Priors
 from specrl.engine.control.rules import Rule, Setting
-from specrl.engine.recordings import RecordingSet
+from specrl.engine.recordings import FORMAT_VERSION, RecordingSet
+from specrl.engine.storage import open_arrays, save_arrays
 from specrl.envs.hardware import on_hardware
 from specrl.envs.twin import Drift, Machine, Twin, replay_request
 from specrl.envs.workloads import resized
 
 ROOT = Path(__file__).parents[1]
 RELEASE = "02cc17e"
-TUNING_ROWS, SCORED_ROWS = (2000, 3000), (0, 2000)
 
 
 @contextmanager
@@ -131,38 +131,20 @@ def shared(args):
 
 
 def capacity(args):
-    """The rate at which 90% of requests meet their targets. Settings are tuned on other rows."""
-    depths = [{"depth": depth} for depth in range(2, 7)]
-    studies = [
-        {"the release": depths, "the release, trimming": [option | {"trim": True} for option in depths]},
-        {
-            "a fixed budget": [option | {"budget": n} for option in depths[:3] for n in (192, 256, 384)],
-            "the default budget": depths[:3],
-        },
-    ]
-
-    def study(ask, settings):
-        share_met = partial(ask, "share_met", run=str(args.run), trace=str(args.trace))
-
-        def bisect(rows, option, rounds):
-            low, high = 1.5, 7.0
-            for _ in range(rounds):
-                middle = (low * high) ** 0.5
-                is_met = share_met(rows=rows, rate=middle, **option) >= 0.9
-                low, high = (middle, high) if is_met else (low, middle)
-            return low, high
-
-        for name, options in settings.items():
-            _, hard = bisect(TUNING_ROWS, options[len(options) // 2], 4)
-            best = options[
-                np.argmax([share_met(rows=TUNING_ROWS, rate=hard, **option) for option in options])
-            ]
-            print(
-                f"Simulated, {name}: {bisect(SCORED_ROWS, best, 7)[0]:.2f} a second, with {best}", flush=True
-            )
-
-    with both_sides(args.release) as sides, ThreadPoolExecutor(2) as pool:
-        list(pool.map(study, sides, studies))
+    """The release's, for docs/results.md. Its depth is chosen on the scored rows, which favours it."""
+    settings = [{"depth": 6}, {"depth": 8, "trim": True}, {"depth": 5, "trim": True}]
+    with both_sides(args.release) as (release, _), tempfile.TemporaryDirectory() as run:
+        for name in ("recordings.safetensors", "scored.safetensors"):  # it reads only version 1
+            with open_arrays(args.run / name, "recordings", FORMAT_VERSION) as (header, arrays):
+                for request in header["requests"]:
+                    request.pop("max_tokens", None)
+                save_arrays(Path(run, name), "recordings", 1, header | {"version": 1}, arrays)
+        share_met = partial(release, "share_met", run=run, trace=str(args.trace))
+        best, low, high = max(settings, key=lambda setting: share_met(rate=2.8, setting=setting)), 1.5, 4.0
+        for _ in range(7):
+            middle = (low * high) ** 0.5
+            low, high = (middle, high) if share_met(rate=middle, setting=best) >= 0.9 else (low, middle)
+        print(f"Simulated, the release: {low:.2f} requests a second, with {best}")
 
 
 def fit(args):

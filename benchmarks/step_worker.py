@@ -6,15 +6,12 @@ It runs on whichever specrl comes first on the path, this one or the release.
 import json
 import sys
 import time
-from dataclasses import replace
 from functools import cache
-from importlib import import_module
 from pathlib import Path
 
 from scripted_models import script
 
 from specrl import LLM, Policy, SamplingParams
-from specrl.engine.control.plan import Plan
 from specrl.engine.control.rules import Rule, Setting
 from specrl.engine.recordings import RecordingSet
 from specrl.engine.requests import Request
@@ -24,7 +21,6 @@ from specrl.envs.workloads import Targets, bundled_prompts
 from specrl.inputs.arrivals import read_arrivals
 
 IS_RELEASE = not hasattr(Twin, "fill")
-Scenario = import_module("specrl.agents.scenario" if IS_RELEASE else "specrl.envs.scenario").Scenario
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -55,31 +51,15 @@ class Session:
             tokens += sum(len(output.token_ids) for output in self.engine.advance(self.controller).outputs)
         return {"seconds": time.perf_counter() - started, "tokens": tokens}
 
-    def share_met(self, run, trace, rows, rate, depth, budget=None, trim=False):
-        """Of requests that come at this rate, on a simulated H100."""
-        recorded = on_hardware(RecordingSet.load(Path(run)), "h100:27b:0.5b")
-        machine, texts = Machine.of(recorded, 256, 8), [replay_request(r) for r in recorded.recordings]
-        scenario = Scenario(
-            trace=read_arrivals(Path(trace))[slice(*rows)],
-            targets=Targets((1.5,), (0.016, 0.06)),
-            max_batch_size=256,
-        )
-        load = scenario.open_load(texts, rate, rows[1] - rows[0])
-        twin, controller = Twin(machine), Budgeted(Setting(depth, trim=trim), budget)
-        if IS_RELEASE:
-            return load.run(twin, controller).share_met
-        return import_module("specrl.agents.evaluation.runs").run_alone(twin, controller, load).share_met
+    def share_met(self, run, trace, rate, setting):
+        """In the release: of a trace's first 2,000 requests at this rate, on a simulated H100."""
+        from specrl.agents.scenario import Scenario
 
-
-class Budgeted:
-    priors = None
-
-    def __init__(self, setting, budget):
-        self.setting, self.budget = setting, budget
-
-    def decide(self, observation) -> Plan:
-        plan = self.setting.plan(observation)
-        return plan if self.budget is None else replace(plan, prefill_budget=self.budget)
+        machine = Machine.of(on_hardware(RecordingSet.load(Path(run)), "h100:27b:0.5b"), 256, 8)
+        texts = [replay_request(r) for r in RecordingSet.load(Path(run, "scored.safetensors")).recordings]
+        targets = Targets((1.5,), (0.016, 0.06))
+        scenario = Scenario(trace=read_arrivals(Path(trace)), targets=targets, max_batch_size=256)
+        return scenario.open_load(texts, rate, 2000).run(Twin(machine), controller_of(setting)).share_met
 
 
 @cache
