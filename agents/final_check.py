@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from specrl.agents.course import Course
-from specrl.agents.evaluation.comparison import compare
+from specrl.agents.evaluation.comparison import MIN_BLOCKS, compare
 from specrl.agents.evaluation.runs import Details, run_alone
 from specrl.agents.evaluation.verdict import Evaluation
 from specrl.engine.control.plan import Controller
@@ -133,8 +133,11 @@ def _held_rounds(
 
 def plain_where_it_lost(policy: Policy, check: Evaluation, name: str, sizes: Sequence[int]) -> Policy:
     """From such a batch size up to the next that was checked. `sizes` are where it may change its ways."""
+    losses = check.losses(name, "off") if check.deploy else []  # thin evidence changes nothing
     lost = {
-        comparison.rounds[0].concurrency for comparison, _ in check.losses(name, "off") if comparison.is_held
+        comparison.rounds[0].concurrency
+        for comparison, _ in losses
+        if comparison.is_held and sum(len(run.steps) for run in comparison.runs[name]) >= MIN_BLOCKS
     }
     if not lost:
         return policy

@@ -7,7 +7,9 @@ from specrl.agents.evaluation.capacity import CapacitySearch
 from specrl.agents.evaluation.comparison import compare, compare_capacities
 from specrl.agents.evaluation.runs import run_alone
 from specrl.agents.evaluation.verdict import Evaluation
+from specrl.agents.final_check import plain_where_it_lost
 from specrl.engine import clock
+from specrl.engine.control.policy import Policy
 from specrl.engine.control.rules import OFF, Rule, Setting
 from specrl.engine.requests import Request, SamplingParams
 from specrl.envs.compiled.world import twin_world
@@ -71,6 +73,14 @@ def test_the_verdict_names_every_loss_and_deploys_the_best_that_has_none():
     ]
     assert "trails ours at batch 4" in table and "slower than plain" not in table
     assert evaluation.to_json()["deploy"] == "table" and "its strongest rival" in table
+
+
+@pytest.mark.parametrize(("texts", "is_plain"), [(24, {1: False, 4: False, 8: True, 16: True}), (1, {})])
+def test_a_loss_in_the_final_check_turns_drafting_off_unless_the_evidence_is_thin(texts, is_plain):
+    machine, requests = machine_and_requests()
+    policy = Policy(Rule({1: Setting(1)}), machine.priors)
+    check = evaluation_of({"policy": policy, "off": OFF}, requests[:texts], (1, 8))
+    assert plain_where_it_lost(policy, check, "policy", (1, 4, 8, 16)).is_plain == is_plain
 
 
 def test_replaying_one_short_text_gives_no_verdict():

@@ -151,11 +151,11 @@ def test_a_trace_runs_on_named_hardware_with_its_lengths_hidden(tmp_path):
 
 
 def test_under_sequence_credit_one_sequence_acts_and_only_its_luck_counts():
-    env = SequenceCredit(twin(concurrency=4).unwrapped)
+    env = SequenceCredit(twin(concurrency=4, hardware="h100:27b").unwrapped)
     action = env.action_space.nvec - 1
-    action[len(BATCH_PARTS)] = 7
+    action[len(BATCH_PARTS)], action[BATCH_PARTS.index("rounds")] = 0, 3
     steps = episode(env, lambda _: action)
-    acting = steps["depths"][:10] == 7
+    acting = steps["depths"][:10, :4] == 0
     assert (acting.sum(1) == 1).all() and acting.any(0).sum() > 1
     others = (steps["luck"][:10] * ~acting).sum(1)
     assert others.any() and steps["tokens"][:10] == pytest.approx(steps["delivered"][:10].sum(1) - others)
