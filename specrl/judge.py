@@ -77,7 +77,7 @@ def run_evaluation(
     on_status: Callable[[str], None] = lambda _: None,
     **settings: Any,
 ) -> Evaluation:
-    """`settings` are the engine flags. The first controller is the one that the verdict is about."""
+    """`settings` are the engine flags. The first controller is the one on trial."""
     params = params or SamplingParams()
     if prompt_field and not prompts:
         raise InputError("--prompt-field names a field of --prompts. Give that file, or leave it out.")

@@ -139,3 +139,12 @@ def test_lanes_that_fill_their_shared_cache_finish_and_the_verdict_says_so(tiny_
     evaluation = Evaluation([compare(engine, controllers, "", [Load(requests, 2)])], controllers, ABOUT)
     assert [(row["requests"], row["differing_texts"]) for row in evaluation.rows] == [(3, 0)] * 3
     assert "Raise --kv-cache-tokens" in evaluation.verdict()
+
+
+def test_live_capacities_are_searched_in_turns_and_give_no_verdict_where_no_rate_passes(tiny_target):
+    engine, controllers = open_tiny(tiny_target, "ngram"), {"first": OFF, "off": OFF}
+    requests = [Request([1, 2, i], SamplingParams(2), arrival=1.0 * i, slo_ttft=1e-9) for i in range(3)]
+    found = compare_capacities(engine, controllers, Load(requests, 2), 0.9)
+    evaluation = Evaluation([found], controllers, ABOUT, "goodput")
+    assert [(row["capacity"], row["requests"]) for row in evaluation.rows] == [(0, 3)] * 2
+    assert "no controller meets these targets" in evaluation.verdict()
