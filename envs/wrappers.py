@@ -73,7 +73,7 @@ class DifferentialReward(gymnasium.Wrapper[Any, Any, Any, Any]):
 class HeldAction(gymnasium.Wrapper[Any, Ints, Any, Ints]):
     """Around SequenceCredit: the batch's part of an action holds for several steps, whose rewards are summed.
 
-    One step's budget moves a request's fate by far less than the next arrival does, and the network runs less often.
+    One step's budget hardly moves a request's fate, and the network then runs less often.
     """
 
     def __init__(self, env: gymnasium.Env[Any, Ints], steps: int) -> None:
