@@ -3,7 +3,6 @@
 import math
 import os
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, fields
 from statistics import geometric_mean
@@ -24,12 +23,7 @@ def _rule(logs: Floats) -> SlackRule:
     return SlackRule(Constants(*np.exp(logs).tolist()))
 
 
-def tune_constants(
-    course: Course,
-    generations: int,
-    deadline: float = math.inf,
-    on_generation: Callable[[], None] = lambda: None,
-) -> SlackRule:
+def tune_constants(course: Course, generations: int, deadline: float = math.inf) -> SlackRule:
     """Each generation meets new arrivals; for capacity, at a rate that rises as the rule improves."""
     rng, mean, spread = (
         np.random.default_rng(course.scenario.seed),
@@ -41,10 +35,11 @@ def tune_constants(
         for generation in range(generations):
             if time.monotonic() > deadline:
                 break
-            loads = course.loads if rate is None else []
             if course.scenario.is_open:
                 rates: list[float | None] = [rate] if rate else [*course.scenario.rates] or [None]
                 loads = [course.arriving(each, generation + 1) for each in rates]
+            else:
+                loads = course.loads
 
             def score(logs: Floats) -> float:
                 return geometric_mean([course.score_at(_rule(logs), load) for load in loads])  # noqa: B023
@@ -58,5 +53,4 @@ def tune_constants(
             mean = tried[best].mean(0)
             if rate and course.attainment:
                 rate *= math.exp(RATE_GAIN * (float(scores[best].mean()) - course.attainment))
-            on_generation()
     return max(AUTO, _rule(mean), key=lambda rule: geometric_mean(course.scores(rule)))

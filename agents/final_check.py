@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from specrl.agents.course import Course
-from specrl.agents.evaluation.comparison import MIN_BLOCKS, compare
+from specrl.agents.evaluation.comparison import MIN_BLOCKS, compare, share_of
 from specrl.agents.evaluation.runs import Details, run_alone
 from specrl.agents.evaluation.verdict import Evaluation
 from specrl.engine.control.plan import Controller
@@ -108,7 +108,7 @@ def check_live(
         loads = {f"batch {size}": _held_rounds(engine, seeded, size, run_seconds, scenario) for size in sizes}
     comparisons = []
     for index, (label, rounds) in enumerate(loads.items()):
-        deadline = time.monotonic() + (end - time.monotonic()) / (len(loads) - index)
+        deadline = share_of(end, len(loads) - index)
         comparisons.append(
             compare(
                 engine, controllers, label, rounds, deadline, lambda run: on_status(f"Checking live, {run}")

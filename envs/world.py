@@ -66,7 +66,7 @@ class EngineWorld:
 
     def start(self, load: Load, drift: Drift, seed: int) -> None:
         self._begin(load, drift, seed)
-        self._lost, self._counted = 0, Totals()
+        self._lost, self._counted_seconds = 0, 0.0
         self._look()
 
     def _begin(self, load: Load, drift: Drift, seed: int) -> None:
@@ -94,7 +94,7 @@ class EngineWorld:
         return self._seen
 
     def step(self, action: Ints | Plan) -> Tally:
-        seen, totals, before = self._seen, self._feed.totals, self._counted
+        seen, totals = self._seen, self._feed.totals
         plan = action if isinstance(action, Plan) else self.actions.to_plan(action, seen, self._advice)
         self._feed.notice(record := self.engine.step(seen, plan))
         self._look()
@@ -108,14 +108,14 @@ class EngineWorld:
             tokens=int(record.delivered.sum()),
             finished=len(record.finished),
             lost=lost - self._lost,
-            busy_seconds=totals.busy_seconds - before.busy_seconds,
+            busy_seconds=totals.busy_seconds - self._counted_seconds,
             step_seconds=record.decode_seconds,
             draft_seconds=record.draft_seconds,
             verify_seconds=record.verify_seconds,
             flops=record.flops,
             wasted_flops=record.wasted_flops,
         )
-        self._lost, self._counted = lost, Totals(**vars(totals))
+        self._lost, self._counted_seconds = lost, totals.busy_seconds
         return tally
 
     def play(self, controller: Controller, load: Load, drift: Drift = Drift()) -> Totals:  # noqa: B008 (frozen)

@@ -178,11 +178,11 @@ def _run_all(
     runs = []
     for index, entry in enumerate(entries):
         on_run(index)
-        runs += take_turns([Runner(engine, *entry)], _share_of(deadline, len(entries) - index))
+        runs += take_turns([Runner(engine, *entry)], share_of(deadline, len(entries) - index))
     return runs, False
 
 
-def _share_of(deadline: float, parts: int) -> float:
+def share_of(deadline: float, parts: int) -> float:
     return time.monotonic() + (deadline - time.monotonic()) / parts
 
 
@@ -211,7 +211,7 @@ def compare(
             runs, result.is_in_turns = _run_all(
                 engine,
                 [(controllers[name], load, result.details[name]) for name in names],
-                _share_of(deadline, len(rounds) - index),
+                share_of(deadline, len(rounds) - index),
                 lambda at, names=names: on_run(f"{label}: {'in turns' if at is None else names[at]}"),  # type: ignore[misc]
             )
             for name, run in zip(names, runs, strict=True):
