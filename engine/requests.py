@@ -1,14 +1,19 @@
 """What goes into an engine, and what comes out."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Literal, NamedTuple
 
 from specrl.engine.errors import InputError
 from specrl.engine.recordings import Recording
 
 FinishReason = Literal["stop", "length"]
+
+
+def _is_token_id(value: object) -> bool:
+    return isinstance(value, Integral) and 0 <= int(value) < 2**31
 
 
 @dataclass(frozen=True)
@@ -26,9 +31,16 @@ class SamplingParams:
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logprobs: int | None = None  # report each token's log-probability, with this many alternatives
+    min_p: float = 0.0  # of the likeliest token's probability
+    min_tokens: int = 0  # before which nothing but max_tokens ends the text
+    stop_token_ids: tuple[int, ...] = ()
+    logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
+    prompt_logprobs: bool = False  # report `logprobs` for the prompt's tokens too
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
+        object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids))
+        object.__setattr__(self, "logit_bias", dict(self.logit_bias))
         checks = {
             "max_tokens": (self.max_tokens >= 1, "at least 1"),
             "temperature": (0 <= self.temperature <= 100, "from 0 to 100"),
@@ -39,6 +51,13 @@ class SamplingParams:
             "presence_penalty": (-2 <= self.presence_penalty <= 2, "from -2 to 2"),
             "repetition_penalty": (0.01 <= self.repetition_penalty <= 100, "from 0.01 to 100"),
             "logprobs": (0 <= (self.logprobs or 0) <= 20, "from 0 to 20"),
+            "min_p": (0 <= self.min_p <= 1, "from 0 to 1"),
+            "min_tokens": (0 <= self.min_tokens <= self.max_tokens, "from 0 to max_tokens"),
+            "stop_token_ids": (all(map(_is_token_id, self.stop_token_ids)), "token ids"),
+            "logit_bias": (
+                all(_is_token_id(token) and abs(bias) <= 100 for token, bias in self.logit_bias.items()),
+                "token ids, each with a bias from -100 to 100",
+            ),
         }
         for name, (holds, wanted) in checks.items():
             if not holds:
