@@ -25,12 +25,16 @@ def workload(
         str | None, typer.Option(help="The field or column that holds the prompt.")
     ] = None,
 ) -> None:
-    """Show how a prompt or arrival file is read. Loads no model."""
+    """Show how a prompt or arrival file is read. Loads no model.
+
+    Example: specrl workload prompts.jsonl
+    """
     # The file is read once, so that it can be a pipe.
     records = read_records(
         file,
         lambda names: names_prompt(names, prompt_field) or names_arrival(names),
         f"{FIELD_ADVICE} {COLUMN_ADVICE}",
+        lambda records: prompt_field is None and _holds_arrivals(records),
     )
     if prompt_field is None and _holds_arrivals(records):
         arrivals = arrivals_from_records(file, records)

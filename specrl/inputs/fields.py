@@ -6,6 +6,11 @@ import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
+
+from specrl.inputs import limits
+
+LIST_FIELDS = ("turns", "messages", "conversations", "conversation")
 
 # Says whether these folded names belong to a record, as opposed to a title or a wrapping object.
 Recogniser = Callable[[Set[str]], bool]
@@ -37,6 +42,10 @@ class Record:
         return fields_of(self.value, "the record")
 
 
+def located(path: Path, line: int, message: str) -> str:
+    return f"{path}, line {line}: {message}"
+
+
 @lru_cache(maxsize=1024)
 def fold(name: str) -> str:
     """`Context Tokens`, `context_tokens` and `ContextTokens` are one name."""
@@ -53,7 +62,7 @@ def collect(pairs: Iterable[tuple[str, object]]) -> dict[str, object]:
 def fields_of(value: object, what: str) -> dict[str, object]:
     if not isinstance(value, dict):
         raise RecordError(f"{what} must have named fields, but is {show(value)}.")
-    return collect((fold(name), item) for name, item in value.items())
+    return collect((fold(str(name)), item) for name, item in value.items())
 
 
 def is_blank(value: object) -> bool:
@@ -74,6 +83,8 @@ def pick(fields: Mapping[str, object], *names: str) -> object:
 def as_text(value: object, what: str) -> str:
     if not isinstance(value, str):
         raise RecordError(f"{what} must be text, but is {show(value)}.")
+    if len(value) > limits.MAX_TEXT_CHARS:
+        raise RecordError(f"{what} is longer than {limits.MAX_TEXT_CHARS:,} characters. Shorten it.")
     try:
         value.encode()
     except UnicodeEncodeError:

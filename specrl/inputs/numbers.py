@@ -32,6 +32,8 @@ def parse_number(
     value: object, name: str, *, whole: bool = False, mark: str | None = None, delimiter: str | None = None
 ) -> Decimal:
     """`mark` is the column's decimal mark if known; `delimiter` is the table's, if this is a cell."""
+    if isinstance(value, str) and value.isdecimal() and len(value) < 20:
+        return Decimal(value)  # most of a trace's millions of cells
     readings = _readings(value, whole)
     if not readings:
         raise RecordError(f"{name} must be a {'whole ' * whole}number, but is {show(value)}.")
@@ -52,7 +54,7 @@ def parse_number(
 
 def _readings(value: object, whole: bool) -> dict[str, Decimal]:
     """What the value means under each decimal mark that makes sense of it."""
-    if isinstance(value, bool) or not isinstance(value, int | float | str):
+    if isinstance(value, bool) or not isinstance(value, int | float | str | Decimal):
         return {}
     # A leading apostrophe is how a spreadsheet marks a number as text.
     text = str(value).strip().removeprefix("'").replace("\u2212", "-")

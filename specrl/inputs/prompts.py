@@ -1,31 +1,35 @@
 """Prompt files: which field of a record is the prompt, and what comes with it."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence, Set
+import logging
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from specrl.engine.errors import InputError
+from specrl.inputs.cells import CHAT, STRING_LIST, parse_cell
 from specrl.inputs.chats import read_chat
 from specrl.inputs.fields import (
+    LIST_FIELDS,
     Record,
     RecordError,
     as_text,
     fields_of,
     fold,
     is_blank,
+    located,
     pick,
     show,
     show_names,
 )
-from specrl.inputs.json_records import parse_json
 from specrl.inputs.records import read_records
 from specrl.inputs.settings import SETTING_NAMES, read_settings
-from specrl.inputs.source import located
 
-_LIST_FIELDS = ("turns", "messages", "conversations", "conversation")
-_PROMPT_FIELDS = ("prompt", "text", "question", "instruction", *_LIST_FIELDS)
+logger = logging.getLogger(__name__)
+
+_PROMPT_FIELDS = ("prompt", "text", "question", "instruction", *LIST_FIELDS)
 FIELD_ADVICE = "Name the prompt's field or column `prompt`, or choose it with --prompt-field."
 
 _CHAT_URL = "/v1/chat/completions"
@@ -62,13 +66,14 @@ def names_prompt(names: Set[str], field: str | None = None) -> bool:
 
 
 def prompts_from_records(path: Path, records: Sequence[Record], field: str | None = None) -> list[Prompt]:
-    prompts = [_read_record(path, record, field) for record in records]
+    warn_once = cache(lambda message: logger.warning("%s: %s", path, message))
+    prompts = [_read_record(path, record, field, warn_once) for record in records]
     if all(prompt.error for prompt in prompts):
         raise InputError(f"{prompts[0].error} No record in the file can be used.")
     return prompts
 
 
-def _read_record(path: Path, record: Record, field: str | None) -> Prompt:
+def _read_record(path: Path, record: Record, field: str | None, warn: Callable[[str], None]) -> Prompt:
     custom_id = None
     try:
         if field is None and isinstance(record.value, str | list):
@@ -76,13 +81,13 @@ def _read_record(path: Path, record: Record, field: str | None) -> Prompt:
         if field is not None and isinstance(record.value, str):
             raise RecordError(f"plain text has no field {show(field)}. Leave out --prompt-field.")
         fields = record.fields()
-        custom_id = _read_custom_id(fields)
-        if isinstance(fields.get("body"), dict) and (
-            field is None or fold(field) not in fields.keys() - {"body"}
-        ):
-            prompt = _read_batch_request(fields, record.line)
+        if (given_id := pick(fields, "custom_id")) is not None:
+            custom_id = str(given_id) if type(given_id) is int else as_text(given_id, "custom_id")
+        body = fields.get("body")
+        if isinstance(body, dict) and (field is None or fold(field) not in fields.keys() - {"body"}):
+            prompt = _read_batch_request(body, pick(fields, "url"), record.line)
         else:
-            prompt = _read_fields(fields, field or _choose_field(path, record, fields), record)
+            prompt = _read_fields(fields, field or _choose_field(path, record, fields), record, warn)
         return dataclasses.replace(prompt, custom_id=custom_id)
     except RecordError as error:
         return Prompt(None, None, record.line, custom_id, error=located(path, record.line, str(error)))
@@ -100,16 +105,22 @@ def _choose_field(path: Path, record: Record, fields: Mapping[str, object]) -> s
     return (filled or present)[0]
 
 
-def _read_fields(fields: Mapping[str, object], name: str, record: Record) -> Prompt:
+def _read_fields(
+    fields: Mapping[str, object], name: str, record: Record, warn: Callable[[str], None]
+) -> Prompt:
     if fold(name) not in fields:
         raise RecordError(f"no field {show(name)} among {show_names(record)}. Check --prompt-field.")
-    value = pick(fields, name)
-    if fold(name) in _LIST_FIELDS and record.delimiter and isinstance(value, str) and value.startswith("["):
-        value = parse_json(value)
+    value, holds_list = pick(fields, name), fold(name) in LIST_FIELDS
+    if isinstance(value, str) and (record.delimiter or holds_list):
+        is_list_cell = record.delimiter and holds_list and value.startswith("[")
+        if is_list_cell or CHAT.match(value) or (STRING_LIST.fullmatch(value) and value.strip("[ ]")):
+            value = parse_cell(value, name)
+    if isinstance(value, list) and len(value) > 1 and isinstance(value[0], str):
+        value = value[0]
+        if not holds_list:
+            warn(f"a list under {name} is taken as the turns of a chat, and only the first is sent.")
     prompt = _read_content(value, name, record.line)
-    text = prompt.text
-    if fold(name) == "instruction" and text is not None and (material := _instruction_input(fields)):
-        text = f"{text}\n\n{material}"
+    text = prompt.text and _with_material(prompt.text, fold(name), fields, warn)
     return dataclasses.replace(prompt, text=text, settings=read_settings(fields, record.delimiter))
 
 
@@ -117,7 +128,7 @@ def _read_content(value: object, name: str, line: int) -> Prompt:
     if isinstance(value, list):
         if value and isinstance(value[0], dict):
             return Prompt(None, read_chat(value), line)
-        if len(value) > 1 and fold(name) not in _LIST_FIELDS:
+        if len(value) > 1:
             raise RecordError(f"{name} is a list of {len(value)} items. Give one text in each record.")
         value = value[0] if value else None
     if is_blank(value):
@@ -125,25 +136,27 @@ def _read_content(value: object, name: str, line: int) -> Prompt:
     return Prompt(as_text(value, name), None, line)
 
 
-def _instruction_input(fields: Mapping[str, object]) -> str | None:
-    """What the instruction is about, where Self-Instruct, Alpaca and Dolly keep it."""
-    instances = pick(fields, "instances")
-    if isinstance(instances, list) and instances:
-        fields = fields_of(instances[0], "the first instance")
-    material = pick(fields, "input", "context")
-    return None if material is None else as_text(material, "input")
+def _with_material(text: str, name: str, fields: Mapping[str, object], warn: Callable[[str], None]) -> str:
+    """Add what the text is about, from where SQuAD, BoolQ, Self-Instruct, Alpaca and Dolly keep it."""
+    if name == "question" and (context := pick(fields, "context", "passage")):
+        passages = context if isinstance(context, list) else [context]
+        if all(isinstance(passage, str) for passage in passages):
+            return "\n\n".join([*(as_text(passage, "context") for passage in passages), text])
+        warn("a context that is not text is left out. Join it to the question to have it sent.")
+    if name == "instruction":
+        instances = pick(fields, "instances")
+        if isinstance(instances, str) and instances.startswith("[{"):
+            instances = parse_cell(instances, "instances")
+        if isinstance(instances, list) and instances:
+            fields = fields_of(instances[0], "the first instance")
+        if (material := pick(fields, "input", "context")) is not None:
+            return f"{text}\n\n{as_text(material, 'input')}"
+    return text
 
 
-def _read_custom_id(fields: Mapping[str, object]) -> str | None:
-    value = pick(fields, "custom_id")
-    if value is None:
-        return None
-    return str(value) if type(value) is int else as_text(value, "custom_id")
-
-
-def _read_batch_request(fields: Mapping[str, object], line: int) -> Prompt:
-    body = fields_of(fields["body"], "body")
-    url = pick(fields, "url") or (_CHAT_URL if "messages" in body else _COMPLETIONS_URL)
+def _read_batch_request(given: dict[str, object], url: object, line: int) -> Prompt:
+    body = fields_of(given, "body")
+    url = url or (_CHAT_URL if "messages" in body else _COMPLETIONS_URL)
     endpoint = "/v1/" + as_text(url, "url").strip().lower().strip("/").removeprefix("v1/")
     if endpoint not in (_CHAT_URL, _COMPLETIONS_URL):
         raise RecordError(f"url must be {_CHAT_URL} or {_COMPLETIONS_URL}, but is {show(url)}.")
@@ -152,11 +165,8 @@ def _read_batch_request(fields: Mapping[str, object], line: int) -> Prompt:
     prompt = _read_content(pick(body, name), name, line)
     if raw != (prompt.messages is None):
         raise RecordError(f"{name} must be {'text' if raw else 'a list of messages'} for {endpoint}.")
-    for key, value in body.items():
-        is_known = key == name or key in SETTING_NAMES or key in _BOOKKEEPING
-        if not is_known and value and value != _DEFAULTS.get(key):
-            spelling = next(
-                given for given in cast("dict[str, object]", fields["body"]) if fold(given) == key
-            )
-            raise RecordError(f"{show(spelling)} is not supported in a prompt file. Remove it from the body.")
+    known = SETTING_NAMES | _BOOKKEEPING | {name}
+    for key, value in given.items():
+        if fold(key) not in known and value and value != _DEFAULTS.get(fold(key)):
+            raise RecordError(f"{show(key)} is not supported in a prompt file. Remove it from the body.")
     return dataclasses.replace(prompt, raw=raw, settings=read_settings(body, None))

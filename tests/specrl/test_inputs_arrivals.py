@@ -1,8 +1,10 @@
+import gzip
 import json
 
 import pytest
 
 from specrl.engine.errors import InputError
+from specrl.inputs import limits
 from specrl.inputs.arrivals import Arrival, read_arrivals
 
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
@@ -32,6 +34,9 @@ def read(tmp_path):
         ("01/02/2023 10:00:00", "01/02/2023 10:00:01.5"),
         ("01.02.2023 23:59:59", "02.02.2023 00:00:00,5"),
         ("Thu, 16 Nov 2023 12:59:59", "November 16th, 2023 at 1:00:00.5 pm"),
+        ("2023/01/02 23:59:59", "2023/01/03 00:00:00.5"),
+        ("2023/11/16 12:59:59 UTC", "2023/11/16 14:00:00.5 GMT+01:00"),
+        ("14/Nov/2023:12:59:59", "Tues 14 November 2023 13:00:00.5 PM"),
         ("1700000000.25", "1700000001.75"),
         ("1700000000250", "1700000001750"),
     ],
@@ -71,6 +76,8 @@ def test_mooncake_is_in_milliseconds_and_ties_keep_their_order(read):
         (AZURE + "01/02/2023 10:00,1,1\n02/02/2023 10:00,1,1\n", "line 3: .*day or the month first"),
         (AZURE + "13/02/2023 10:00,1,1\n02/13/2023 10:00,1,1\n", "line 3: .*swaps"),
         (AZURE + "2023-02-01 10:00Z,1,1\n2023-02-01 10:00,1,1\n", "line 3: .*time zone"),
+        (AZURE + "2023/02/01 10:00 CST,1,1\n", "line 2: .*not a date and time"),
+        (AZURE + "10:00:01,1,1\n", "line 2: .*not a date and time"),
         (AZURE + "15:46.7,1,1\n", "line 2: .*lost its date"),
         (AZURE + "2023-02-01 10:00,1,1\nTotal,1,1\n", "line 3: 'Total'"),
         ("timestamp,prompt_tokens,output_tokens\n0,1,1\n", "seconds or milliseconds"),
@@ -78,7 +85,7 @@ def test_mooncake_is_in_milliseconds_and_ties_keep_their_order(read):
         (OWN + "0,2.000,1\n", "line 2: .*could be 2 or 2000"),
         (OWN + "nan,1,1\n1,1,1\n", "line 2: time must be a number"),
         (OWN + "0,1.5,1\n", "line 2: prompt_tokens must be a whole number"),
-        (OWN + "0,1,-1\n", "line 2: output_tokens must be from 1"),
+        (OWN + "0,1,-1\n", "line 2: token counts must be from 0"),
         (OWN + "0,1\n1,1,1\n", "line 2: .*output"),
         ("time,prompt_tokens\n0,1\n", "no output length"),
     ],
@@ -86,3 +93,49 @@ def test_mooncake_is_in_milliseconds_and_ties_keep_their_order(read):
 def test_doubtful_traces_name_the_line_and_the_cause(read, content, message):
     with pytest.raises(InputError, match=f"trace.csv.*{message}"):
         read(content)
+
+
+@pytest.mark.parametrize(
+    ("column", "last", "span", "said"),
+    [
+        ("timestamp", 600.125, 600.125, "timestamp is taken as seconds, a span of 600.1 s"),
+        ("timestamp", 600, 0.6, "timestamp is taken as milliseconds, a span of 0.6 s"),
+        ("time", 600, 600, "time is taken as seconds"),
+        ("timestamp_s", 600, 600, None),
+        ("timestamp_ms", 600.5, 0.6005, None),
+    ],
+)
+def test_an_assumed_unit_is_reported(read, caplog, column, last, span, said):
+    assert read(f"{column},input_length,output_length\n0,4,9\n{last},4,9\n")[-1].time == span
+    assert said in caplog.text if said else not caplog.text
+
+
+def test_failed_requests_keep_their_place_with_one_token(read, caplog):
+    trace = read("Timestamp,Request tokens,Response tokens\n10,300,25\n30,700,0\n70,0,0\n")
+    assert trace == [Arrival(0, 300, 25), Arrival(20, 700, 1), Arrival(60, 1, 1)]
+    assert "line 3: 2 of 3 requests have 0 tokens" in caplog.text
+
+
+def long_trace(num_rows):
+    return "time_s,prompt_tokens,output_tokens\n" + "".join(f"{row},5,1234\n" for row in range(num_rows))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize(("name", "pack"), [("t.csv", bytes), ("t.csv.gz", gzip.compress)])
+def test_a_limit_leaves_the_rest_of_a_trace_unread(tmp_path, monkeypatch, caplog, name, pack, encoding):
+    monkeypatch.setattr(limits, "HEAD_BYTES", 1001)
+    (tmp_path / name).write_bytes(pack(long_trace(500).encode(encoding) + b"\0\x81"))
+    assert read_arrivals(tmp_path / name, limit=3) == [Arrival(time, 5, 1234) for time in range(3)]
+    assert not caplog.text
+    assert {row.output_tokens for row in read_arrivals(tmp_path / name, limit=400)} == {1234}
+    assert "only its first" in caplog.text
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MAX_RECORDS", 100), ("MAX_FILE_BYTES", len(long_trace(100)))])
+def test_only_a_trace_past_the_limits_is_cut_to_its_first_rows(read, monkeypatch, caplog, limit, value):
+    monkeypatch.setattr(limits, limit, value)
+    monkeypatch.setattr(limits, "HEAD_ROWS", 10)
+    assert len(read(long_trace(100))) == 100
+    assert not caplog.text
+    assert [row.time for row in read(long_trace(101))] == list(range(10))
+    assert "only its first 10 rows" in caplog.text

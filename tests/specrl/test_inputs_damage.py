@@ -45,7 +45,19 @@ NAMES = [
     "seed",
     "custom_id",
 ]
-NAMES += ["max_tokens", "ignore_eos", "slo_ttft", "time", "prompt_tokens", "output_tokens", "text"]
+NAMES += [
+    "max_tokens",
+    "logit_bias",
+    "columns",
+    "data",
+    "0",
+    "ignore_eos",
+    "slo_ttft",
+    "time",
+    "prompt_tokens",
+    "output_tokens",
+    "text",
+]
 JSON_VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["user", "a", "", "1,5"]),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(NAMES), inner, max_size=4),
@@ -107,13 +119,11 @@ def test_missing_files_and_folders_are_input_errors(tmp_path):
 @pytest.mark.parametrize(
     ("limit", "content", "message"),
     [
-        ("MAX_FILE_BYTES", "a\n" * 51, "larger than 100 bytes"),
-        ("MAX_LINES", "a" + "\n" * 101, "more than 100 lines"),
+        ("MAX_FILE_BYTES", "a\n" * 51, "more than 100 bytes"),
         ("MAX_RECORDS", "a\n" * 101, "more than 100 records"),
-        ("MAX_RECORD_CHARS", "a\n" + "b" * 101, "line 2: longer than 100"),
-        ("MAX_RECORD_CHARS", json.dumps(["a", "b" * 101]), "line 1: longer than 100"),
+        ("MAX_TEXT_CHARS", "b" * 101, "line 1: prompt is longer than 100"),
     ],
-    ids=["bytes", "lines", "records", "line", "item"],
+    ids=["bytes", "records", "text"],
 )
 def test_limits_hold_also_after_decompression(tmp_path, monkeypatch, pack, limit, content, message):
     monkeypatch.setattr(limits, limit, 100)

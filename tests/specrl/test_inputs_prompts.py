@@ -124,7 +124,15 @@ def test_table_settings_follow_the_spreadsheet(read):
         ('{"prompt": "cut sho', "invalid JSON"),
         ('{"prompt": " "}', "prompt is empty"),
         ('{"prompt": 7}', "must be text"),
-        ('{"prompt": ["a", "b"]}', "list of 2"),
+        (json.dumps(batch("/v1/completions", prompt=["a", "b"])), "list of 2"),
+        ('{"prompt": "a", "temperature": 500}', "temperature must be from 0 to 100"),
+        ('{"prompt": "a", "min_tokens": 9, "max_tokens": 8}', "min_tokens must be"),
+        ('{"prompt": "a", "logit_bias": {"the": 5}}', "logit_bias holds 'the'"),
+        ('{"prompt": "a", "logit_bias": {"5": 500}}', "-100 to 100"),
+        ('{"prompt": "a", "stop_token_ids": [-1]}', "stop_token_ids must be"),
+        ('{"prompt": "a", "stop": "\\ud83d"}', "stop holds"),
+        ('{"prompt": "a", "ignore_eos": "maybe"}', "ignore_eos holds 'maybe'"),
+        ('{"prompt": "a", "slo_ttft": 0}', "above 0"),
         ('{"prompt": "a", "Prompt": "b"}', "twice"),
         ('{"prompt": "\\ud83d"}', "surrogate"),
         ('{"answer": "a"}', "--prompt-field"),
@@ -134,8 +142,7 @@ def test_table_settings_follow_the_spreadsheet(read):
         ('{"messages": [{"role": "assistant", "content": "a"}]}', "no user message"),
         ('{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "Only text"),
         (json.dumps(batch("/v1/embeddings", input="a")), "url must be"),
-        (json.dumps(batch("/v1/completions", prompt="a", logit_bias={"1": 5})), "'logit_bias' is not"),
-        pytest.param('{"prompt": "a", "x": ' + "[" * 64 + "]" * 64 + "}", "nested", id="deep"),
+        (json.dumps(batch("/v1/completions", prompt="a", n=2)), "'n' is not"),
         pytest.param('{"prompt": ' + "[" * 100_000, "nested", id="deeper than the stack"),
     ],
 )
@@ -169,9 +176,10 @@ def test_prompt_field_settles_doubt(read):
         ("p.csv", "prompt\n", "empty"),
         ("p.csv", "a,b\n1,2\n", "line 1: no known header"),
         ("p.csv", 'prompt\na\n"b\nc\n', "line 3: broken quoting"),
-        ("p.json", '["a",\n"b"\n"c"]', "line 3: invalid JSON"),
+        ("p.json", '["a",\n"b",\nc]', "line 3: invalid JSON"),
+        ("p.json", '["a",\n"b"', "line 2: invalid JSON"),
         ("p.jsonl", '{"prompt": ""}', "line 1: prompt is empty"),
-        ("p.txt", "Hi\nПривет".encode("cp1251"), "line 2: not valid UTF-8"),
+        ("p.txt", "Hi\nПривет".encode("cp1251"), "Save it as UTF-8"),
         ("p.xlsx", b"PK\x03\x04", "spreadsheet"),
         ("p.gz", gzip.compress(b"Hello", mtime=0)[:-3], "damaged gzip"),
     ],
@@ -189,3 +197,25 @@ def test_bundled_prompts_are_many_distinct_and_interleaved():
     categories = [json.loads(line)["category"] for line in path.read_text("utf-8").splitlines()]
     one_of_each = Counter(["chat", "code", "maths", "summary", "translation", "editing"])
     assert all(Counter(categories[start : start + 6]) == one_of_each for start in range(len(prompts) - 5))
+
+
+@pytest.mark.parametrize("text", ["12+34=?", "¿Qué?", "°C", "→ ✓ ★ €", "# coding: cp1252 é"])
+@pytest.mark.parametrize("end", ["\n", " \n"])
+def test_a_few_bytes_of_utf_8_are_not_taken_for_another_encoding(read, text, end):
+    assert read("p.txt", text + end)[0].text == text
+
+
+def test_records_bodies_and_cells_carry_the_same_settings(read):
+    given = {"min_p": 0.1, "min_tokens": 500, "stop_token_ids": [2, 7], "logit_bias": {"11": -5}}
+    expected = given | {"stop_token_ids": (2, 7), "logit_bias": {11: -5.0}}
+    records = [{"prompt": "a", **given}, batch("/v1/completions", prompt="a", **given)]
+    table = "prompt,min_p,min_tokens,stop_token_ids,logit_bias\na,0.1,500,[2 7],{11: -5}\n"
+    prompts = read("p.json", json.dumps(records)) + read("p.csv", table)
+    assert [prompt.settings for prompt in prompts] == [expected] * 3
+
+
+def test_a_question_follows_its_context(read, caplog):
+    records = [{"question": "Who?", "context": context} for context in ("Al.", ["Al.", "Bo."], "", {"a": 1})]
+    texts = [prompt.text for prompt in read("p.json", json.dumps(records))]
+    assert texts == ["Al.\n\nWho?", "Al.\n\nBo.\n\nWho?", "Who?", "Who?"]
+    assert "not text is left out" in caplog.text

@@ -1,0 +1,77 @@
+"""Records from Parquet, Arrow and workbooks, through the libraries of the `tables` extra."""
+
+import io
+import logging
+from collections.abc import Iterator
+from datetime import date
+from pathlib import Path
+
+from specrl.engine.errors import InputError
+from specrl.inputs import limits
+from specrl.inputs.fields import Recogniser, Record
+from specrl.inputs.tables import Header, find_header, table_records
+
+logger = logging.getLogger(__name__)
+
+_PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff"
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+MAGICS = (_PARQUET, _ARROW_FILE, _ARROW_STREAM, *_WORKBOOKS)
+
+
+def binary_records(path: Path, content: bytes, recognises: Recogniser, advice: str) -> Iterator[Record]:
+    is_workbook = content.startswith(_WORKBOOKS)
+    kind = "a spreadsheet workbook" if is_workbook else "a Parquet or Arrow file"
+    try:
+        yield from (
+            _sheet_records(path, content, recognises, advice) if is_workbook else _arrow_records(content)
+        )
+    except ImportError as error:
+        remedy = "Run pip install '.[tables]' in your clone of specrl, or save the file as CSV or JSON Lines."
+        raise InputError(f"{path} looks like {kind}, which needs {error.name}. {remedy}") from None
+    except InputError:
+        raise
+    except Exception as error:  # damage surfaces as any of a dozen types
+        remedy = "Copy or export it again, or unpack it if it is an archive."
+        raise InputError(f"{path} cannot be read as {kind} ({error!r}). {remedy}") from None
+
+
+def _arrow_records(content: bytes) -> Iterator[Record]:
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    if content.startswith(_PARQUET):
+        batches = pyarrow.parquet.ParquetFile(pa.BufferReader(content)).iter_batches(4096)
+    elif content.startswith(_ARROW_FILE):
+        batches = pa.ipc.open_file(content).read_all().to_batches(4096)
+    else:
+        batches = pa.ipc.open_stream(content)
+    line = 0
+    for batch in batches:
+        batch.validate(full=True)  # damaged offsets would otherwise crash the process
+        for index, field in enumerate(batch.schema):
+            # Python's own types would refuse nanoseconds, and make 0.699999988 of a 32-bit 0.7.
+            if pa.types.is_timestamp(field.type) or pa.types.is_float32(field.type):
+                batch = batch.set_column(index, field.name, batch[index].cast(pa.string()))
+        for row in batch.to_pylist():
+            yield Record(line := line + 1, row)
+
+
+def _sheet_records(path: Path, content: bytes, recognises: Recogniser, advice: str) -> Iterator[Record]:
+    from python_calamine import CalamineWorkbook
+
+    book = CalamineWorkbook.from_filelike(io.BytesIO(content))
+    for name in book.sheet_names:
+        sheet = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
+        rows = [(line, list(map(_cell_text, cells))) for line, cells in enumerate(sheet, 1)]
+        top = rows[: limits.MAX_TITLE_LINES + 1]
+        if header := find_header((Header(line, list(map(str.strip, row))) for line, row in top), recognises):
+            if len(book.sheet_names) > 1:
+                logger.warning("%s has several sheets, and only %r is read.", path, name)
+            return table_records(path, rows, header)
+    raise InputError(f"{path} has no sheet with a known header. {advice}")
+
+
+def _cell_text(cell: object) -> str:
+    if type(cell) is date:  # how calamine gives a time that falls on midnight
+        return f"{cell} 00:00"
+    return str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)
