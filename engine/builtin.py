@@ -22,7 +22,7 @@ from specrl.engine.interface import Chore, LiveEngine
 from specrl.engine.models.runner import Runner, only_rows
 from specrl.engine.profiling import PassTimer, guess_pass, take_turns
 from specrl.engine.recordings import Recording
-from specrl.engine.requests import Request, check_prompt
+from specrl.engine.requests import Request, check_request
 from specrl.engine.residents import Residents
 from specrl.engine.sampling import Sampler
 from specrl.engine.scheduler import Chunks
@@ -104,8 +104,12 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
     def _max_tokens(self, request: Request) -> int:
         return min(request.params.max_tokens, self.max_model_len - len(request.prompt_ids))
 
+    @property
+    def max_request_tokens(self) -> int:
+        return min(self.max_model_len, self._residents.capacity)
+
     def check(self, request: Request) -> None:
-        check_prompt(request.prompt_ids, self.max_model_len, self.target.model.shape.vocab_size)
+        check_request(request, self.max_model_len, self.target.model.shape.vocab_size)
         if (needed := len(request.prompt_ids) + self._max_tokens(request)) > self._residents.capacity:
             raise InputError(
                 f"The request needs {needed} tokens of cache, and there are {self._residents.capacity}. "

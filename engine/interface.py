@@ -140,6 +140,11 @@ class LiveEngine(Engine):
     tokenizer: "Tokenizer"
     max_model_len: int
 
+    @property
+    def max_request_tokens(self) -> int:
+        """Of prompt and answer: the context, or less where the cache is smaller than that."""
+        return self.max_model_len
+
     @abstractmethod
     def check(self, request: Request) -> None:
         """Raise the InputError that `submit` would."""

@@ -1,5 +1,6 @@
 """From an EngineConfig to a running engine."""
 
+import logging
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from specrl.engine.drafters import MAIN_DRAFTERS
 from specrl.engine.errors import InputError
 from specrl.engine.hardware import choose_device, free_bytes, hardware_name
 from specrl.engine.interface import LiveEngine
-from specrl.engine.models.checkpoints import Checkpoint, context_length
+from specrl.engine.models.checkpoints import Checkpoint, context_of
 from specrl.engine.models.decoder import FAMILIES, is_lean
 from specrl.engine.models.graphs import runner_for
 from specrl.engine.models.link import Link
@@ -21,6 +22,8 @@ from specrl.engine.profiling import PROFILED_SEQUENCES
 from specrl.kernels.layout import PAGE_SIZE
 from specrl.kernels.reference import Backend
 from specrl.kernels.select import select_backend
+
+logger = logging.getLogger(__name__)
 
 CACHE_SHARE = {"cpu": 0.6, "cuda": 0.85}  # of the memory left after the weights
 GRAPH_BYTES = 2 * 10**9  # the graphs' buffers and pool, which come after the cache
@@ -46,8 +49,10 @@ def load_engine(config: EngineConfig, backend: Backend | None = None, slots: int
     """Everything that can be refused is refused before any weights are read."""
     device = backend.device if backend else choose_device(config.device)
     checkpoint = Checkpoint.open(config.target, random_weights=config.random_weights)
-    longest = context_length(checkpoint.config)
-    max_length = config.max_model_len or longest
+    default, longest = context_of(checkpoint.config)
+    max_length = config.max_model_len or default
+    if not config.max_model_len and default < longest:
+        logger.info("The context is %d tokens. With --max-model-len it can be up to %d.", default, longest)
     if max_length > longest:
         raise InputError(
             f"--max-model-len is {max_length}, but {config.target} reaches only {longest}. Lower it."

@@ -8,24 +8,30 @@ import torch
 from torch import Tensor
 
 from specrl.engine.costs import Bools, Ints
+from specrl.engine.detokenizer import TextStream
 from specrl.engine.models.link import Download, Link
 from specrl.engine.requests import FinishReason, Output, SamplingParams, TokenLogprobs
-from specrl.engine.tokenizer import TextStream, Tokenizer
+from specrl.engine.tokenizer import Tokenizer
 
 NO_LOGPROBS = -1
+LOGPROB_ROWS = 256  # at once: each takes two copies of the vocabulary
 _REASONS: tuple[FinishReason | None, ...] = (None, "length", "stop")
+
+LogprobsReader = Callable[[], list[TokenLogprobs] | None]
 
 
 class Logprobs:
     """Of the rows that want them. They travel with the step's tokens, and are read with its text."""
 
-    def __init__(self, link: Link, logits: Tensor, sampled: Tensor, alternatives: Ints) -> None:
-        """`alternatives` has an entry for each row."""
+    def __init__(self, link: Link, logits: Tensor, chosen: Tensor, alternatives: Ints) -> None:
+        """`chosen` and `alternatives` have an entry for each row."""
         self._rows, self._alternatives = (alternatives != NO_LOGPROBS).nonzero()[0], alternatives
-        index = link.upload(self._rows)
-        logprobs = logits[index].log_softmax(-1, dtype=torch.float32)
-        top = logprobs.topk(min(int(alternatives.max()), logits.shape[1]))
-        self._parts = [Download(link, x) for x in (logprobs.gather(1, sampled[index, None]), *top)]
+        blocks = []
+        for index in link.upload(self._rows).split(LOGPROB_ROWS):
+            logprobs = logits[index].log_softmax(-1, dtype=torch.float32)
+            top = logprobs.topk(min(int(alternatives.max()), logits.shape[1]))
+            blocks.append((logprobs.gather(1, chosen[index, None]), *top))
+        self._parts = [Download(link, torch.cat(part)) for part in zip(*blocks, strict=True)]
 
     def of(self, first_row: int, count: int) -> list[TokenLogprobs] | None:
         if (wanted := self._alternatives[first_row]) == NO_LOGPROBS:
@@ -60,12 +66,20 @@ class Streams:
         self.alternatives = np.full(num_slots, NO_LOGPROBS)
         self._tokenizer = tokenizer
         self._streams = np.empty(num_slots, object)
-        self._obeys_eos, self._has_stops = np.zeros((2, num_slots), bool)
+        self._stop_ids: list[tuple[int, ...]] = [()] * num_slots
+        self._obeys_eos, self._has_stops, self._has_stop_ids = np.zeros((3, num_slots), bool)
+        self.scores_prompt = np.zeros(num_slots, bool)  # until its first token is delivered
+        self._prompt_scores: dict[int, list[LogprobsReader]] = {}  # by slot, one for each chunk
 
-    def admit(self, slot: int, params: SamplingParams, stream: TextStream) -> None:
+    def admit(self, slot: int, params: SamplingParams, stream: TextStream, scores_prompt: bool) -> None:
         self.alternatives[slot] = NO_LOGPROBS if params.logprobs is None else params.logprobs
         self._streams[slot], self._obeys_eos[slot] = stream, not params.ignore_eos
         self._has_stops[slot] = bool(params.stop)
+        self._stop_ids[slot], self._has_stop_ids[slot] = params.stop_token_ids, bool(params.stop_token_ids)
+        self.scores_prompt[slot], self._prompt_scores[slot] = scores_prompt, []
+
+    def add_prompt_scores(self, slot: int, read: LogprobsReader) -> None:
+        self._prompt_scores[slot].append(read)
 
     def deliver(self, ids: Ints, slots: Ints, verified: Verified, tokens_left: Ints) -> Delivery:
         """Cut each sequence's tokens where plain decoding would have stopped.
@@ -74,9 +88,10 @@ class Streams:
         """
         tokens, streams = verified.tokens, self._streams[slots]
         eos_ids = np.fromiter(self._tokenizer.eos_ids, np.int64)
-        before_eos = (
-            (~((tokens[..., None] == eos_ids).any(2) & self._obeys_eos[slots, None])).cumprod(1).sum(1)
-        )
+        is_ending = (tokens[..., None] == eos_ids).any(2) & self._obeys_eos[slots, None]
+        for index in self._has_stop_ids[slots].nonzero()[0].tolist():
+            is_ending[index] |= np.isin(tokens[index], self._stop_ids[slots[index]])
+        before_eos = (~is_ending).cumprod(1).sum(1)
         delivered = np.minimum(verified.accepted, before_eos) + 1
         spoken, is_stopped = np.minimum(delivered, before_eos), before_eos < delivered
         has_ended = is_stopped | (delivered == tokens_left)
@@ -87,6 +102,9 @@ class Streams:
             if stream.stopped:
                 is_stopped[index] = has_ended[index] = True
                 delivered[index] = taken
+        scored = self.scores_prompt[slots].nonzero()[0].tolist()
+        prompt_scores = {index: self._prompt_scores.pop(slots[index]) for index in scored}
+        self.scores_prompt[slots] = False
 
         def make_outputs() -> list[Output]:
             outputs, logprobs = [], verified.logprobs
@@ -97,6 +115,9 @@ class Streams:
                 text = texts[index] if index in texts else streams[index].push(row[:words], end > 0)[0]
                 entries = logprobs.of(first_row, count) if logprobs else None
                 outputs.append(Output(request_id, row[:count], text, entries, _REASONS[end]))
+            for index, chunks in prompt_scores.items():
+                entries = [entry for read in chunks for entry in read() or ()]
+                outputs[index] = outputs[index]._replace(prompt_logprobs=entries)
             return outputs
 
         return Delivery(delivered, has_ended, make_outputs)

@@ -1,6 +1,7 @@
 """What goes into an engine, and what comes out."""
 
 import math
+import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
@@ -51,6 +52,7 @@ class SamplingParams:
             "presence_penalty": (-2 <= self.presence_penalty <= 2, "from -2 to 2"),
             "repetition_penalty": (0.01 <= self.repetition_penalty <= 100, "from 0.01 to 100"),
             "logprobs": (0 <= (self.logprobs or 0) <= 20, "from 0 to 20"),
+            "prompt_logprobs": (self.logprobs is not None or not self.prompt_logprobs, "given with logprobs"),
             "min_p": (0 <= self.min_p <= 1, "from 0 to 1"),
             "min_tokens": (0 <= self.min_tokens <= self.max_tokens, "from 0 to max_tokens"),
             "stop_token_ids": (all(map(_is_token_id, self.stop_token_ids)), "token ids"),
@@ -61,7 +63,7 @@ class SamplingParams:
         }
         for name, (holds, wanted) in checks.items():
             if not holds:
-                raise InputError(f"{name} must be {wanted}, not {getattr(self, name)!r}.")
+                raise InputError(f"{name} must be {wanted}, not {reprlib.repr(getattr(self, name))}.")
 
     @property
     def is_greedy(self) -> bool:
@@ -84,7 +86,8 @@ class Request:
     ends_after: int | None = None  # tokens, in the twin: an end of text that controllers cannot foresee
 
 
-def check_prompt(prompt_ids: Sequence[int], max_model_len: int, vocab_size: int) -> None:
+def check_request(request: Request, max_model_len: int, vocab_size: int) -> None:
+    prompt_ids, params = request.prompt_ids, request.params
     if not len(prompt_ids):
         raise InputError("The prompt is empty. Give it some text.")
     if len(prompt_ids) >= max_model_len:
@@ -96,6 +99,11 @@ def check_prompt(prompt_ids: Sequence[int], max_model_len: int, vocab_size: int)
         raise InputError(
             "The prompt has a token id outside the model's vocabulary. Use the model's tokenizer."
         )
+    for name in ("logit_bias", "stop_token_ids"):
+        if max(getattr(params, name), default=0) >= vocab_size:
+            raise InputError(f"{name} has an id past the model's {vocab_size} tokens. Use its tokenizer.")
+    if params.min_tokens and 2 * len(params.stop_token_ids) > vocab_size:
+        raise InputError("stop_token_ids leaves too few tokens to reach min_tokens with. Give fewer.")
 
 
 class TokenLogprobs(NamedTuple):
@@ -113,3 +121,4 @@ class Output(NamedTuple):
     text: str = ""  # held back while it might begin a stop string or end in half a character
     logprobs: list[TokenLogprobs] | None = None
     finish_reason: FinishReason | None = None
+    prompt_logprobs: list[TokenLogprobs] | None = None  # in the first; from the prompt's second token on

@@ -10,13 +10,14 @@ import numpy as np
 
 from specrl.engine.control.ledger import with_row
 from specrl.engine.costs import Ints
+from specrl.engine.detokenizer import TextStream
 from specrl.engine.drafters.base import Drafter
 from specrl.engine.models.runner import Runner
 from specrl.engine.outputs import Streams
 from specrl.engine.pages import pages_for
 from specrl.engine.requests import Request
 from specrl.engine.sampling import Sampler
-from specrl.engine.tokenizer import TextStream, Tokenizer
+from specrl.engine.tokenizer import Tokenizer
 from specrl.kernels.layout import PAGE_SIZE
 
 
@@ -51,7 +52,7 @@ class Residents:
     def add(self, row: int, request: Request) -> None:
         params = request.params
         seed = secrets.randbits(63) if params.seed is None else params.seed
-        stream = TextStream(self._tokenizer, params.stop)
+        stream = TextStream(self._tokenizer, params.stop, request.prompt_ids, params.min_tokens)
         self._entries[row] = _Entry(request, seed, stream, np.array(request.prompt_ids, np.int32))
         self.slot_of = with_row(self.slot_of, row)
 
@@ -73,12 +74,16 @@ class Residents:
 
     def admit(self, row: int) -> int | None:
         entry, pages = self._entries[row], self._pages
-        prefix = pages.find_prefix(entry.tokens)
+        # The cache keeps no logits, so a prompt that is to be scored is read whole.
+        is_scored = entry.request.params.prompt_logprobs and len(entry.tokens) == len(
+            entry.request.prompt_ids
+        )
+        prefix = [] if is_scored else pages.find_prefix(entry.tokens)
         if self.footprint(len(entry.tokens)) - PAGE_SIZE * pages.pool.num_held(prefix) > self.vacancy:
             return None
         slot = self.slot_of[row] = self._free_slots.pop()
         self.seat(slot, entry.request, entry.seed, entry.tokens)
-        self.streams.admit(slot, entry.request.params, entry.stream)
+        self.streams.admit(slot, entry.request.params, entry.stream, is_scored)
         pages.start(slot, prefix)
         pages.reserve(np.array([slot]), np.array([len(entry.tokens)]))
         for drafter in self._drafters:
@@ -88,7 +93,9 @@ class Residents:
     def seat(self, slot: int, request: Request, seed: int, tokens: Ints) -> None:
         """Give a slot its text and its sampling settings."""
         self._texts.start(slot, tokens)
-        self._sampler.admit(slot, request.params, seed, request.choice, len(request.prompt_ids))
+        params = request.params
+        ending_ids = {*params.stop_token_ids, *(() if params.ignore_eos else self._tokenizer.eos_ids)}
+        self._sampler.admit(slot, params, seed, request.choice, len(request.prompt_ids), ending_ids)
 
     def release(self, row: int) -> None:
         slot = int(self.slot_of[row])

@@ -1,12 +1,25 @@
 """A step's one target pass, over last tokens, drafts and prompt chunks, and its verdict on the drafts."""
 
+from functools import partial
+
 import numpy as np
 
 from specrl.engine.costs import Floats, Ints
 from specrl.engine.models.link import Download
-from specrl.engine.models.runner import Runner, Segments
+from specrl.engine.models.runner import Rows, Runner, Segments
 from specrl.engine.outputs import NO_LOGPROBS, Logprobs, Streams, Verified
 from specrl.engine.sampling import Sampler
+
+
+def _score_prompts(target: Runner, streams: Streams, riders: Segments, rows: Rows) -> None:
+    """Each row gives the log-probability of the prompt's next token."""
+    following = target.texts.tokens.device[rows.slots, rows.positions + 1].long()
+    alternatives = streams.alternatives[riders.slots].repeat(riders.num_logits)
+    logprobs, first_row = Logprobs(target.link, rows.logits, following, alternatives), 0
+    for slot, count in zip(riders.slots.tolist(), riders.num_logits.tolist(), strict=True):
+        if count:
+            streams.add_prompt_scores(slot, partial(logprobs.of, first_row, count))
+            first_row += count
 
 
 class Verification:
@@ -26,12 +39,17 @@ class Verification:
         self._downloads: list[Download] = []
         self._logprobs: Logprobs | None = None
         segments = Segments(slots, self._widths, self._widths)
+        riders = None
         if len(reading) and len(chunks := chunk_sizes.nonzero()[0]):
-            riders = Segments(reading[chunks], chunk_sizes[chunks], 0 * chunks)
+            reading, chunk_sizes = reading[chunks], chunk_sizes[chunks]
+            riders = Segments(reading, chunk_sizes, chunk_sizes * streams.scores_prompt[reading])
             segments = Segments(*map(np.concatenate, zip(segments, riders, strict=True)))
         if not len(segments.slots):
             return
         rows = target.forward(segments)
+        if riders and (num_scored := int(riders.num_logits.sum())):
+            _score_prompts(target, streams, riders, Rows(*(part[-num_scored:] for part in rows)))
+            rows = Rows(*(part[:-num_scored] for part in rows))
         if not len(slots):
             return
         row_slots = slots.repeat(self._widths)

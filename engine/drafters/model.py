@@ -152,12 +152,12 @@ class ModelDrafter(MainDrafter):
         return ()
 
     def _round_of(self, slots: Ints, may_stop: bool) -> Callable[[Segments], tuple[Tensor, ...]]:
-        """One graph replay. Penalties read whole texts, which have no fixed shape, so they come after one."""
+        """One graph replay. Adjustments have no fixed shape, so they come after one."""
         sampler, runner = self._sampler, self.runner
         # Always working out the stops halves the graphs.
         tail = self._tails[sampler.is_greedy(slots), may_stop or self._model.capturable]
-        if sampler.has_penalties(slots):
-            return lambda segments: tail(sampler.penalised(runner.forward(segments), segments.slots))
+        if sampler.adjustments.concern(slots):
+            return lambda segments: tail(sampler.adjustments.apply(runner.forward(segments), segments.slots))
         return lambda segments: runner.run(segments, tail)
 
     def _in_vocabulary(self, rows: Rows) -> Rows:

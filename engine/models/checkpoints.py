@@ -4,12 +4,12 @@ import inspect
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from copy import copy
+from copy import copy, deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -72,13 +72,35 @@ def require_attention_only(name: str, config: Any) -> None:
         raise InputError(f"{name} has quantised weights. Use its 16-bit checkpoint, or --engine vllm.")
 
 
-def context_length(config: Any) -> int:
+class Context(NamedTuple):
+    """Lengths in tokens."""
+
+    default: int
+    longest: int
+
+
+def context_of(config: Any) -> Context:
     text = config.get_text_config()
     length = int(getattr(text, "max_position_embeddings", None) or 2048)
     rope = getattr(text, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":  # past this, every cached key would need another rotation
-        length = min(length, rope.get("original_max_position_embeddings", length))
-    return length
+    original, factor = rope.get("original_max_position_embeddings") or length, rope.get("factor") or 1
+    match rope.get("rope_type"):
+        case "yarn":  # some configurations give the scaled length, and Qwen's recipe the original one
+            return Context(*[max(length, int(original * factor))] * 2)
+        case "linear":  # here nothing tells which of the two it is
+            return Context(length, max(length, int(length * factor)))
+        case "longrope":  # the long factors cost short texts some quality
+            return Context(min(length, original), length)
+    return Context(length, length)
+
+
+def with_fixed_rotations(config: Any, max_length: int) -> Any:
+    """transformers switches longrope's factors as a text grows, but a cached key cannot be turned again."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope" and max_length > context_of(config).default:
+        config = deepcopy(config)
+        config.get_text_config().rope_parameters["short_factor"] = rope["long_factor"]
+    return config
 
 
 def load_weights(name: str, config: Any) -> Any:

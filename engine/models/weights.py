@@ -5,7 +5,13 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from specrl.engine.models.base import Model
-from specrl.engine.models.checkpoints import Checkpoint, context_length, load_weights, random_model
+from specrl.engine.models.checkpoints import (
+    Checkpoint,
+    context_of,
+    load_weights,
+    random_model,
+    with_fixed_rotations,
+)
 from specrl.engine.models.decoder import Decoder, is_lean
 from specrl.engine.models.generic import GenericModel
 from specrl.kernels.reference import Backend
@@ -30,11 +36,11 @@ def held_bytes(checkpoint: Checkpoint, backend: Backend, *, quantize: bool = Fal
 
 
 def load_model(checkpoint: Checkpoint, backend: Backend, max_length: int, *, quantize: bool = False) -> Model:
-    config = checkpoint.config
+    max_length = min(max_length, context_of(checkpoint.config).longest)
+    config = with_fixed_rotations(checkpoint.config, max_length)
     source = (
         random_model(config, backend.device)
         if checkpoint.is_random
         else load_weights(checkpoint.name, config)
     )
-    max_length = min(max_length, context_length(config))
     return (Decoder if is_lean(config) else GenericModel)(source, backend, max_length, quantize=quantize)

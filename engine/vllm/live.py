@@ -20,7 +20,7 @@ from specrl.engine.hardware import hardware_name
 from specrl.engine.interface import STALE, Chore, LiveEngine
 from specrl.engine.models import checkpoints
 from specrl.engine.recordings import Recording
-from specrl.engine.requests import Output, Request, TokenLogprobs, check_prompt
+from specrl.engine.requests import Output, Request, TokenLogprobs, check_request
 from specrl.engine.teacher_forcing import MIN_TOKENS
 from specrl.engine.vllm.command import is_lookup
 from specrl.engine.vllm.launch import live_arguments, prepare_environment, samples_drafts_soundly, start_vllm
@@ -86,7 +86,7 @@ class VllmEngine(LiveEngine):
         self._vllm.engine_core.shutdown()
 
     def check(self, request: Request) -> None:
-        check_prompt(request.prompt_ids, self.max_model_len, self._vocab_size)
+        check_request(request, self.max_model_len, self._vocab_size)
         if not (request.params.is_greedy or self._can_sample):
             raise InputError(
                 "This CPU build of vLLM loses the temperature, top-k and top-p when it verifies drafts. "
@@ -96,7 +96,12 @@ class VllmEngine(LiveEngine):
 
     def _sampling_params(self, request: Request) -> Any:
         vllm, params = _vllm_module(), request.params
-        same = ("top_k", "top_p", "ignore_eos", "logprobs")
+        for name in ("min_p", "logit_bias", "prompt_logprobs"):
+            if getattr(params, name):
+                raise InputError(f"{name} needs --engine builtin. Leave it out, or use that.")
+        # vLLM looks for stop strings in text that has no special tokens.
+        spelled = [token for token, text in self.tokenizer.special_tokens.items() if text in params.stop]
+        same = ("top_k", "top_p", "ignore_eos", "logprobs", "min_tokens")
         penalties = ("frequency_penalty", "presence_penalty", "repetition_penalty")
         try:
             return vllm.SamplingParams(
@@ -104,6 +109,7 @@ class VllmEngine(LiveEngine):
                 temperature=0.0 if params.is_greedy else params.temperature,
                 seed=None if params.seed is None else (params.seed + request.choice) % 2**63,
                 stop=list(params.stop),
+                stop_token_ids=[*params.stop_token_ids, *spelled],
                 output_kind=vllm.sampling_params.RequestOutputKind.DELTA,
                 **{name: getattr(params, name) for name in same + penalties},
             )

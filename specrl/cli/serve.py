@@ -44,7 +44,10 @@ def serve(
         float, typer.Option(help="How long requests may go on after SIGTERM.")
     ] = ServerConfig.drain_seconds,
 ) -> None:
-    """Serve an OpenAI-compatible API, with a policy or a rule choosing the draft depths."""
+    """Serve an OpenAI-compatible API, with a policy or a rule choosing the draft depths.
+
+    Example: specrl serve --controller auto --port 8000
+    """
     from specrl.server.archive import require_writable
     from specrl.server.service import Service
 

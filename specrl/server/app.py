@@ -14,12 +14,13 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from specrl.server.body import read_json
+from specrl.server.config import ServerConfig
 from specrl.server.delivery import Delivery
 from specrl.server.encoding import to_requests
 from specrl.server.errors import ApiError, json_response
 from specrl.server.jobs import Job
 from specrl.server.metrics import Metrics
-from specrl.server.parameters import Targets, read_call
+from specrl.server.parameters import ChatCall, CompletionCall
 from specrl.server.replies import ChatReply, CompletionReply
 from specrl.server.spelling import spell
 from specrl.server.worker import Worker
@@ -37,9 +38,9 @@ def _require_key(request: Request, api_key: str | None) -> None:
         raise ApiError(401, "Send the API key as `Authorization: Bearer KEY`.", code="invalid_api_key")
 
 
-def build_app(worker: Worker, metrics: Metrics, api_key: str | None, targets: Targets) -> FastAPI:
+def build_app(worker: Worker, metrics: Metrics, config: ServerConfig) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    engine = worker.engine
+    engine, api_key = worker.engine, config.api_key
     model = str(engine.describe()["target"])
     spelling = functools.cache(functools.partial(spell, engine.tokenizer))
     card: dict[str, Any] = {
@@ -53,6 +54,7 @@ def build_app(worker: Worker, metrics: Metrics, api_key: str | None, targets: Ta
     @app.exception_handler(ApiError)
     async def refuse(_: Request, error: ApiError) -> Response:
         metrics.refused.labels(error.status).inc()
+        logger.warning("Refused a request with %d: %a", error.status, str(error).partition(":")[0])
         return error.to_response()
 
     @app.exception_handler(HTTPException)
@@ -62,30 +64,29 @@ def build_app(worker: Worker, metrics: Metrics, api_key: str | None, targets: Ta
         response.headers.update(error.headers or {})
         return response
 
-    async def answer(request: Request, *, chat: bool) -> Response:
+    async def answer(request: Request, kind: type[ChatCall | CompletionCall]) -> Response:
         _require_key(request, api_key)
         try:
-            call = read_call(await read_json(request), targets, chat=chat)
-            requests = await asyncio.to_thread(to_requests, call, engine, engine.now())
+            call = kind.read(await read_json(request))
+            requests = await asyncio.to_thread(to_requests, call, engine, config, engine.now())
         except ApiError:
             raise
         except Exception as error:  # its message could quote the prompt, so only its place is logged
             place = "".join(traceback.format_tb(error.__traceback__))
             logger.error("Reading a request raised %s:\n%s", type(error).__name__, place)
             raise ApiError(500, "The server could not read this request. Its log says where.") from None
-        prompt_tokens = sum(len(one.prompt_ids) for one in requests) // call.n
-        reply = (ChatReply if chat else CompletionReply)(call, model, prompt_tokens, spelling)
+        reply = (ChatReply if kind is ChatCall else CompletionReply)(call, requests, model, spelling)
         job = Job(requests, stream=call.stream)
         worker.submit(job)
         return Delivery(job, reply, worker)
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        return await answer(request, chat=False)
+        return await answer(request, CompletionCall)
 
     @app.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        return await answer(request, chat=True)
+        return await answer(request, ChatCall)
 
     @app.get("/v1/models")
     async def models(request: Request) -> Response:

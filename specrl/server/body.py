@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from typing import Any
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
@@ -11,22 +10,11 @@ from specrl.server import limits
 from specrl.server.errors import ApiError
 
 
-async def read_json(request: Request) -> dict[str, Any]:
-    too_deep = ApiError(400, f"The body nests deeper than {limits.MAX_NESTING} levels.")
+async def read_json(request: Request) -> object:
     try:
-        body = json.loads(await _read_bytes(request))
-    except RecursionError:
-        raise too_deep from None
-    except ValueError as error:
+        return json.loads(await _read_bytes(request))
+    except (ValueError, RecursionError) as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from None
-    if not isinstance(body, dict):
-        raise ApiError(400, "The body must be a JSON object.")
-    level: list[Any] = [body]
-    for _ in range(limits.MAX_NESTING):
-        children = (child for node in level for child in (node.values() if type(node) is dict else node))
-        if not (level := [child for child in children if isinstance(child, dict | list)]):
-            return body
-    raise too_deep
 
 
 async def _read_bytes(request: Request) -> bytearray:

@@ -2,22 +2,18 @@
 
 import asyncio
 import json
-from collections.abc import Iterable
+from collections.abc import AsyncIterator
 
 from fastapi import Response
+from fastapi.sse import EventSourceResponse, format_sse_event
 from starlette.types import Receive, Scope, Send
 
-from specrl.server import limits
 from specrl.server.errors import json_response
 from specrl.server.jobs import Job
-from specrl.server.replies import Json, Reply
+from specrl.server.replies import Reply
 from specrl.server.worker import Worker
 
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx would hold the chunks back
-]
+_STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}  # or nginx holds chunks back
 
 
 class Delivery(Response):
@@ -30,44 +26,38 @@ class Delivery(Response):
         self._worker = worker
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer = self._stream(send) if self._job.stream else self._send_whole(scope, receive, send)
-        sending, watching = asyncio.create_task(answer), asyncio.create_task(_until_gone(receive))
+        sending = asyncio.create_task(self._send(scope, receive, send))
+        watching = asyncio.create_task(_until_gone(receive))
         try:
             await asyncio.wait([sending, watching], return_when=asyncio.FIRST_COMPLETED)
             if sending.done():
                 sending.result()
         except OSError:
-            pass  # the client left, or timed out reading; the connection is closed on return
+            pass  # the client left
         finally:
             sending.cancel()
             watching.cancel()
             self._worker.cancel(self._job)
 
-    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
         job = self._job
+        if job.stream:
+            return await EventSourceResponse(self._events(), headers=_STREAM_HEADERS).stream_response(send)
         await job.changed.wait()
-        response = (
-            job.error.to_response() if job.error else json_response(self._reply.whole(job.take_pieces()))
-        )
-        await response(scope, receive, send)
+        whole = job.error.to_response() if job.error else json_response(self._reply.whole(job.take_pieces()))
+        await whole(scope, receive, send)
 
-    async def _stream(self, send: Send) -> None:
+    async def _events(self) -> AsyncIterator[bytes]:
         job, done = self._job, False
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         while not done:
             await job.changed.wait()
             job.changed.clear()
             done = job.done  # read before the pieces, so that none can arrive unseen
-            body = _events(self._reply.chunks(job.take_pieces()))
+            chunks = self._reply.chunks(job.take_pieces())
             if done:
-                body += _events([job.error.to_json()] if job.error else self._reply.closing_chunks())
-                body += b"data: [DONE]\n\n"
-            async with asyncio.timeout(limits.READER_SECONDS):
-                await send({"type": "http.response.body", "body": body, "more_body": not done})
-
-
-def _events(chunks: Iterable[Json]) -> bytes:
-    return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks).encode()
+                chunks += [job.error.to_json()] if job.error else self._reply.closing_chunks()
+            yield b"".join(format_sse_event(data_str=json.dumps(chunk)) for chunk in chunks)
+        yield format_sse_event(data_str="[DONE]")
 
 
 async def _until_gone(receive: Receive) -> None:

@@ -1,60 +1,43 @@
 """From a call to the engine's requests. It only reads the engine, so any thread may run it."""
 
-from bisect import bisect_left
-from dataclasses import replace
-
 from specrl.engine.errors import InputError
 from specrl.engine.interface import LiveEngine
 from specrl.engine.requests import Request
 from specrl.server import limits
+from specrl.server.config import ServerConfig
 from specrl.server.errors import ApiError
-from specrl.server.parameters import Call
+from specrl.server.parameters import ChatCall, CompletionCall
 
 
-def to_requests(call: Call, engine: LiveEngine, arrival: float) -> list[Request]:
+def to_requests(
+    call: ChatCall | CompletionCall, engine: LiveEngine, config: ServerConfig, arrival: float
+) -> list[Request]:
     """One for each choice, in the order of the answer: `n` for the first prompt, and so on."""
-    requests = []
+    tokenizer = engine.tokenizer
+    ttft, tpot = call.slo_ttft or config.slo_ttft, call.slo_tpot or config.slo_tpot
     try:
-        for prompt_ids in _encode(call, engine):
-            request = Request(
-                prompt_ids,
-                call.params,
-                arrival=arrival,
-                slo_ttft=call.targets.ttft,
-                slo_tpot=call.targets.tpot,
-            )
-            if call.open_ended:
-                request = _longest_that_fits(request, engine)
+        if isinstance(call, ChatCall):
+            _check_length(sum(len(one.content + one.reasoning_content) for one in call.messages), engine)
+            messages = [message.model_dump(exclude_defaults=True) for message in call.messages]
+            prompts = [tokenizer.encode_chat(messages, call.chat_template_kwargs)]
+            params = call.sampling(room=engine.max_request_tokens - len(prompts[0]))
+        else:
+            params = call.sampling()
+            _check_length(max(map(len, call.prompt)), engine)
+            prompts = [tokenizer.encode(one) if isinstance(one, str) else one for one in call.prompt]
+        requests = [Request(ids, params, n, arrival, ttft, tpot) for ids in prompts for n in range(call.n)]
+        for request in requests[:: call.n]:
             engine.check(request)
-            requests += [replace(request, choice=choice) for choice in range(call.n)]
     except InputError as error:
-        raise ApiError(400, str(error), "messages" if call.messages else "prompt") from None
+        blamed = str(error).split()[0]
+        raise ApiError(
+            400, str(error), blamed if blamed in call.model_fields_set else call.prompt_name
+        ) from None
     return requests
 
 
-def _encode(call: Call, engine: LiveEngine) -> list[list[int]]:
-    length = max([sum(len(message["content"]) for message in call.messages), *map(len, call.prompts)])
-    if length > limits.MAX_CHARS_PER_TOKEN * engine.max_model_len:
+def _check_length(characters: int, engine: LiveEngine) -> None:
+    if characters > limits.MAX_CHARS_PER_TOKEN * engine.max_model_len:
         raise InputError(
             f"The prompt is too long for a context of {engine.max_model_len} tokens. Shorten it."
         )
-    if call.messages:
-        return [engine.tokenizer.encode_chat(call.messages)]
-    return [engine.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt for prompt in call.prompts]
-
-
-def _longest_that_fits(request: Request, engine: LiveEngine) -> Request:
-    """The rest of the context, or less where the cache is smaller than that."""
-
-    def capped(max_tokens: int) -> Request:
-        return replace(request, params=replace(request.params, max_tokens=max(1, max_tokens)))
-
-    def is_refused(max_tokens: int) -> bool:
-        try:
-            engine.check(capped(max_tokens))
-        except InputError:
-            return True
-        return False
-
-    room = engine.max_model_len - len(request.prompt_ids)
-    return capped(bisect_left(range(1, room), True, key=is_refused) if is_refused(room) else room)

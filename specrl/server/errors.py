@@ -9,7 +9,7 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 class ApiError(Exception):
-    """The message goes to the client only, never to the log: it may quote the request."""
+    """What follows a colon in the message may quote the request, so only the client sees that."""
 
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)

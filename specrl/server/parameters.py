@@ -1,213 +1,171 @@
-"""From a JSON body to a checked call. Every parameter is used, known to be harmless, or refused."""
+"""A request's JSON body, checked. Every parameter is used, known to be harmless, or refused."""
 
-import math
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from specrl.engine.errors import InputError
 from specrl.engine.requests import SamplingParams
 from specrl.server import limits
 from specrl.server.errors import ApiError
 
-COMPLETION_MAX_TOKENS = 16  # OpenAI's default; a chat's is the rest of the context
-_LARGEST_INTEGER = 2**63 - 1
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-_LABELS = ("model", "user", "metadata", "safety_identifier", "prompt_cache_key")  # never affect an answer
+# Whatever their values, these cannot change an answer.
+_IGNORED = {"model", "user", "metadata", "safety_identifier", "request_id", "store", "service_tier"}
+_IGNORED |= {"prompt_cache_key", "prompt_cache_retention", "prediction", "priority", "parallel_tool_calls"}
 # Features that we lack, with the values that ask for nothing. Clients often send these unprompted.
 _HARMLESS: dict[str, tuple[Any, ...]] = {
-    "best_of": (1,),
-    "echo": (False,),
-    "suffix": ("",),
-    "logit_bias": ({},),
-    "tools": ([],),
-    "functions": ([],),
-    "tool_choice": ("none", "auto"),
-    "function_call": ("none", "auto"),
-    "parallel_tool_calls": (True, False),
+    **dict.fromkeys(("tools", "functions", "bad_words", "suffix"), ([], "")),
+    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+    **dict.fromkeys(("best_of", "length_penalty"), (1,)),
+    **dict.fromkeys(("skip_special_tokens", "add_generation_prompt"), (True,)),
+    **dict.fromkeys(
+        ("echo", "use_beam_search", "include_stop_str_in_output", "continue_final_message"), (False,)
+    ),
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
-    "store": (False,),
-    "service_tier": ("auto", "default"),
-    "min_p": (0,),
-    "min_tokens": (0,),
-    "use_beam_search": (False,),
-    "skip_special_tokens": (True,),
-    "stream_options.include_obfuscation": (False,),
-    "stream_options.continuous_usage_stats": (False,),
-    "messages.tool_calls": ([],),
-    "messages.annotations": ([],),
 }
 
 
-class Targets(NamedTuple):
-    """Latency targets, in seconds."""
-
-    ttft: float = math.inf
-    tpot: float = math.inf
+def _as_whole(value: object) -> object:
+    return int(value) if type(value) is float and value.is_integer() else value
 
 
-@dataclass(frozen=True)
-class Call:
-    """A chat has `messages`; a completion has `prompts`, as text or as token ids."""
-
-    messages: list[dict[str, str]]
-    prompts: list[str | list[int]]
-    params: SamplingParams
-    open_ended: bool  # no max_tokens: as many as fit
-    n: int
-    stream: bool
-    include_usage: bool
-    targets: Targets
+def _as_stops(value: object) -> object:
+    return [value] if isinstance(value, str) else value
 
 
-class _Fields:
-    """Hands out an object's fields one by one, so that what is left over can be refused. Null is absent."""
+def _as_prompts(value: object) -> object:
+    is_one = not isinstance(value, list) or all(type(item) is int for item in value)
+    return [value] if is_one else value
 
-    def __init__(self, values: object, within: str = "") -> None:
-        if not isinstance(values, dict):
-            raise ApiError(400, f"{within} must hold JSON objects.", within)
-        self._values: dict[str, Any] = {key: value for key, value in values.items() if value is not None}
-        self._prefix = f"{within}." if within else ""
 
-    def take(self, name: str, default: Any = None) -> Any:
-        return self._values.pop(name, default)
-
-    def wrong(self, name: str, wanted: str) -> ApiError:
-        return ApiError(400, f"{self._prefix}{name} must be {wanted}.", self._prefix + name)
-
-    def flag(self, name: str) -> bool:
-        if type(value := self.take(name, False)) is not bool:
-            raise self.wrong(name, "true or false")
+def _as_text(value: object) -> object:
+    if not isinstance(value, list):
         return value
-
-    def integer(self, name: str, low: int, high: int = _LARGEST_INTEGER) -> int | None:
-        value = self.take(name)
-        if type(value) is float and value.is_integer():
-            value = int(value)
-        if value is None or (type(value) is int and low <= value <= high):
-            return value
-        raise self.wrong(name, f"a whole number from {low} to {high}")
-
-    def number(self, name: str, default: float) -> float:
-        if (value := self.take(name)) is None:
-            return default
-        if type(value) not in (int, float) or not abs(value) < 1e300:
-            raise self.wrong(name, "a finite number")
-        return float(value)
-
-    def refuse_the_rest(self) -> None:
-        for key, value in self._values.items():
-            name = self._prefix + key[:64]
-            if value not in _HARMLESS.get(name, ()):
-                raise ApiError(400, f"{name} is not supported. Leave it out.", name, "unsupported_parameter")
+    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in value):
+        raise ValueError("only text parts are supported")
+    return "\n".join(part["text"] for part in value)
 
 
-def read_call(body: dict[str, Any], default_targets: Targets, *, chat: bool) -> Call:
-    fields = _Fields(body)
-    for label in _LABELS:
-        fields.take(label)
-    messages, prompts = (_messages(fields), []) if chat else ([], _prompts(fields))
-    max_tokens = _chat_max_tokens(fields) if chat else fields.integer("max_tokens", 1)
-    params = _sampling(fields, max_tokens or COMPLETION_MAX_TOKENS, _alternatives(fields, chat))
-    n = fields.integer("n", 1, limits.MAX_N) or 1
-    if n * len(prompts) > limits.MAX_SEQUENCES:
-        raise ApiError(400, f"Prompts times n must be at most {limits.MAX_SEQUENCES}.", "prompt")
-    stream = fields.flag("stream")
-    options = _Fields(fields.take("stream_options", {}), "stream_options")
-    include_usage = options.flag("include_usage")
-    targets = Targets(
-        _seconds(fields, "slo_ttft", default_targets.ttft), _seconds(fields, "slo_tpot", default_targets.tpot)
-    )
-    options.refuse_the_rest()
-    fields.refuse_the_rest()
-    return Call(messages, prompts, params, chat and max_tokens is None, n, stream, include_usage, targets)
+Whole = Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_as_whole)]
+Alternatives = Annotated[Whole, Field(ge=0, le=limits.MAX_ALTERNATIVES)]
+Stop = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_CHARS)]
+Prompt = Annotated[str | list[int], Field(min_length=1)]
 
 
-def _seconds(fields: _Fields, name: str, default: float) -> float:
-    if (seconds := fields.number(name, default)) <= 0:
-        raise fields.wrong(name, "a number of seconds above 0")
-    return seconds
+class _Object(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        return {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else given
 
 
-def _chat_max_tokens(fields: _Fields) -> int | None:
-    old, new = fields.integer("max_tokens", 1), fields.integer("max_completion_tokens", 1)
-    if old and new and old != new:
-        raise fields.wrong("max_tokens", "left out when max_completion_tokens is given")
-    return new or old
+class StreamOptions(_Object):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
-def _alternatives(fields: _Fields, chat: bool) -> int | None:
-    if not chat:
-        return fields.integer("logprobs", 0, limits.MAX_ALTERNATIVES)
-    count = fields.integer("top_logprobs", 0, limits.MAX_ALTERNATIVES)
-    if fields.flag("logprobs"):
-        return count or 0
-    if count:
-        raise fields.wrong("logprobs", "true when top_logprobs is given")
-    return None
+class Message(_Object):
+    """Clients replay an answer with whatever keys it came with, so others are ignored."""
+
+    role: Annotated[
+        Literal["system", "user", "assistant"], BeforeValidator(lambda r: "system" if r == "developer" else r)
+    ]
+    content: Annotated[str, BeforeValidator(_as_text)]
+    name: str = ""
+    reasoning_content: str = ""  # some templates show it
+    tool_calls: list[Any] = Field([], max_length=0)
+    function_call: None = None
 
 
-def _sampling(fields: _Fields, max_tokens: int, alternatives: int | None) -> SamplingParams:
-    stop = fields.take("stop", [])
-    stop = [stop] if isinstance(stop, str) else stop
-    if not (
-        isinstance(stop, list)
-        and len(stop) <= limits.MAX_STOPS
-        and all(isinstance(text, str) and 0 < len(text) <= limits.MAX_STOP_CHARS for text in stop)
-    ):
-        raise fields.wrong(
-            "stop", f"up to {limits.MAX_STOPS} strings of 1 to {limits.MAX_STOP_CHARS} characters"
+class Call(_Object):
+    """What both APIs take. SamplingParams has the ranges of its own settings."""
+
+    model_config = ConfigDict(extra="allow")
+    prompt_name: ClassVar[str]
+
+    max_tokens: Whole | None = None
+    min_tokens: Whole = 0
+    temperature: float = 1.0
+    top_k: Annotated[Whole, Field(ge=-1)] = 0  # vLLM's clients send -1 for all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: Whole | None = None
+    stop: Annotated[list[Stop], Field(max_length=limits.MAX_STOPS), BeforeValidator(_as_stops)] = []
+    stop_token_ids: list[Whole] = Field([], max_length=limits.MAX_STOP_TOKENS)
+    logit_bias: dict[Annotated[int, Field(strict=False)], float] = {}
+    ignore_eos: bool = False
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    n: Annotated[Whole, Field(ge=1, le=limits.MAX_N)] = 1
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    slo_ttft: float | None = Field(None, gt=0)  # seconds
+    slo_tpot: float | None = Field(None, gt=0)
+
+    @classmethod
+    def read(cls, body: object) -> Self:
+        try:
+            call = cls.model_validate(body)
+        except ValidationError as error:
+            first = error.errors()[0]
+            name = ".".join(
+                part for part in first["loc"][:3] if isinstance(part, str) and part.isidentifier()
+            )
+            raise ApiError(400, f"{name[:64] or 'The body'} is wrong. {first['msg']}.", name[:64]) from None
+        for name, value in (call.model_extra or {}).items():
+            if name not in _IGNORED and value not in _HARMLESS.get(name, ()):
+                message = f"{name[:64]} is not supported. Leave it out."
+                raise ApiError(400, message, name[:64], "unsupported_parameter")
+        return call
+
+    def _sampling(self, **own: Any) -> SamplingParams:
+        shared = self.model_dump(include=Call.model_fields.keys() & SamplingParams.__dataclass_fields__)
+        shared["top_k"] = max(0, self.top_k)
+        try:
+            return SamplingParams(**shared | own)
+        except InputError as error:
+            raise ApiError(400, str(error), param=str(error).split()[0]) from None
+
+
+class CompletionCall(Call):
+    prompt_name = "prompt"
+
+    prompt: Annotated[list[Prompt], BeforeValidator(_as_prompts)]
+    max_tokens: Whole = 16  # OpenAI's default
+    logprobs: Alternatives | None = None
+    echo: bool = False
+
+    def sampling(self) -> SamplingParams:
+        if self.n * len(self.prompt) > limits.MAX_SEQUENCES:
+            raise ApiError(400, f"Prompts times n must be at most {limits.MAX_SEQUENCES}.", "prompt")
+        return self._sampling(
+            max_tokens=self.max_tokens or int(self.echo),  # a prompt's scores come with its first token
+            logprobs=self.logprobs,
+            prompt_logprobs=self.echo and self.logprobs is not None,
         )
-    try:
-        return SamplingParams(
-            max_tokens=max_tokens,
-            temperature=fields.number("temperature", 1.0),
-            top_k=max(0, fields.integer("top_k", -1) or 0),  # vLLM's clients send -1 for all
-            top_p=fields.number("top_p", 1.0),
-            seed=fields.integer("seed", -_LARGEST_INTEGER - 1),
-            stop=tuple(stop),
-            ignore_eos=fields.flag("ignore_eos"),
-            frequency_penalty=fields.number("frequency_penalty", 0.0),
-            presence_penalty=fields.number("presence_penalty", 0.0),
-            repetition_penalty=fields.number("repetition_penalty", 1.0),
-            logprobs=alternatives,
+
+
+class ChatCall(Call):
+    prompt_name = "messages"
+
+    messages: list[Message] = Field(min_length=1, max_length=limits.MAX_MESSAGES)
+    max_completion_tokens: Annotated[Whole, Field(ge=1)] | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def sampling(self, room: int) -> SamplingParams:
+        """Without a limit, the answer may take `room` tokens."""
+        given = {self.max_tokens, self.max_completion_tokens} - {None}
+        if len(given) > 1:
+            raise ApiError(400, "Give max_tokens or max_completion_tokens, not both.", "max_tokens")
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "logprobs must be true when top_logprobs is given.", "logprobs")
+        return self._sampling(
+            max_tokens=given.pop() if given else max(1, room),
+            logprobs=self.top_logprobs if self.logprobs else None,
         )
-    except InputError as error:
-        raise ApiError(400, str(error), param=str(error).split()[0]) from None
-
-
-def _is_token_ids(value: object) -> bool:
-    return isinstance(value, list) and all(type(item) is int for item in value)
-
-
-def _prompts(fields: _Fields) -> list[str | list[int]]:
-    prompt = fields.take("prompt")
-    prompts = prompt if isinstance(prompt, list) and not _is_token_ids(prompt) else [prompt]
-    if not all(one and (isinstance(one, str) or _is_token_ids(one)) for one in prompts):
-        raise fields.wrong("prompt", "a string, a list of token ids, or a list of either, and not empty")
-    return prompts
-
-
-def _messages(fields: _Fields) -> list[dict[str, str]]:
-    messages = fields.take("messages")
-    if not isinstance(messages, list) or not 1 <= len(messages) <= limits.MAX_MESSAGES:
-        raise fields.wrong("messages", f"a list of 1 to {limits.MAX_MESSAGES} messages")
-    return [_message(_Fields(message, "messages")) for message in messages]
-
-
-def _message(fields: _Fields) -> dict[str, str]:
-    role, content, name = fields.take("role"), fields.take("content"), fields.take("name", "")
-    if not isinstance(role, str) or role not in _ROLES:
-        raise fields.wrong("role", f"one of {', '.join(_ROLES)}")
-    if not isinstance(name, str):
-        raise fields.wrong("name", "a string")
-    fields.refuse_the_rest()
-    if isinstance(content, list) and all(map(_is_text_part, content)):
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise fields.wrong("content", "a string or a list of text parts; only text is supported")
-    return {"role": _ROLES[role], "content": content} | ({"name": name} if name else {})
-
-
-def _is_text_part(part: object) -> bool:
-    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)

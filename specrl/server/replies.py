@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from specrl.engine.requests import Output, TokenLogprobs
-from specrl.server.parameters import Call
+from specrl.engine.requests import Output, Request
+from specrl.server.parameters import Call, CompletionCall
 from specrl.server.spelling import Spelling
 
 Json = dict[str, Any]
@@ -23,11 +23,12 @@ class Reply(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, call: Call, model: str, prompt_tokens: int, spell: Callable[[int], Spelling]) -> None:
-        self._call = call
-        self._spell = spell
+    def __init__(
+        self, call: Call, requests: list[Request], model: str, spell: Callable[[int], Spelling]
+    ) -> None:
+        self._call, self._requests, self._spell = call, requests, spell
         self._head = {"id": self.id_prefix + uuid.uuid4().hex, "created": int(time.time()), "model": model}
-        self._prompt_tokens = prompt_tokens
+        self._prompt_tokens = sum(len(request.prompt_ids) for request in requests[:: call.n])
         self._delivered: Counter[int] = Counter()  # tokens, by choice
         self._offsets: Counter[int] = Counter()  # characters of those tokens, when they are spelled
 
@@ -36,14 +37,15 @@ class Reply(ABC):
         return self._head | {"object": self.whole_object, "choices": choices, "usage": self._usage()}
 
     def chunks(self, pieces: Pieces) -> list[Json]:
-        return [self._chunk([choice], None) for choice in self._choices(pieces)]
+        is_running = self._call.stream_options.continuous_usage_stats
+        return [self._chunk([one], self._usage() if is_running else None) for one in self._choices(pieces)]
 
     def closing_chunks(self) -> list[Json]:
-        return [self._chunk([], self._usage())] if self._call.include_usage else []
+        return [self._chunk([], self._usage())] if self._call.stream_options.include_usage else []
 
     def _chunk(self, choices: list[Json], usage: Json | None) -> Json:
         chunk = self._head | {"object": self.chunk_object, "choices": choices}
-        return chunk | {"usage": usage} if self._call.include_usage else chunk
+        return chunk | {"usage": usage} if usage or self._call.stream_options.include_usage else chunk
 
     def _usage(self) -> Json:
         completion_tokens = self._delivered.total()
@@ -59,46 +61,59 @@ class Reply(ABC):
         for index, output in pieces:
             grouped.setdefault(index, []).append(output)
         for index, outputs in sorted(grouped.items()):
-            tokens = [token for output in outputs for token in output.token_ids]
-            entries = [entry for output in outputs for entry in output.logprobs or ()]
-            wants_logprobs = self._call.params.logprobs is not None
-            yield {
-                "index": index,
-                **self._content(index, "".join(output.text for output in outputs)),
-                "logprobs": self._logprobs(index, tokens, entries) if wants_logprobs else None,
-                "finish_reason": outputs[-1].finish_reason,
-            }
-            self._delivered[index] += len(tokens)
+            news = Output(
+                index,
+                [token for output in outputs for token in output.token_ids],
+                "".join(output.text for output in outputs),
+                [entry for output in outputs for entry in output.logprobs or ()],
+                outputs[-1].finish_reason,
+                outputs[0].prompt_logprobs,
+            )
+            if self._call.max_tokens == 0:  # only the prompt is wanted
+                news = news._replace(token_ids=[], text="", logprobs=[], finish_reason="length")
+            content = self._content(news, self._requests[index], is_first=index not in self._delivered)
+            self._delivered[index] += len(news.token_ids)
+            yield {"index": index, "logprobs": None, **content, "finish_reason": news.finish_reason}
 
     @abstractmethod
-    def _content(self, index: int, text: str) -> Json: ...
-
-    @abstractmethod
-    def _logprobs(self, index: int, tokens: list[int], entries: list[TokenLogprobs]) -> Json: ...
+    def _content(self, news: Output, request: Request, is_first: bool) -> Json: ...
 
 
 class CompletionReply(Reply):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
+    _call: CompletionCall
 
-    def _content(self, index: int, text: str) -> Json:
-        return {"text": text}
-
-    def _logprobs(self, index: int, tokens: list[int], entries: list[TokenLogprobs]) -> Json:
-        offsets = []
+    def _content(self, news: Output, request: Request, is_first: bool) -> Json:
+        echoed = list(request.prompt_ids) if is_first and self._call.echo else []
+        prompt = self._call.prompt[news.id // self._call.n] if echoed else ""
+        if not isinstance(prompt, str):
+            prompt = b"".join(self._spell(token).utf8 for token in prompt).decode(errors="replace")
+        if request.params.logprobs is None:
+            return {"text": prompt + news.text}
+        # The tokenizer may have put a special token or a space before the prompt's text.
+        self._offsets[news.id] += len(prompt) - sum(map(self._characters, echoed))
+        tokens, offsets = echoed + news.token_ids, []
         for token in tokens:
-            offsets.append(self._offsets[index])
-            # A character counts at its first byte.
-            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in self._spell(token).utf8)
-        return {
+            offsets.append(max(0, self._offsets[news.id]))
+            self._offsets[news.id] += self._characters(token)
+        unscored = [None] if echoed else []  # nothing comes before a prompt's first token
+        entries = [*(news.prompt_logprobs or ()), *(news.logprobs or ())]
+        tops = [  # this API always lists the chosen token
+            {self._spell(one).text: _finite(value) for one, value in [*entry.top, (token, entry.logprob)]}
+            for token, entry in zip(tokens[len(unscored) :], entries, strict=True)
+        ]
+        logprobs = {
             "tokens": [self._spell(token).text for token in tokens],
-            "token_logprobs": [_finite(entry.logprob) for entry in entries],
-            "top_logprobs": [  # this API always lists the chosen token
-                {self._spell(one).text: _finite(value) for one, value in [*entry.top, (token, entry.logprob)]}
-                for token, entry in zip(tokens, entries, strict=True)
-            ],
+            "token_logprobs": [*unscored, *(_finite(entry.logprob) for entry in entries)],
+            "top_logprobs": [*unscored, *tops],
             "text_offset": offsets,
         }
+        return {"text": prompt + news.text, "logprobs": logprobs}
+
+    def _characters(self, token: int) -> int:
+        """A character counts at its first byte."""
+        return sum(byte & 0xC0 != 0x80 for byte in self._spell(token).utf8)
 
 
 class ChatReply(Reply):
@@ -106,16 +121,16 @@ class ChatReply(Reply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def _content(self, index: int, text: str) -> Json:
-        role = {} if index in self._delivered else {"role": "assistant"}
-        return {"delta" if self._call.stream else "message": role | {"content": text}}
-
-    def _logprobs(self, index: int, tokens: list[int], entries: list[TokenLogprobs]) -> Json:
-        content = [
+    def _content(self, news: Output, request: Request, is_first: bool) -> Json:
+        message = ({"role": "assistant"} if is_first else {}) | {"content": news.text}
+        content: Json = {"delta" if self._call.stream else "message": message}
+        if request.params.logprobs is None:
+            return content
+        entries = [
             self._entry(token, entry.logprob) | {"top_logprobs": [self._entry(*one) for one in entry.top]}
-            for token, entry in zip(tokens, entries, strict=True)
+            for token, entry in zip(news.token_ids, news.logprobs or (), strict=True)
         ]
-        return {"content": content}
+        return content | {"logprobs": {"content": entries}}
 
     def _entry(self, token: int, logprob: float) -> Json:
         text, utf8 = self._spell(token)

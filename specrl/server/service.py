@@ -15,8 +15,7 @@ from specrl.server.app import build_app
 from specrl.server.archive import Archive
 from specrl.server.config import ServerConfig
 from specrl.server.metrics import Metrics
-from specrl.server.parameters import Targets
-from specrl.server.sockets import listen, url_of
+from specrl.server.sockets import Connection, listen, url_of
 from specrl.server.steering import Steering
 from specrl.server.worker import Worker
 
@@ -37,7 +36,8 @@ class Service:
         self._drain_seconds = config.drain_seconds
         self._http = uvicorn.Server(
             uvicorn.Config(
-                build_app(self.worker, metrics, config.api_key, Targets(config.slo_ttft, config.slo_tpot)),
+                build_app(self.worker, metrics, config),
+                http=Connection,
                 lifespan="off",
                 ws="none",
                 log_config=None,

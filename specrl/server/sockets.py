@@ -1,10 +1,40 @@
-"""The listening socket, claimed before the models load so that a busy port is found at once."""
+"""The listening socket, claimed early so that a busy port is found at once, and its connections."""
 
+import asyncio
 import errno
 import ipaddress
+import math
 import socket
 
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
 from specrl.engine.errors import InputError
+from specrl.server import limits
+
+
+class Connection(H11Protocol):
+    """Drops a client that has stopped reading. An orderly close would wait for it for ever."""
+
+    _check: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        transport.set_write_buffer_limits(0)  # so that any unsent byte pauses the writing
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._require_progress(math.inf)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._check:
+            self._check.cancel()
+
+    def _require_progress(self, unsent_before: float) -> None:
+        if (unsent := self.transport.get_write_buffer_size()) >= unsent_before:
+            self.transport.abort()
+        elif unsent:
+            self._check = self.loop.call_later(limits.READER_SECONDS, self._require_progress, unsent)
 
 
 def claim(host: str, port: int) -> socket.socket:

@@ -17,7 +17,8 @@ from specrl.engine.control.rules import OFF, Rule, Setting
 from specrl.engine.errors import InputError
 from specrl.engine.recordings import UNKNOWN
 from specrl.engine.requests import Request, SamplingParams
-from specrl.engine.tokenizer import TextStream, Tokenizer
+from specrl.engine.detokenizer import TextStream
+from specrl.engine.tokenizer import Tokenizer
 from tests.tiny import GraphBackend, Scripted, all_pages_are_free, open_tiny, run
 
 WARM = SamplingParams(40, temperature=1, seed=3)
@@ -106,10 +107,11 @@ def test_an_impossible_prompt_is_refused(engine, prompt, cause):
     stop=st.lists(st.text("ab語", min_size=1, max_size=3), max_size=2),
 )
 def test_a_stream_gives_the_text_before_the_first_stop(engine, is_compiled, text, stop):
+    source, names = engine.tokenizer.source, ("encode", "decode", "eos_token_id", "added_tokens_decoder")
     tokenizer = (
         engine.tokenizer
         if is_compiled
-        else Tokenizer(SimpleNamespace(decode=engine.tokenizer.source.decode), [0])
+        else Tokenizer(SimpleNamespace(**{name: getattr(source, name) for name in names}))
     )
     stream, streamed = TextStream(tokenizer, stop), ""
     for token in engine.tokenizer.encode(text):

@@ -19,7 +19,7 @@ from specrl.engine.drafters.base import MainDrafter, Proposal
 from specrl.engine.models.graphs import GraphRunner
 from specrl.engine.models.runner import Runner
 from specrl.engine.requests import Request, SamplingParams
-from specrl.engine.tokenizer import TextStream
+from specrl.engine.detokenizer import TextStream
 from specrl.envs.twin import Machine, Twin, replay_request
 from tests.tiny import GraphBackend, Scripted, open_tiny, run
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+from itertools import accumulate
 
 import openai
 import pytest
@@ -128,7 +129,56 @@ def test_models_health_and_metrics(server, tiny_target):
     ]
 
 
+def test_every_chunk_can_carry_the_usage_so_far(server):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = list(server.chat(max_tokens=200, logprobs=True, stream=True, stream_options=options))
+    so_far = list(accumulate(len(chunk.choices[0].logprobs.content) for chunk in chunks[:-1]))
+    assert [chunk.usage.completion_tokens for chunk in chunks] == [*so_far, 200]
+
+
+def test_template_variables_reach_the_template(server, monkeypatch):
+    monkeypatch.setattr(server.engine.tokenizer.source, "chat_template", "{{ 'a' * count }}")
+    assert server.chat(extra_body={"chat_template_kwargs": {"count": 7}}).usage.prompt_tokens == 7
+    with pytest.raises(openai.BadRequestError, match="template refuses"):
+        server.chat(extra_body={"chat_template_kwargs": {"count": "7"}})
+
+
+@pytest.mark.parametrize("as_ids", [False, True])
+def test_echo_gives_the_prompt_and_its_scores(server, as_ids):
+    answer = server.complete("Once é", max_tokens=3, logprobs=1).choices[0]
+    prompt = server.engine.tokenizer.encode("Once é") if as_ids else "Once é"
+    echoed = server.complete(prompt, max_tokens=3, logprobs=1, echo=True).choices[0]
+    scores = echoed.logprobs.token_logprobs
+    assert echoed.text == "Once é" + answer.text
+    assert echoed.logprobs.text_offset[:8] == [0, 1, 2, 3, 4, 5, 6, 6]
+    assert (scores[0], scores[7:]) == (None, pytest.approx(answer.logprobs.token_logprobs))
+    chunks = server.complete(prompt, max_tokens=3, logprobs=1, echo=True, stream=True)
+    assert [score for chunk in chunks for score in chunk.choices[0].logprobs.token_logprobs] == scores
+    alone = server.complete(prompt, max_tokens=0, logprobs=1, echo=True)
+    assert (alone.choices[0].text, alone.choices[0].logprobs.token_logprobs) == ("Once é", scores[:7])
+    assert alone.usage.completion_tokens == 0
+
+
+def test_biases_and_stop_tokens_reach_the_engine(server):
+    (token,) = server.engine.tokenizer.encode("z")
+    assert server.complete(logit_bias={str(token): 100}).choices[0].text == "z" * 16
+    more = {"stop_token_ids": [token], "min_tokens": 4, "min_p": 0.1}
+    assert server.complete(logit_bias={str(token): 100}, extra_body=more).usage.completion_tokens == 5
+
+
+def test_a_refusal_is_logged_without_the_prompt(server, caplog, monkeypatch):
+    template = "{{ raise_exception(messages[0].content) }}"
+    monkeypatch.setattr(server.engine.tokenizer.source, "chat_template", template)
+    for more in ({}, {"best_of": 2}, {"top_p": "my secret"}):
+        with pytest.raises(openai.BadRequestError):
+            server.chat("my secret", extra_body=more)
+    assert all(cause in caplog.text for cause in ("chat template", "best_of is not", "top_p is wrong"))
+    assert "secret" not in caplog.text
+
+
 def test_harmless_defaults_pass(server):
+    replayed = {"role": "assistant", "content": "a", "type": "text", "refusal": None, "annotations": [1]}
+    server.chat(messages=[replayed], store=True, service_tier="flex", stream_options={"other": True})
     server.complete(best_of=1, echo=False, logit_bias={}, suffix=None, user="me", extra_body={"top_k": -1})
     server.chat(tools=[], tool_choice="none", response_format={"type": "text"}, store=False, top_logprobs=0)
 
@@ -136,9 +186,14 @@ def test_harmless_defaults_pass(server):
 @pytest.mark.parametrize(
     ("api", "name", "value"),
     [
-        ("complete", "echo", True),
+        ("chat", "echo", True),
         ("complete", "best_of", 2),
-        ("complete", "logit_bias", {"1": 5}),
+        ("complete", "logit_bias", {"1": 500}),
+        ("complete", "logit_bias", {"999": 5}),
+        ("complete", "logit_bias", {"word": 5}),
+        ("complete", "stop_token_ids", [999]),
+        ("complete", "min_tokens", 17),
+        ("complete", "min_p", 2),
         ("complete", "unheard_of", 0),
         ("complete", "top_logprobs", 2),
         ("complete", "logprobs", True),
@@ -162,7 +217,8 @@ def test_harmless_defaults_pass(server):
         ("complete", "prompt", ["x"] * (limits.MAX_SEQUENCES + 1)),
         ("chat", "tools", [{"type": "function", "function": {"name": "f"}}]),
         ("chat", "response_format", {"type": "json_object"}),
-        ("chat", "stream_options", {"other": True}),
+        ("chat", "chat_template_kwargs", {"chat_template": "{{ 1 }}"}),
+        ("chat", "messages", [{"role": "assistant", "content": "x", "tool_calls": [{"id": "a"}]}]),
         ("chat", "messages", []),
         ("chat", "messages", ["hi"]),
         ("chat", "messages", [{"role": "tool", "content": "x"}]),
@@ -186,7 +242,6 @@ def test_a_wrong_or_unsupported_parameter_gets_400(server, api, name, value):
         (b'{"prompt": "a", "temperature": NaN}', 400),
         (b'{"prompt": "\\ud800"}', 400),
         (b'{"prompt": "a", "\\ud800": 1}', 400),
-        (b'{"prompt": "a", "metadata": ' + b"[" * 40 + b"]" * 40 + b"}", 400),
         (b"[" * 200_000, 400),
         (json.dumps({"prompt": "x" * limits.MAX_BODY_BYTES}).encode(), 413),
     ],

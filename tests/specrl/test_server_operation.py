@@ -10,6 +10,7 @@ import time
 
 import numpy as np
 import openai
+import psutil
 import pytest
 import typer
 from typer.testing import CliRunner
@@ -70,10 +71,26 @@ def test_a_full_queue_gets_429_until_there_is_room(engine):
 def test_a_slow_reader_blocks_nobody_and_is_dropped(engine, monkeypatch):
     monkeypatch.setattr(limits, "READER_SECONDS", 0.05)
     bulky = {"prompt": "a", "max_tokens": 2000, "n": 3, "logprobs": 20, "stream": True}
-    with serving(engine, OFF) as server, server.send_without_reading(**bulky):
+    with serving(engine, OFF) as server, server.send_without_reading(**bulky) as unread:
         wait_for(lambda: server.metric("generated_tokens_total"))
         assert server.complete().usage.completion_tokens == 16
         wait_for(lambda: server.metric("sequences_total", reason="abort") == 3)
+        wait_for(lambda: not is_open(unread))
+
+
+def is_open(connection):
+    """At the server's end, which is in this process."""
+    return any(one.raddr == connection.getsockname() for one in psutil.Process().net_connections())
+
+
+def test_an_unread_answer_that_is_complete_is_dropped_too(engine, monkeypatch):
+    monkeypatch.setattr(limits, "READER_SECONDS", 0.05)
+    with (
+        serving(engine, OFF) as server,
+        server.send_without_reading(prompt="a", max_tokens=60, logprobs=20) as unread,
+    ):
+        wait_for(lambda: server.metric("sequences_total", reason="length"))
+        wait_for(lambda: not is_open(unread))
 
 
 def test_an_engine_failure_fails_its_requests_and_shows_in_health(engine, log):
