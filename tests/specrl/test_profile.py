@@ -5,6 +5,7 @@ import math
 import re
 from xml.etree import ElementTree
 
+import matplotlib
 import pytest
 import typer
 from typer.testing import CliRunner
@@ -56,7 +57,7 @@ def test_a_useless_drafter_is_called_so():
 def test_the_page_is_self_contained_and_escaped():
     page = analysed([1, 0] * 9).to_html()
     assert "&lt;script&gt;t" in page and "knee: 10" in page
-    assert not re.search(r"<script|<link|src=|href=|url\(|\bnan\b", page)
+    assert not re.search(r"<script|<link|src=|href=\"[^#]|url\([^#]|<image|\bnan\b", page)
 
 
 @pytest.mark.parametrize("log_x", [False, True])
@@ -69,6 +70,17 @@ def test_charts_take_awkward_data(points, log_x):
     for chart in (lines, cells):
         ElementTree.fromstring(chart)
         assert "<b>" not in chart and "nan" not in chart
+
+
+def test_charts_keep_names_as_text_and_leave_matplotlib_as_it_was(monkeypatch):
+    monkeypatch.setitem(matplotlib.rcParams, "text.usetex", True)
+    name, labels = r"_$\nonsense{$ 模型 <i>", {"x_label": "x", "y_label": "y"}
+    lines = line_chart({name: [(1, 2), (2, 3)]}, intervals={name: [(1, 1.5, 2.5)]}, **labels)
+    for chart in (lines, heat_map([name], ["a"], [[1]], **labels)):
+        assert name in [element.text for element in ElementTree.fromstring(chart).iter("text")]
+    (bar,) = (g for g in ElementTree.fromstring(lines).iter("g") if "interval" in g.findtext("title", ""))
+    assert bar.findtext("title") == f"{name}: 95% interval 1.5 to 2.5" and bar.find("path") is not None
+    assert matplotlib.rcParams["text.usetex"] and matplotlib.rcParams["text.parse_math"]
 
 
 @pytest.fixture
