@@ -13,6 +13,7 @@ Ints = NDArray[np.integer[Any]]
 Bools = NDArray[np.bool_]
 
 KNEE_STRETCH = 1.3  # a pass at the knee takes this many one-token passes
+FALSE_KNEE = 8  # times: how much cheaper a token of the largest pass must be to show one
 RATES = ("per_sequence", "per_context", "per_pair", "per_prefill_token")
 
 
@@ -126,7 +127,9 @@ class PassCost:
     def per_prompt_token(self) -> float:
         """Seconds, in a pass well past the knee."""
         tokens = 16 * self.knee_tokens
-        return float(self.curve(tokens)) / tokens
+        near, far = float(self.curve(tokens)) / tokens, self.seconds[-1] / self.tokens[-1]
+        # A mixture of experts has a false knee, where a small pass reaches more experts and then levels off.
+        return far if near > FALSE_KNEE * far else near
 
 
 @dataclass(frozen=True)

@@ -26,12 +26,12 @@ from specrl.engine.requests import Request, SamplingParams
 from specrl.envs.compiled.world import twin_world
 from specrl.envs.env import StepEnv
 from specrl.envs.hardware import on_hardware
-from specrl.envs.scenario import PATTERNS, Scenario
+from specrl.envs.scenario import Scenario
 from specrl.envs.twin import Drift, Machine, Twin, replay_request
 from specrl.envs.version0 import DepthEnv
 from specrl.envs.workloads import Targets, bundled_prompts
 from specrl.envs.world import EngineWorld
-from specrl.inputs.arrivals import read_arrivals
+from specrl.scenarios import scenario_for
 
 Place = str | os.PathLike[str]
 Numbers = float | Sequence[float]
@@ -54,11 +54,10 @@ def _scenario(
 ) -> Scenario:
     """Under arrivals with latency targets, the objective is goodput unless it is named."""
     targets = Targets(_listed(slo_ttft), _listed(slo_tpot))
-    scenario = Scenario(
-        _listed(concurrency),
-        str(arrivals) if arrivals in PATTERNS else None,
-        read_arrivals(Path(arrivals)) if arrivals and arrivals not in PATTERNS else (),
-        _listed(rate),
+    scenario = scenario_for(
+        arrivals,
+        concurrency=_listed(concurrency),
+        rates=_listed(rate),
         objective=objective or ("goodput" if arrivals and targets != Targets() else "throughput"),
         targets=targets,
         max_batch_size=max_batch_size,

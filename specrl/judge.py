@@ -24,18 +24,18 @@ from specrl.engine.control.rules import is_rule, parse_rule
 from specrl.engine.errors import InputError
 from specrl.engine.files import write_atomically
 from specrl.engine.interface import Engine, LiveEngine
-from specrl.engine.recordings import RecordingSet
+from specrl.engine.recordings import Recording, RecordingSet
 from specrl.engine.requests import Request, SamplingParams
+from specrl.envs.acceptance import BUNDLED, bundled_recordings, is_redrawn
 from specrl.envs.compiled.world import twin_world
-from specrl.envs.hardware import on_hardware
-from specrl.envs.scenario import PATTERNS, Scenario
+from specrl.envs.scenario import Scenario
 from specrl.envs.twin import Machine, Twin, replay_request
 from specrl.envs.workloads import Targets, is_held_out
-from specrl.inputs.arrivals import read_arrivals
 from specrl.inputs.prompts import Prompt
 from specrl.inputs.requests import prompts_or_bundled, usable_requests
 from specrl.reports.evaluation import evaluation_page
-from specrl.simulating import require_simulable
+from specrl.scenarios import scenario_for
+from specrl.simulating import require_simulable, simulation_of
 
 logger = logging.getLogger(__name__)
 
@@ -71,6 +71,7 @@ def run_evaluation(
     simulate: bool = False,
     recordings: Place | None = None,
     hardware: str | None = None,
+    acceptance: float | None = None,
     hide_lengths: bool = False,
     ragged_charge: float | None = None,
     html: Place | None = None,
@@ -96,7 +97,7 @@ def run_evaluation(
         if recordings
         else _folder_with_recordings([n for n in policies if isinstance(given[n], str)])
     )
-    recorded = RecordingSet.load(folder) if folder else None
+    recorded = RecordingSet.load(folder) if folder else bundled_recordings() if simulate else None
     trained_on = next((policy.about for policy in policies.values()), recorded.about if recorded else None)
     if simulate and "max_batch_size" not in settings:
         settings["max_batch_size"] = max([EngineConfig.max_batch_size, *concurrency])
@@ -114,17 +115,27 @@ def run_evaluation(
         if name not in policies and name not in specs
     }
     arrivals = arrivals or ("poisson" if capacity else None)
-    scenario = Scenario(
-        concurrency or (() if arrivals else sorted({1, min(4, config.max_batch_size)})),
-        str(arrivals) if arrivals in PATTERNS else None,
-        read_arrivals(Path(arrivals)) if arrivals and arrivals not in PATTERNS else (),
-        *(rate, num_requests, time_scale, input_scale, output_scale, hide_lengths),
-        objective or ("goodput" if capacity else "throughput"),
-        Targets(tuple(slo_ttft), tuple(slo_tpot)),
-        *(rounds, (params.seed or 0) % 2**63, config.max_batch_size),
+    needs_tuning = any(spec.complete() is None for spec in specs.values())
+    scored_arrivals = Scenario(num_requests=num_requests).arrivals_for(simulate)
+    scenario = scenario_for(
+        arrivals,
+        first_rows=None if needs_tuning else max(scored_arrivals, 1),  # tuning uses the rows after those
+        concurrency=concurrency or (() if arrivals else sorted({1, min(4, config.max_batch_size)})),
+        rates=rate,
+        num_requests=num_requests,
+        time_scale=time_scale,
+        input_scale=input_scale,
+        output_scale=output_scale,
+        hide_lengths=hide_lengths,
+        objective=objective or ("goodput" if capacity else "throughput"),
+        targets=Targets(tuple(slo_ttft), tuple(slo_tpot)),
+        rounds=rounds,
+        seed=(params.seed or 0) % 2**63,
+        max_batch_size=config.max_batch_size,
     )
     twin_flags = {
         "hardware": hardware,
+        "acceptance": acceptance is not None,
         "hide-lengths": hide_lengths,
         "ragged-charge": ragged_charge is not None,
     }
@@ -134,13 +145,17 @@ def run_evaluation(
 
     engine: Engine
     if simulate:
-        if folder is None or recorded is None or prompts:
-            raise InputError(
-                "--simulate replays recordings, not --prompts. "
-                "Give --recordings DIR, or a policy in its run folder."
-            )
+        assert recorded is not None
+        if prompts:
+            raise InputError("--simulate replays recordings, not --prompts. Leave one of them out.")
         require_simulable(recorded, with_whole_paths(settings), params)
-        recorded, scored = _split_recordings(on_hardware(recorded, hardware), RunFolder(folder))
+        tuned_on, held_out = _split_recordings(recorded, RunFolder(folder or BUNDLED))
+        # Changed as one set, so that the calibration fitted to one part holds for the other.
+        recorded = simulation_of(
+            replace(recorded, recordings=tuned_on + held_out), hardware, acceptance, config.kv_cache_tokens
+        )
+        scored = [replay_request(recording) for recording in recorded.recordings[len(tuned_on) :]]
+        recorded = replace(recorded, recordings=recorded.recordings[: len(tuned_on)])
         machine = Machine.of(
             recorded, config.max_batch_size, config.max_depth, config.kv_cache_tokens, ragged_charge
         )
@@ -159,7 +174,6 @@ def run_evaluation(
         scored = usable_requests(scored_prompts, engine, seeded)
         scenario = replace(scenario, max_model_len=engine.max_model_len)
         on_status("Measuring the engine")
-        needs_tuning = any(spec.complete() is None for spec in specs.values())
         tuning = usable_requests(tuning_prompts, engine, seeded) if needs_tuning else scored[:1]
         recorded = _live_measurements(engine, recorded, tuning, needs_tuning)
         machine = Machine.of(recorded, config.max_batch_size, config.max_depth)
@@ -168,12 +182,12 @@ def run_evaluation(
         flag = "--capacity" if capacity else "--objective goodput"
         raise InputError(f"{flag} needs latency targets. Give --slo-tpot or --slo-ttft.")
 
-    # Every controller knows the same profile; a policy keeps its own calibration.
-    ready |= {
-        n: replace(p, priors=Priors(machine.priors.costs, p.priors.calibration)) for n, p in policies.items()
-    }
+    # Every controller knows the same profile. A policy keeps its own calibration, unless hits were redrawn.
+    for name, policy in policies.items():
+        calibration = (policy if acceptance is None else machine).priors.calibration
+        ready[name] = replace(policy, priors=Priors(machine.priors.costs, calibration))
     count, texts = scenario.arrivals_for(simulate), [replay_request(r) for r in recorded.recordings]
-    scored_rows = count if any(spec.complete() is None for spec in specs.values()) else 0
+    scored_rows = count if needs_tuning else 0
     tuner = Tuner(tuning_course(machine, texts, scored, scenario, scored_rows, attainment))
     for name, spec in specs.items():
         on_status(f"Tuning in the twin: {name}")
@@ -253,7 +267,7 @@ def _folder_with_recordings(policy_names: Sequence[str]) -> Path | None:
     return next((folder for folder in folders if RunFolder(folder).recordings.exists()), None)
 
 
-def _split_recordings(recorded: RecordingSet, folder: RunFolder) -> tuple[RecordingSet, list[Request]]:
+def _split_recordings(recorded: RecordingSet, folder: RunFolder) -> tuple[list[Recording], list[Recording]]:
     """Those to tune on, and those to score."""
     if folder.held_out.exists():
         tuning, scored = recorded.recordings, RecordingSet.load(folder.held_out).recordings
@@ -263,7 +277,7 @@ def _split_recordings(recorded: RecordingSet, folder: RunFolder) -> tuple[Record
         )
     if not scored:
         raise InputError(f"{folder.path} has only one recording, so none is left to score. Record more.")
-    return replace(recorded, recordings=tuning), [replay_request(recording) for recording in scored]
+    return tuning, scored
 
 
 def _split_prompts(path: Path | None, field: str | None) -> tuple[list[Prompt], list[Prompt]]:
@@ -289,6 +303,6 @@ def _live_measurements(
     def same(*keys: str) -> bool:
         return recorded is not None and all(recorded.about.get(key) == about[key] for key in keys)
 
-    if recorded is None or not same("target", "draft", "engine"):
+    if recorded is None or is_redrawn(recorded) or not same("target", "draft", "engine"):
         return measure_for_tuning(engine, tuning[:48], MEASURING_SECONDS if needs_tuning else 0.0)
     return recorded if same("hardware") else replace(recorded, costs=engine.profile(MEASURING_SECONDS / 4))

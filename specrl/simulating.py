@@ -1,28 +1,68 @@
-"""Which flags mean something when no model is loaded."""
+"""When no model is loaded: which flags mean something, and what the twin then assumes."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from specrl.engine.errors import InputError
 from specrl.engine.recordings import RecordingSet
 from specrl.engine.requests import SamplingParams
+from specrl.envs.acceptance import at_acceptance
+from specrl.envs.assumptions import assumed, assuming
+from specrl.envs.hardware import on_hardware
 
 _SIMULATED = ("max_batch_size", "max_depth", "kv_cache_tokens", "seed")
-_FLAGS = {"engine_args": "engine-arg"}
+
+
+def flag_of(name: str) -> str:
+    return "--engine-arg" if name == "engine_args" else "--" + name.replace("_", "-")
+
+
+def given_flags(settings: Mapping[str, Any], params: SamplingParams) -> dict[str, Any]:
+    """The engine and sampling settings that the user changed."""
+    usual = asdict(SamplingParams())
+    given = {name: value for name, value in asdict(params).items() if value != usual[name]}
+    return given | {name: value for name, value in settings.items() if value is not None}
 
 
 def require_simulable(recorded: RecordingSet, settings: Mapping[str, Any], params: SamplingParams) -> None:
     """The recordings fix the models and the texts. A flag that only repeats what they say is harmless."""
-    usual = asdict(SamplingParams())
-    given = {name: value for name, value in asdict(params).items() if value != usual[name]}
-    given |= {name: value for name, value in settings.items() if value is not None}
     temperatures = {recording.temperature for recording in recorded.recordings}
     facts = recorded.about | {"temperature": temperatures.pop() if len(temperatures) == 1 else None}
-    for name, value in given.items():
+    for name, value in given_flags(settings, params).items():
         if name not in _SIMULATED and value != facts.get(name):
-            flag = _FLAGS.get(name, name.replace("_", "-"))
-            raise InputError(
-                f"--simulate replays the recordings as they were made, so --{flag} would have no effect. "
-                "Leave it out, or record with it."
+            other = (
+                " --hardware h100:TARGET:DRAFT prices other models." if name in ("target", "draft") else ""
             )
+            raise InputError(
+                f"--simulate replays the recordings as they were made, so {flag_of(name)} would have no "
+                f"effect. Leave it out, or record with it.{other}"
+            )
+
+
+def simulation_of(
+    recorded: RecordingSet, hardware: str | None, acceptance: float | None, cache_tokens: int | None
+) -> RecordingSet:
+    """The recordings as the flags change them, with all that this assumes in `about`."""
+    recorded = at_acceptance(on_hardware(recorded, hardware), acceptance)
+    about, texts = recorded.about, recorded.recordings
+    if not assumed(about, "costs"):
+        about = assuming(about, "costs", f"Step times are as recorded, on {about.get('hardware')}.")
+    if not assumed(about, "texts"):
+        about = assuming(about, "texts", f"Texts are recordings of {about.get('target')}.")
+    if not assumed(about, "acceptance"):
+        about = assuming(about, "acceptance", *_recorded_acceptance(recorded))
+    prompt = sum(text.prompt_tokens for text in texts) / len(texts)
+    cache = f"holds {cache_tokens:,} tokens" if cache_tokens else "never fills (see --kv-cache-tokens)"
+    load = (
+        f"Recorded prompts average {prompt:.0f} tokens and answers {sum(map(len, texts)) / len(texts):.0f}; "
+        f"a trace brings its own lengths. The cache {cache}."
+    )
+    return replace(recorded, about=assuming(about, "load", load))
+
+
+def _recorded_acceptance(recorded: RecordingSet) -> list[str]:
+    hits, misses = (sum(int((r.hits == outcome).sum()) for r in recorded.recordings) for outcome in (1, 0))
+    if recorded.costs.draft is None or not hits + misses:
+        return []
+    return [f"Acceptance is the recorded pair's, {hits / (hits + misses):.2f} on average (see --acceptance)."]

@@ -12,6 +12,7 @@ from specrl.agents.evaluation.comparison import Comparison, interval_of
 from specrl.engine.control.plan import Controller
 from specrl.engine.control.rules import Rule
 from specrl.engine.control.slack import SlackRule
+from specrl.envs.assumptions import assumed
 
 FEWEST_TEXTS, FEWEST_TOKENS = 3, 200  # different ones, behind a verdict; replaying them adds nothing
 FEWEST_REQUESTS = 20  # finished, behind a verdict on goodput
@@ -64,6 +65,10 @@ class Evaluation:
     @property
     def simulated(self) -> bool:
         return self.comparisons[0].simulated
+
+    @property
+    def assumptions(self) -> list[str]:
+        return assumed(self.about)
 
     @property
     def is_of_capacity(self) -> bool:
@@ -214,6 +219,7 @@ class Evaluation:
             "simulated": self.simulated,
             "objective": self.objective,
             "about": self.about,
+            "assumptions": self.assumptions,
             "baseline": self.baseline,
             "rows": self.rows,
             "ratios": self.ratios,

@@ -8,6 +8,7 @@ import typer
 from typer import Option
 
 from specrl.cli.options import (
+    Acceptance,
     AsJson,
     Hardware,
     HideLengths,
@@ -66,12 +67,16 @@ def evaluate(
     ] = False,
     recordings: Recordings = None,
     hardware: Hardware = None,
+    acceptance: Acceptance = None,
     hide_lengths: HideLengths = False,
     ragged_charge: RaggedCharge = None,
     html: Annotated[Path | None, Option(help="Also write a report to this file.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Compare policies and rules on the same prompts. The verdict says which to deploy."""
+    """Compare policies and rules on the same prompts. The verdict says which to deploy.
+
+    Example: specrl eval --simulate --hardware h100:27b --controller auto --controller off
+    """
     from specrl.judge import run_evaluation
     from specrl.reports.tables import print_evaluation
 
@@ -97,6 +102,7 @@ def evaluate(
             simulate=simulate,
             recordings=recordings,
             hardware=hardware,
+            acceptance=acceptance,
             hide_lengths=hide_lengths,
             ragged_charge=ragged_charge,
             html=html,

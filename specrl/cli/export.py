@@ -17,7 +17,10 @@ def export(
     to: Annotated[str, typer.Option(help=f"One of {', '.join(FORMATS)}.")],
     as_json: AsJson = False,
 ) -> None:
-    """Print the best setting that another engine can express. It loads no model."""
+    """Print the best setting that another engine can express. It loads no model.
+
+    Example: specrl export runs/first --to vllm
+    """
     result = export_policy(policy, to.lower())
     if as_json:
         print(json.dumps(asdict(result)))

@@ -38,7 +38,10 @@ def generate(
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Generate text, with a policy or a rule choosing the draft depths."""
+    """Generate text, with a policy or a rule choosing the draft depths.
+
+    Example: specrl generate --controller auto --prompt "Why is the sky blue?"
+    """
     prompts = [Prompt(text, None, line=0) for text in prompt or ()]
     if prompt_file:
         prompts += read_prompts(prompt_file, prompt_field)

@@ -11,6 +11,7 @@ import typer
 from specrl.cli.evaluate import evaluate
 from specrl.cli.export import export
 from specrl.cli.generate import generate
+from specrl.cli.help import Command, Group
 from specrl.cli.profile import profile
 from specrl.cli.serve import serve
 from specrl.cli.train import train
@@ -21,14 +22,9 @@ from specrl.engine.errors import InputError
 # that a busy machine needs for the thread that they wait for.
 OPENMP_DEFAULTS = {} if "OMP_WAIT_POLICY" in os.environ else {"GOMP_SPINCOUNT": "2000"}
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(train)
-app.command()(generate)
-app.command("eval")(evaluate)
-app.command()(profile)
-app.command()(serve)
-app.command()(export)
-app.command()(workload)
+app = typer.Typer(cls=Group, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (train, generate, evaluate, profile, serve, export, workload):
+    app.command("eval" if command is evaluate else None, cls=Command)(command)
 
 
 def _print_version(asked: bool) -> None:
@@ -46,6 +42,8 @@ def _root(
     """Learn how deep to draft in speculative decoding. The policy changes speed, never text.
 
     On a GPU, rounding can flip near-ties unless you add --exact.
+
+    Example: specrl profile --hardware h100:27b:0.5b --acceptance 0.8
     """
 
 

@@ -32,8 +32,14 @@ SloTtft = Annotated[
 SloTpot = Annotated[
     str | None, Option(help="Seconds for each later token. With a list, each request draws one.")
 ]
-Hardware = Annotated[
-    str | None, Option(help="With --simulate: a saved profile, or a roofline such as h100:27b.")
+HARDWARE_FORMS = (
+    "a saved profile, or a roofline such as h100:27b:0.5b (GPU, target, draft model), 2xh100:70b@8bit or "
+    "h100:Qwen/Qwen3-32B. A model is a size, a config.json, its folder or a hub name."
+)
+Hardware = Annotated[str | None, Option(help=f"With --simulate: {HARDWARE_FORMS}")]
+Acceptance = Annotated[
+    float | None,
+    Option(help="With --simulate: the chance that a draft model's token is accepted. Default: as recorded."),
 ]
 InputScale = Annotated[float, Option(help="Multiplies a trace's prompt lengths.")]
 OutputScale = Annotated[float, Option(help="Multiplies a trace's answer lengths.")]
@@ -44,7 +50,12 @@ RaggedCharge = Annotated[
     float | None,
     Option(help="With --simulate: a step whose depths differ is slower by this share, such as 0.14."),
 ]
-Recordings = Annotated[Path | None, Option(help="A run folder, or one from `specrl serve --record`.")]
+Recordings = Annotated[
+    Path | None,
+    Option(
+        help="A run folder, or one from `specrl serve --record`. --simulate has bundled ones to fall back on."
+    ),
+]
 
 
 def _engine(text: str, *names: str) -> Any:
@@ -78,7 +89,12 @@ def engine_flags(
     ] = None,
     quantize_draft: Annotated[
         bool | None,
-        _engine("8-bit draft weights; CPU only. Default: on there.", "--quantize-draft/--no-quantize-draft"),
+        Option(
+            "--quantize-draft/--no-quantize-draft",
+            help="8-bit draft weights. Default: on.",
+            rich_help_panel="Engine, on a CPU",  # the pair of names would squeeze the other flags' help
+            show_default=False,
+        ),
     ] = None,
     exact: Annotated[
         bool, _engine("Batch-invariant arithmetic, so that near-ties cannot change text on a GPU.", "--exact")
@@ -114,11 +130,14 @@ def sampling_flags(
     temperature: Annotated[float, _sampling("0 is greedy.")] = 0.0,
     top_p: Annotated[float, _sampling("Keep the likeliest tokens that make up this share.")] = 1.0,
     top_k: Annotated[int, _sampling("Keep this many tokens; 0 for all.")] = 0,
+    min_p: Annotated[float, _sampling("Drop tokens under this share of the likeliest one's chance.")] = 0.0,
     stop: Annotated[list[str] | None, _sampling("End the answer before this string. Repeatable.")] = None,
     ignore_eos: Annotated[bool, _sampling("Go on past the end-of-text token.", "--ignore-eos")] = False,
     seed: Annotated[int | None, _sampling("Makes sampling, workloads and training repeatable.")] = None,
 ) -> SamplingParams:
-    return SamplingParams(max_tokens, temperature, top_k, top_p, seed, tuple(stop or ()), ignore_eos)
+    return SamplingParams(
+        max_tokens, temperature, top_k, top_p, seed, tuple(stop or ()), ignore_eos, min_p=min_p
+    )
 
 
 def with_flags(**groups: Callable[..., Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:

@@ -11,6 +11,7 @@ import typer
 
 from specrl.api import config_for, with_whole_paths
 from specrl.cli.options import (
+    Acceptance,
     Hardware,
     HideLengths,
     InputScale,
@@ -33,9 +34,7 @@ from specrl.engine.errors import InputError
 from specrl.engine.files import write_atomically
 from specrl.engine.recordings import RecordingSet
 from specrl.engine.requests import SamplingParams
-from specrl.inputs.arrivals import read_arrivals
 from specrl.inputs.requests import prompts_or_bundled, usable_requests
-from specrl.simulating import require_simulable
 
 if TYPE_CHECKING:
     from specrl.agents.export import Result
@@ -72,9 +71,10 @@ def train(
     ] = None,
     live_only: Annotated[bool, typer.Option("--live-only", help="Skip recording and the twin.")] = False,
     simulate: Annotated[
-        bool, typer.Option("--simulate", help="Load no model: only the twin, on --recordings.")
+        bool, typer.Option("--simulate", help="Load no model: only the twin, on recordings.")
     ] = False,
     hardware: Hardware = None,
+    acceptance: Acceptance = None,
     hide_lengths: HideLengths = False,
     ragged_charge: RaggedCharge = None,
     decisions: Annotated[
@@ -84,7 +84,10 @@ def train(
         bool, typer.Option("--resume", help="Go on with the run in --out, or the latest.")
     ] = False,
 ) -> None:
-    """Train a policy against the running engine."""
+    """Train a policy against the running engine.
+
+    Example: specrl train --minutes 10 --out runs/first
+    """
     from specrl.agents.run_folder import Checkpoint, RunFolder
 
     paths = {"prompts": prompt_file, "recordings": recordings, "from": start, "arrivals": arrivals}
@@ -102,7 +105,8 @@ def train(
     }
     options = {
         "flags": {name: value for name, value in flags.items() if value}
-        | {name: x for name, x in (("input_scale", input_scale), ("output_scale", output_scale)) if x != 1},
+        | {name: x for name, x in (("input_scale", input_scale), ("output_scale", output_scale)) if x != 1}
+        | ({} if acceptance is None else {"acceptance": acceptance}),
         "engine": with_whole_paths(settings),
         "sampling": {
             k: v for k, v in (asdict(params) | {"stop": list(params.stop)}).items() if v != _DEFAULTS[k]
@@ -143,39 +147,52 @@ def _require_same_options(given: dict[str, Any], stored: dict[str, Any], path: P
                 )
 
 
+def _given_recordings(folder: "RunFolder", state: "Checkpoint") -> RecordingSet | None:
+    """None for a run that makes its own."""
+    from specrl.envs.acceptance import bundled_recordings, is_redrawn
+    from specrl.simulating import require_simulable, simulation_of
+
+    options, flags = state.options, state.options["flags"]
+    if not flags.keys() & {"recordings", "simulate"}:
+        return None
+    if "record" in state.finished_stages and folder.recordings.exists():
+        return RecordingSet.load(folder.recordings)  # its own copy, which the flags have already changed
+    given = RecordingSet.load(Path(flags["recordings"])) if "recordings" in flags else bundled_recordings()
+    if "simulate" not in flags:
+        if is_redrawn(given):
+            raise InputError(
+                "These recordings were redrawn by --acceptance, and hold for no real pair. "
+                "Add --simulate, or leave out --recordings."
+            )
+        return given
+    if flags.keys() & {"prompts", "prompt_field"}:
+        raise InputError("--simulate replays recordings. Leave out --prompts and --prompt-field.")
+    require_simulable(given, options["engine"], SamplingParams(**options["sampling"]))
+    cache_tokens = options["engine"].get("kv_cache_tokens")
+    return simulation_of(given, flags.get("hardware"), flags.get("acceptance"), cache_tokens)
+
+
 def _run(folder: "RunFolder", state: "Checkpoint") -> "Result":
     from specrl.agents.final_check import LIVE_CONTROLLERS
     from specrl.agents.run import Recipe, TrainingRun
     from specrl.agents.training import Training
-    from specrl.envs.hardware import on_hardware
-    from specrl.envs.scenario import Scenario
     from specrl.envs.workloads import Targets
+    from specrl.scenarios import scenario_for
 
     options, flags = state.options, state.options["flags"]
     if not 0 < options["minutes"] < 1e6:
         raise InputError(f"--minutes must be a number above 0, not {options['minutes']}.")
-    if "simulate" in flags and "recordings" not in flags:
-        raise InputError(
-            "--simulate loads no model, so it needs --recordings DIR from a run or from `serve --record`."
-        )
-    for flag in ("hardware", "hide_lengths", "ragged_charge"):
+    for flag in ("hardware", "acceptance", "hide_lengths", "ragged_charge"):
         if flag in flags and "simulate" not in flags:
             raise InputError(f"--{flag.replace('_', '-')} changes the twin. Add --simulate.")
-    if "live_only" in flags and ("recordings" in flags or "decisions" in options):
-        raise InputError("--live-only skips the twin. Leave out --recordings and --decisions.")
+    if "live_only" in flags and (flags.keys() & {"recordings", "simulate"} or "decisions" in options):
+        raise InputError("--live-only skips the twin. Leave out --recordings, --simulate and --decisions.")
     start = Policy.load(flags["from"]) if "from" in flags else None
     objective = flags.get("objective") or (
         "goodput" if "arrivals" in flags else start.objective if start else "throughput"
     )
-    # Once a run has its own copy of the recordings, it needs theirs no longer.
-    has_copy = "record" in state.finished_stages and folder.recordings.exists()
-    source = folder.recordings if has_copy else Path(flags.get("recordings", ""))
-    given = on_hardware(RecordingSet.load(source), flags.get("hardware")) if "recordings" in flags else None
+    given = _given_recordings(folder, state)
     config = config_for(options["engine"], given.about if given else start.about if start else None)
-    if given and "simulate" in flags:
-        if "prompts" in flags:
-            raise InputError("--simulate replays recordings, not --prompts. Leave one of them out.")
-        require_simulable(given, options["engine"], SamplingParams(**options["sampling"]))
     engine_name = given.about.get("engine") if given and "simulate" in flags else config.engine
     if start and (start.needs_logits, start.max_depth) != (
         engine_name != "vllm",
@@ -189,8 +206,8 @@ def _run(folder: "RunFolder", state: "Checkpoint") -> "Result":
     )
     if "prompts" in flags:
         random.Random(0).shuffle(prompts)  # files are often grouped by kind, and only the first get recorded
-    scenario = Scenario(
-        trace=read_arrivals(Path(flags["arrivals"])) if "arrivals" in flags else (),
+    scenario = scenario_for(
+        flags.get("arrivals"),
         **{name: flags[name] for name in ("input_scale", "output_scale", "hide_lengths") if name in flags},
         objective=objective,
         targets=Targets(tuple(flags.get("slo_ttft", ())), tuple(flags.get("slo_tpot", ()))),

@@ -156,6 +156,7 @@ def evaluation_page(evaluations: Sequence[Evaluation], burst: Details | None = N
     return render(
         "evaluation.html",
         about=about | {"objective": evaluations[0].objective},
+        assumptions=evaluations[0].assumptions,
         sections=sections,
         timeline=timeline,
     )

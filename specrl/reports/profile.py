@@ -1,6 +1,7 @@
-"""When speculation pays: measured costs and measured acceptance, combined for each depth and batch size."""
+"""When speculation pays: costs and acceptance, combined for each depth and batch size."""
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from specrl.engine.costs import Costs, PassCost
 from specrl.engine.recordings import UNKNOWN, Recording
+from specrl.envs.assumptions import assumed
 from specrl.reports.page import render
 
 WORTHWHILE = 1.03  # a smaller speed-up is within the noise of a profile
@@ -46,7 +48,7 @@ class BudgetRow:
 class Profile:
     about: dict[str, Any]
     drafter: str  # "model" or "lookup": the one that the depths are for
-    bandwidth_gb_per_second: float
+    bandwidth_gb_per_second: float | None  # saved costs do not hold it
     peak_gflops: float
     knee_tokens: int
     target_ms: dict[int, float]
@@ -58,6 +60,23 @@ class Profile:
     depths: list[DepthRow]
     budgets: list[BudgetRow]
     thin: bool  # too few timings agreed to trust it
+    stops_paying_at: int | None  # the batch size from which no depth pays; None if the largest still does
+    simulated: bool = False
+    largest_batch_in_memory: int | None = None
+
+    @property
+    def assumptions(self) -> list[str]:
+        return assumed(self.about)
+
+    def fits(self, batch_size: int) -> bool:
+        return batch_size <= (self.largest_batch_in_memory or batch_size)
+
+    def label_of(self, batch_size: int) -> str:
+        return str(batch_size) if self.fits(batch_size) else f"{batch_size}*"
+
+    @property
+    def batch_labels(self) -> list[str]:
+        return [self.label_of(size) for size in self.batch_sizes]
 
     @property
     def batch_sizes(self) -> list[int]:
@@ -74,19 +93,39 @@ class Profile:
             knee = "Every token added to a step costs time."
         if self.thin:
             knee = f"This profile is thin: too few timings agreed. {knee}"
+        if self.simulated:
+            knee = f"Simulated: {knee}"
+        return " ".join(filter(None, (knee, self._gain(), self._memory())))
+
+    def _gain(self) -> str:
         paying = [size for size in self.batch_sizes if self.best(size).depth]
         if not paying:
-            return f"{knee} No fixed depth beats plain decoding, though choosing when to draft still may."
+            return "No fixed depth beats plain decoding, though choosing when to draft still may."
         size, best = paying[0], self.best(paying[0])
-        return (
-            f"{knee} At batch {size}, depth {best.depth} does {1 / (1 - best.wasted_share):.1f} times "
-            f"the work of plain decoding and is {best.speedup[size]:.2f} times as fast. "
-            f"A fixed depth pays at batch {', '.join(map(str, paying))}."
+        largest = self.best(paying[-1])
+        end = (
+            f"It stops paying at batch {self.stops_paying_at}."
+            if self.stops_paying_at
+            else f"It still pays at the largest, {paying[-1]}, where depth {largest.depth} is "
+            f"{largest.speedup[paying[-1]]:.2f} times as fast."
         )
+        return (
+            f"At batch {size}, depth {best.depth} does {1 / (1 - best.wasted_share):.1f} times "
+            f"the work of plain decoding and is {best.speedup[size]:.2f} times as fast. "
+            f"A fixed depth pays at batch {', '.join(map(str, paying))}. {end}"
+        )
+
+    def _memory(self) -> str:
+        if (fitting := self.largest_batch_in_memory) is None:
+            return ""
+        room = f"At {self.context_tokens:,} tokens of context, memory holds a batch of {fitting:,} at most"
+        if self.fits(self.batch_sizes[-1]):
+            return f"{room}."
+        return f"{room}, by a guess at the cache: larger ones (*) do not fit. A configuration would tell."
 
     def to_json(self) -> dict[str, Any]:
         best = {size: self.best(size).depth for size in self.batch_sizes}
-        return asdict(self) | {"best_depth": best, "verdict": self.verdict}
+        return asdict(self) | {"best_depth": best, "verdict": self.verdict, "assumptions": self.assumptions}
 
     def to_html(self) -> str:
         total: dict[str, list[tuple[float, float]]] = {}
@@ -99,6 +138,7 @@ class Profile:
         return render(
             "profile.html",
             profile=self,
+            assumptions=self.assumptions,
             step_times={name: points for name, points in curves.items() if points},
             total=total,
             each=each,
@@ -141,8 +181,18 @@ def _tokens_per_second(costs: Costs, context: float, sequences: int, step: Yield
     return float(sequences * step.delivered / seconds)
 
 
-def _milliseconds(cost: PassCost | None) -> dict[int, float]:
-    return {n: 1e3 * s for n, s in zip(cost.tokens, cost.seconds, strict=True)} if cost else {}
+def _milliseconds(cost: PassCost | None, sizes: Sequence[int] = ()) -> dict[int, float]:
+    """At these sizes, or else at those that were timed."""
+    return {n: 1e3 * float(cost.curve(n)) for n in sizes or cost.tokens} if cost else {}
+
+
+def _stops_paying_at(sizes: Sequence[int], pays: Callable[[int], bool]) -> int | None:
+    """Searched for between the last of `sizes` that pays and the next."""
+    last = max(filter(pays, sizes), default=0)
+    if last == sizes[-1]:
+        return None
+    between = range(last + 1, min(size for size in sizes if size > last) + 1)
+    return between[bisect_left(between, True, key=lambda size: not pays(size))]
 
 
 def analyse(
@@ -150,18 +200,29 @@ def analyse(
     recordings: Sequence[Recording],
     *,
     about: dict[str, Any],
-    bandwidth: float,
+    bandwidth: float | None,
     flops: float,
     max_batch_size: int,
     max_depth: int,
+    acceptance: float | None = None,
+    context: float | None = None,
 ) -> Profile:
+    """`acceptance` and `context` stand in for those of the recordings."""
     target, by_lookup = costs.target, costs.draft is None
-    context = float(np.mean([r.prompt_tokens + len(r) / 2 for r in recordings]))
-    steps = [_replay(recordings, depth, by_lookup) for depth in range(max_depth + 1)]
+    mean_context = context or float(np.mean([r.prompt_tokens + len(r) / 2 for r in recordings]))
+    steps = [
+        _replay(recordings, depth, by_lookup)
+        if acceptance is None
+        else Yield(depth, depth, sum(acceptance**position for position in range(depth + 1)))
+        for depth in range(max_depth + 1)
+    ]
     sizes = sorted({2**power for power in range(max_batch_size.bit_length())} | {max_batch_size})
 
     def rate(sequences: int, step: Yield) -> float:
-        return _tokens_per_second(costs, context, sequences, step)
+        return _tokens_per_second(costs, mean_context, sequences, step)
+
+    def pays(sequences: int) -> bool:
+        return max(rate(sequences, step) for step in steps) / rate(sequences, steps[0]) >= WORTHWHILE
 
     def depth_row(step: Yield) -> DepthRow:
         drafting = costs.draft.flops_per_token * step.drafted if costs.draft else 0
@@ -178,21 +239,25 @@ def analyse(
             if not left_over and sequences <= max_batch_size:
                 total = rate(sequences, step)
                 budgets.append(BudgetRow(budget, sequences, step.depth, total, total / sequences))
-    target_ms = _milliseconds(target)
+    # A roofline has only its corners, which are too few for a table.
+    doublings = (2**power for power in range(target.tokens[-1].bit_length()))
+    shown = sorted({*doublings, target.knee_tokens}) if assumed(about, "costs") else ()
+    target_ms = _milliseconds(target, shown)
     target_gflops = {n: n * target.flops_per_token / ms / 1e6 for n, ms in target_ms.items()}
     return Profile(
         about=about,
         drafter="lookup" if by_lookup else "model",
-        bandwidth_gb_per_second=bandwidth / 1e9,
+        bandwidth_gb_per_second=bandwidth and bandwidth / 1e9,
         peak_gflops=max(flops / 1e9, *target_gflops.values()),  # what a pass reached is no less real
         knee_tokens=target.knee_tokens,
         target_ms=target_ms,
-        draft_ms=_milliseconds(costs.draft),
+        draft_ms=_milliseconds(costs.draft, shown),
         target_gflops=target_gflops,
         recorded_tokens=sum(map(len, recordings)),
-        context_tokens=round(context),
+        context_tokens=round(mean_context),
         hit_rate=steps[1].delivered - 1,
         depths=[depth_row(step) for step in steps],
         budgets=budgets,
         thin=costs.is_thin,
+        stops_paying_at=_stops_paying_at(sizes, pays),
     )

@@ -111,4 +111,6 @@ def print_evaluation(evaluation: Evaluation, *, brief: bool = False) -> None:
     if evaluation.simulated or not brief:
         for name, rule in evaluation.rules.items():
             console.print(f"{name}: {rule}", soft_wrap=True)
+    if evaluation.assumptions:
+        console.print("Assumed:", *(f"- {line}" for line in evaluation.assumptions), sep="\n", soft_wrap=True)
     console.print(f"{evaluation.verdict()} {text_check(evaluation)}\n", soft_wrap=True)
