@@ -22,7 +22,8 @@ def seconds_from_dates(values: Sequence[object], blame: Callable[[int, str], Exc
     """Whether 01/02 is in January is settled by the whole column, or else must make no difference."""
 
     def refuse(index: int, cause: str) -> Exception:
-        return blame(index, f"{show(values[index])} {cause}. Write times like 2024-01-31 18:15:46.680.")
+        problem = "the time is empty" if values[index] is None else f"{show(values[index])} {cause}"
+        return blame(index, f"{problem}. Write times like 2024-01-31 18:15:46.680.")
 
     readings = [_readings(value) for value in values]
     if (None, None) in readings:
@@ -50,7 +51,7 @@ def _readings(value: object) -> tuple[datetime | None, datetime | None]:
     text = value.strip().removeprefix("'")
     with suppress(ValueError):
         return (datetime.fromisoformat(text),) * 2
-    text = _STUMBLES.sub(r"\1 ", text)
+    text = _STUMBLES.sub(r"\1 ", text.replace("_", " "))
     first = _parse(text, day_first=not _YEAR_FIRST.search(text))
     if not (leading := _EITHER_FIRST.search(text)):
         return first, first

@@ -70,6 +70,8 @@ def prompts_from_records(path: Path, records: Sequence[Record], field: str | Non
     prompts = [_read_record(path, record, field, warn_once) for record in records]
     if all(prompt.error for prompt in prompts):
         raise InputError(f"{prompts[0].error} No record in the file can be used.")
+    if records[-1].delimiter and fold(prompts[-1].text or "") in ("total", "grandtotal", "sum"):
+        warn_once("the last row looks like a row of totals, but is sent as a prompt. Remove it if it is one.")
     return prompts
 
 

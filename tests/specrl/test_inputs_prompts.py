@@ -219,3 +219,8 @@ def test_a_question_follows_its_context(read, caplog):
     texts = [prompt.text for prompt in read("p.json", json.dumps(records))]
     assert texts == ["Al.\n\nWho?", "Al.\n\nBo.\n\nWho?", "Who?", "Who?"]
     assert "not text is left out" in caplog.text
+
+
+def test_a_row_of_totals_is_reported(read, caplog):
+    assert read("p.csv", "prompt,max_tokens\na,1\nb,2\nTotal,3\n")[-1].text == "Total"
+    assert "row of totals" in caplog.text
