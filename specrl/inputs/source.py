@@ -16,7 +16,6 @@ from specrl.inputs.fields import located
 logger = logging.getLogger(__name__)
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
-_MIN_SAMPLE_BYTES = 256
 _OTHER_FORMATS = {
     b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it first",
     b"\xfd7zXZ": "compressed with xz. Unpack it first",
@@ -48,9 +47,7 @@ def decode(path: Path, content: bytes) -> str:
     for magic, description in _OTHER_FORMATS.items():
         if content.startswith(magic):
             raise InputError(f"{path} is {description}.")
-    # The library takes a few bytes such as "12+34=?" for UTF-16, unless it sees them many times over.
-    sample = content * (_MIN_SAMPLE_BYTES // (len(content) or 1) | 1)
-    match = from_bytes(sample, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+    match = from_bytes(content, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
     if match is None:
         raise InputError(f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it as UTF-8.")
     if match.encoding != "utf_8" and not match.bom:

@@ -14,10 +14,10 @@ from transformers import PreTrainedTokenizerFast
 from specrl.engine.control.ledger import LOOKUP, MAIN
 from specrl.engine.control.plan import Plan
 from specrl.engine.control.rules import OFF, Rule, Setting
+from specrl.engine.detokenizer import TextStream
 from specrl.engine.errors import InputError
 from specrl.engine.recordings import UNKNOWN
 from specrl.engine.requests import Request, SamplingParams
-from specrl.engine.detokenizer import TextStream
 from specrl.engine.tokenizer import Tokenizer
 from tests.tiny import GraphBackend, Scripted, all_pages_are_free, open_tiny, run
 

@@ -15,11 +15,11 @@ from specrl.engine.control.observation import Outlook
 from specrl.engine.control.plan import DEPTH_LIMIT, Plan
 from specrl.engine.control.rules import OFF, Rule, Setting
 from specrl.engine.costs import PassCost
+from specrl.engine.detokenizer import TextStream
 from specrl.engine.drafters.base import MainDrafter, Proposal
 from specrl.engine.models.graphs import GraphRunner
 from specrl.engine.models.runner import Runner
 from specrl.engine.requests import Request, SamplingParams
-from specrl.engine.detokenizer import TextStream
 from specrl.envs.twin import Machine, Twin, replay_request
 from tests.tiny import GraphBackend, Scripted, open_tiny, run
 

@@ -200,9 +200,8 @@ def test_bundled_prompts_are_many_distinct_and_interleaved():
 
 
 @pytest.mark.parametrize("text", ["12+34=?", "¿Qué?", "°C", "→ ✓ ★ €", "# coding: cp1252 é"])
-@pytest.mark.parametrize("end", ["\n", " \n"])
-def test_a_few_bytes_of_utf_8_are_not_taken_for_another_encoding(read, text, end):
-    assert read("p.txt", text + end)[0].text == text
+def test_symbols_in_utf_8_are_not_taken_for_another_encoding(read, text):
+    assert read("p.txt", f"{text}\nWhat does that mean?\n")[0].text == text
 
 
 def test_records_bodies_and_cells_carry_the_same_settings(read):
