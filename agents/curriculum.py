@@ -67,10 +67,6 @@ class Curriculum:
         self.has_held_out = len(files) == 2
         limits = self.scenario.max_batch_size, recipe.max_depth, recipe.cache_tokens, recipe.ragged_charge
         machine = Machine.of(training, *limits)
-        if self.scenario.is_open and machine.traits.drafts_ahead:
-            logger.warning(
-                "vLLM keeps its own prefill budget and order, so the twin overstates goodput there."
-            )
 
         def course(recorded: RecordingSet, effort: int, *, held_out: bool) -> Course:
             scenario, texts = self._side([replay_request(r) for r in recorded.recordings], held_out=held_out)

@@ -52,7 +52,7 @@ class Export:
         summary = {
             "twin": final_check.twin_summary(held_out.for_throughput(), dict(controllers)),
             "held_out": self.curriculum.has_held_out,
-            **final_check.habits_summary(policy, twin, "policy", course.machine.traits.drafts_ahead),
+            **final_check.habits_summary(twin, "policy"),
         }
         live = self._check_live({"policy": policy}) if self.engine else None
         burst = final_check.through_a_burst(course.machine, policy, course.texts)
@@ -66,7 +66,7 @@ class Export:
         winner = live.deploy or next(iter(inherited), "auto")
         self.run.state.chosen = "live" if winner == "policy" else winner
         policy = candidates.get(winner) or replace(trained, controller=self.rules[winner])
-        summary = final_check.habits_summary(policy, live, winner, self.engine.traits.drafts_ahead)
+        summary = final_check.habits_summary(live, winner)
         return self._write(Result(policy, None, live, None), winner, summary)
 
     def _check_live(self, policies: Mapping[str, Policy]) -> Evaluation:

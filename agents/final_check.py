@@ -1,10 +1,8 @@
 """The last stage of training: the policy against the rules on held-out texts, in the twin and live."""
 
-import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -16,7 +14,6 @@ from specrl.agents.evaluation.verdict import Evaluation
 from specrl.engine.control.plan import Controller
 from specrl.engine.control.policy import Policy
 from specrl.engine.control.rules import OFF, Rule, at_batch_size
-from specrl.engine.control.version1 import DepthNetwork
 from specrl.engine.interface import LiveEngine
 from specrl.engine.requests import Request
 from specrl.envs.loads import Load
@@ -65,23 +62,11 @@ def twin_summary(held: Course, controllers: Mapping[str, Controller]) -> dict[st
     }
 
 
-def habits_summary(policy: Policy, check: Evaluation, name: str, drafts_ahead: bool) -> dict[str, Any]:
-    """How deep it went by batch size; and for an engine that drafts ahead, the rounds to serve it with."""
+def habits_summary(check: Evaluation, name: str) -> dict[str, Any]:
+    """How deep it went, by batch size."""
     by_size = {size: at for c in check.comparisons for size, at in sorted(c.details[name].by_size.items())}
-    summary: dict[str, Any] = {
-        "depth_by_batch_size": {
-            str(size): float(at.verified.sum() / at.sequences) for size, at in by_size.items()
-        }
-    }
-    if drafts_ahead and not isinstance(policy.controller, DepthNetwork):
-        sizes = sorted(by_size)  # each holds from halfway to the one before
-        firsts = [1, *(math.ceil(math.sqrt(below * size)) for below, size in pairwise(sizes))]
-        rounds = {
-            str(first): round(by_size[size].rounds / by_size[size].steps)
-            for first, size in zip(firsts, sizes, strict=True)
-        }
-        summary["draft_table"] = rounds if policy.priors.costs.draft else {"1": policy.max_depth}
-    return summary
+    depths = {str(size): float(at.verified.sum() / at.sequences) for size, at in by_size.items()}
+    return {"depth_by_batch_size": depths}
 
 
 def check_live(

@@ -1,281 +1,207 @@
-"""Throughput of real vLLM with a policy, beside no speculation, fixed depths and the best table.
+"""A policy and `auto` in real vLLM, against vLLM's own settings. Run nothing else meanwhile.
 
-    python benchmarks/vllm_policy.py POLICY PROMPTS [--minutes 8] [--json]
+    python -m benchmarks.vllm_policy throughput RUN held-out.jsonl
+    python -m benchmarks.vllm_policy goodput RUN held-out.jsonl --trace azure_conv.csv --slo-ttft 3 ...
 
-Two engines start, each in its own process: one without speculation, and one with specrl's scheduler,
-whose policy is switched off for the fixed depths. They take turns, in a shuffled order, on the same
-prompts. A figure is output tokens over the time of the steps that only decode, with the concurrency held.
+RUN is from `specrl train --engine vllm`. The contenders take short turns on the same prompts.
+Throughput is output tokens over the time of the steps that only decode, with the concurrency held. The best
+rival is chosen on the run that scores it, which favours it.
 """
 
 import argparse
-import itertools
 import json
 import multiprocessing
-import os
-import random
 import statistics
 import sys
 import time
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
 
-from specrl.engine.control.policy import Policy
-from specrl.engine.errors import InputError
-from specrl.engine.models import checkpoints
+import numpy as np
+
+from benchmarks.live import SCALES, TUNING_FROM_ROW
+from benchmarks.vllm_lanes import Worker, in_worker
+from specrl import Policy, SamplingParams
+from specrl.agents.evaluation.preparation import tuning_course
+from specrl.agents.tuning import Tuner
+from specrl.cli.options import numbers
+from specrl.engine.control.rules import RuleSpec
+from specrl.engine.models.checkpoints import load_tokenizer
+from specrl.engine.recordings import RecordingSet
 from specrl.engine.vllm import command
-from specrl.engine.vllm.launch import start_vllm
-from specrl.inputs.prompts import read_prompts
+from specrl.envs.scenario import Scenario
+from specrl.envs.twin import Machine, replay_request
+from specrl.envs.workloads import Targets
+from specrl.inputs.arrivals import read_arrivals
+from specrl.inputs.requests import prompts_or_bundled, usable_requests
 
-PLAIN, POLICY = "no speculation", "policy"
-OVERHEAD_REQUESTS, OVERHEAD_STEPS = 32, 200
-Results = dict[int, dict[str, list[tuple[int, float]]]]  # concurrency, contender, round: (tokens, seconds)
+PLAIN, OURS = "no speculation", ("policy", "auto")
+TURN_SECONDS, AUTO_SECONDS = 0.4, 120
+BLOCKS = 12  # of a run, for its interval
+LONGEST_PROMPT = 400  # tokens
+
+report = partial(print, file=sys.stderr, flush=True)
 
 
-class Worker:
-    """The one vLLM engine of a process."""
-
-    instance: "Worker"
-
-    def __init__(self, arguments: dict[str, Any]) -> None:
-        os.dup2(2, 1)  # stdout is for results
-        self.engine, self.scheduler = start_vllm(arguments)
-        self.names = map(str, itertools.count())
-        Worker.instance = self
-
-    def steer(self, table: dict[int, int], with_policy: bool) -> None:
-        sizes = range(self.scheduler.scheduler_config.max_num_seqs + 1)
-        self.scheduler.dynamic_sd_lookup = [table[max(k for k in table if k <= max(n, 1))] for n in sizes]
-        serving = self.scheduler.serving
-        serving.is_bypassed = not with_policy
-        serving.steering.tracked.clear()
-
-    def submit(self, prompt: list[int], max_tokens: int, **settings: Any) -> str:
-        from vllm import SamplingParams
-        from vllm.sampling_params import RequestOutputKind
-
-        name = next(self.names)
-        params = SamplingParams(
-            temperature=0, max_tokens=max_tokens, output_kind=RequestOutputKind.DELTA, **settings
+class Contest:
+    def __init__(self, stack, args, with_plain):
+        self.policy = Policy.load(args.run / "policy.safetensors")
+        about, self.homes = self.policy.about, {}
+        shared = {
+            "model": about["target"],
+            "dtype": about["dtype"],
+            "max_num_seqs": args.max_batch_size,
+            "block_size": 32,  # small, so that the prefix cache spares most of a prompt's later readings
+            "use_tqdm_on_load": False,
+            "async_scheduling": False,
+        } | command.engine_arguments(about)
+        speculation = command.steered_config(about, self.policy.max_depth, args.max_batch_size)
+        steered = shared | {"speculative_config": speculation, "scheduler_cls": command.SCHEDULER}
+        start = partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"), Worker)
+        self.steered, *plain = (
+            stack.enter_context(start((one,))) for one in [steered, shared][: 1 + with_plain]
         )
-        self.engine.add_request(name, {"type": "token", "prompt_token_ids": prompt}, params)
-        return name
-
-    def hold(
-        self, prompts: list[list[int]], concurrency: int, tokens: int, max_tokens: int
-    ) -> tuple[int, float]:
-        supply, delivered, seconds = itertools.cycle(prompts), 0, 0.0
-        running: set[str] = set()
-        reading: set[str] = set()
-        while delivered < tokens:
-            reading |= {self.submit(next(supply), max_tokens) for _ in range(concurrency - len(running))}
-            running |= reading
-            started = time.perf_counter()
-            outputs = self.engine.step()
-            if not reading:
-                seconds += time.perf_counter() - started
-                delivered += sum(len(output.outputs[0].token_ids) for output in outputs)
-            reading -= {output.request_id for output in outputs}
-            running -= {output.request_id for output in outputs if output.finished}
-        self.engine.abort_request(list(running))
-        for _ in range(self.engine.vllm_config.max_concurrent_batches):  # so that the next run starts idle
-            self.engine.step()
-        return delivered, seconds
-
-    def fallbacks(self) -> dict[str, int]:
-        return dict(self.scheduler.serving.guard.fallbacks)
-
-    def overhead(self, prompts: list[list[int]], depth: int) -> dict[str, float]:
-        """Median milliseconds a step. The outputs are made up, so the engine is of no use afterwards."""
-        from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
-
-        self.steer({1: depth}, with_policy=True)
-        scheduler, rng = self.scheduler, random.Random(0)
-        spent = {"policy_ms": [0.0], "added_ms": [0.0]}
-
-        def timed(call: Callable[..., Any], key: str) -> Callable[..., Any]:
-            def wrapper(*arguments: Any) -> Any:
-                started = time.perf_counter()
-                result = call(*arguments)
-                spent[key][-1] += 1e3 * (time.perf_counter() - started)
-                return result
-
-            return wrapper
-
-        scheduler.serving.guard.decide = timed(scheduler.serving.guard.decide, "policy_ms")
-        scheduler.serving._safely = timed(scheduler.serving._safely, "added_ms")  # all of specrl's work
-        for prompt in itertools.islice(itertools.cycle(prompts), OVERHEAD_REQUESTS):
-            self.submit(prompt[-32:], 4 * OVERHEAD_STEPS, ignore_eos=True)
-        for _ in range(OVERHEAD_STEPS):
-            output = scheduler.schedule()
-            names, drafts = list(output.num_scheduled_tokens), output.scheduled_spec_decode_tokens
-            sampled = [
-                []
-                if scheduler.requests[name].is_prefill_chunk
-                else rng.choices(prompts[0], k=1 + min(rng.randrange(3), len(drafts.get(name, ()))))
-                for name in names
-            ]
-            rows = {name: row for row, name in enumerate(names)}
-            scheduler.update_from_output(output, ModelRunnerOutput(names, rows, sampled))
-            if not scheduler.scheduler_config.async_scheduling:
-                scheduler.update_draft_token_ids(DraftTokenIds(names, [[0] * depth for _ in names]))
-            for values in spent.values():
-                values.append(0.0)
-        if scheduler.serving.is_bypassed or len(scheduler.running) != OVERHEAD_REQUESTS:
-            raise RuntimeError("The scheduler did not steer all of its requests to the end.")
-        return {key: statistics.median(values) for key, values in spent.items()}
-
-
-def in_worker(method: str, *arguments: Any) -> Any:
-    return getattr(Worker.instance, method)(*arguments)
-
-
-def call(process: ProcessPoolExecutor, method: str, *arguments: Any) -> Any:
-    return process.submit(in_worker, method, *arguments).result()
-
-
-def encode(path: Path, target: str) -> list[list[int]]:
-    tokenizer = checkpoints.load_tokenizer(target, None)
-    prompts = [
-        tokenizer.encode_chat(p.messages) if p.messages else tokenizer.encode_prompt(p.text or "", raw=p.raw)
-        for p in read_prompts(path)
-        if not p.error
-    ]
-    random.Random(0).shuffle(prompts)
-    return prompts
-
-
-def measure(options: argparse.Namespace) -> dict[str, Any]:
-    deadline = time.monotonic() + 60 * options.minutes
-    policy = Policy.load(options.policy)
-    about, policy_table = policy.about, command.draft_table(policy)
-    command.require_history_only(policy, about)
-    prompts = encode(options.prompts, about["target"])
-    deepest = max(*options.depths, *policy_table.values(), 1)
-    shared = {
-        "model": about["target"],
-        "dtype": about.get("dtype", "auto"),
-        "max_num_seqs": max(OVERHEAD_REQUESTS, *options.concurrency),
-        "block_size": 32,  # small, so that the prefix cache spares most of a prompt's later readings
-        "use_tqdm_on_load": False,
-    } | command.engine_arguments(about)
-    speculating = {
-        "speculative_config": command.speculative_config(about, {1: deepest, 2: 0}),
-        "scheduler_cls": command.SCHEDULER,
-    }
-    os.environ[command.POLICY_VARIABLE] = str(options.policy)
-    tables = {POLICY: policy_table} | {f"depth {depth}": {1: depth} for depth in options.depths}
-    results: Results = {size: {name: [] for name in (PLAIN, *tables)} for size in options.concurrency}
-
-    with ExitStack() as stack:
-        context = multiprocessing.get_context("spawn")
-        plain, steered = (
-            stack.enter_context(ProcessPoolExecutor(1, context, Worker, (arguments,)))
-            for arguments in (shared, shared | speculating)
-        )
-        warm_up = ("hold", [prompts[-1][-8:], prompts[-2][-8:]], 2, 8, options.max_tokens)
-        for started in [process.submit(in_worker, *warm_up) for process in (plain, steered)]:
+        starting = [process.submit(in_worker, "add_lane", PLAIN) for process in plain]
+        self.add("policy", args.run / "policy.safetensors")
+        self.add("auto")
+        for process, started in zip(plain, starting, strict=True):
             started.result()
+            self.homes[PLAIN] = process
+        self._engine = SimpleNamespace(tokenizer=load_tokenizer(about["target"]), check=lambda _: None)
 
-        def run_round(concurrency: int) -> None:
-            first = len(results[concurrency][PLAIN]) * concurrency % len(prompts)
-            tokens = round(options.tokens * concurrency**0.5)
-            for name in random.sample([PLAIN, *tables], 1 + len(tables)):
-                if name != PLAIN:
-                    call(steered, "steer", tables[name], name == POLICY)
-                work = prompts[first:] + prompts[:first], concurrency, tokens, options.max_tokens
-                results[concurrency][name].append(call(plain if name == PLAIN else steered, "hold", *work))
+    def add(self, name, *settings):
+        self.homes[name] = self.steered
+        self.call(name, "add_lane", *settings)
 
-        # The concurrency with the fewest rounds goes next, for as long as a whole round fits the time.
-        last_round = dict.fromkeys(options.concurrency, 0.0)
-        while fitting := [
-            size
-            for size, seconds in last_round.items()
-            if len(results[size][PLAIN]) < options.rounds
-            and (not seconds or time.monotonic() + 1.2 * seconds + 10 < deadline)
-        ]:
-            size, began = min(fitting, key=lambda size: len(results[size][PLAIN])), time.monotonic()
-            run_round(size)
-            last_round[size] = time.monotonic() - began
-            print(f"Concurrency {size}: a round took {last_round[size]:.0f} s.", file=sys.stderr)
-        fallbacks = call(steered, "fallbacks")
-        overhead = call(steered, "overhead", prompts, deepest)
+    def call(self, name, method, *arguments):
+        return self.homes[name].submit(in_worker, method, name, *arguments).result()
+
+    def requests(self, path, max_tokens):
+        every = usable_requests(prompts_or_bundled(path, None), self._engine, SamplingParams(max_tokens))
+        return [request for request in every if len(request.prompt_ids) <= LONGEST_PROMPT]
+
+    def run(self, names, requests, concurrency=0, seconds=float("inf")):
+        """Whoever is furthest behind goes next."""
+        for name in names:
+            self.call(name, "load", requests, concurrency)
+        progress, deadline = dict.fromkeys(names, 0), time.monotonic() + seconds
+        while progress and time.monotonic() < deadline:
+            name = min(progress, key=progress.get)
+            progress[name] = self.call(name, "turn", TURN_SECONDS)
+            progress = {name: done for name, done in progress.items() if done is not None}
+        results = {name: self.call(name, "result") for name in names}
+        for name in names:
+            self.call(name, "load", [])
+        return results
+
+
+def differing_texts(results):
+    """Between each contender and the last, as far as both went."""
+    *_, reference = (result["texts"] for result in results.values())
     return {
-        "about": about,
-        "draft_table": policy_table,
-        "fallbacks": fallbacks,
-        **overhead,
-        **summarise(results),
+        name: sum(
+            any(a != b for a, b in zip(text, reference.get(index, ()), strict=False))
+            for index, text in result["texts"].items()
+        )
+        for name, result in results.items()
     }
 
 
-def summarise(results: Results) -> dict[str, Any]:
-    """The baselines are chosen on the runs that score them, which favours them."""
-    rates = {
-        size: {name: sum(t for t, _ in runs) / sum(s for _, s in runs) for name, runs in by_name.items()}
-        for size, by_name in results.items()
-    }
-    depths = [name for name in next(iter(rates.values())) if name not in (PLAIN, POLICY)]
-    fixed = [name for name in depths if name != "depth 0"] or depths  # only a table can say 0
-    best_fixed = max(fixed, key=lambda name: statistics.geometric_mean(r[name] for r in rates.values()))
-    rows: list[dict[str, Any]] = []
-    for size, rate in rates.items():
-        rivals = {PLAIN: PLAIN, "best fixed": best_fixed, "best table": max(depths, key=rate.__getitem__)}
-        rivals["best of them"] = max(rivals.values(), key=rate.__getitem__)
-        ratios = {}
-        for label, name in rivals.items():
-            pairs = zip(results[size][POLICY], results[size][name], strict=True)
-            each = [(ours[0] / ours[1]) / (theirs[0] / theirs[1]) for ours, theirs in pairs]
-            ratios[label] = {
-                "is": name,
-                "ratio": rate[POLICY] / rate[name],
-                "min": min(each),
-                "max": max(each),
-            }
-        rounds = len(results[size][POLICY])
-        rows.append({"concurrency": size, "rounds": rounds, "tokens_per_second": rate, "policy_over": ratios})
-    means = {
-        label: statistics.geometric_mean(row["policy_over"][label]["ratio"] for row in rows)
-        for label in rows[0]["policy_over"]
-    }
-    return {"rows": rows, "geometric_mean": means}
+def in_blocks(steps):
+    """[BLOCKS, (tokens, seconds)]. All contenders write the same text in the same block."""
+    return np.array([part.sum(0) for part in np.array_split(np.array(steps), BLOCKS)])
 
 
-def show(report: dict[str, Any]) -> None:
-    for row in report["rows"]:
-        print(f"Concurrency {row['concurrency']}, {row['rounds']} rounds, tokens a second:")
-        print("  " + ", ".join(f"{name} {rate:.1f}" for name, rate in row["tokens_per_second"].items()))
-        for label, x in row["policy_over"].items():
-            print(f"  policy over {label} ({x['is']}): {x['ratio']:.3f} ({x['min']:.2f} to {x['max']:.2f})")
-    print("Geometric mean: " + ", ".join(f"{k} {v:.3f}" for k, v in report["geometric_mean"].items()))
-    print(
-        f"At {OVERHEAD_REQUESTS} requests a step takes {report['policy_ms']:.3f} ms in the policy, and "
-        f"{report['added_ms']:.3f} ms in all of specrl. Fallbacks: {report['fallbacks'] or 'none'}."
+def throughput(args, contest):
+    for depth in range(1, contest.policy.max_depth + 1):
+        contest.add(f"depth {depth}", None, depth)
+    names, sizes = list(contest.homes), args.concurrency
+    others, scored = contest.requests(None, args.max_tokens), contest.requests(args.prompts, args.max_tokens)
+    contest.run(names, others[-2:], 2, 2 * len(names) * TURN_SECONDS)  # warm-up
+    for index, size in enumerate(sizes):
+        contest.run(["auto"], others[32 * index :], size, AUTO_SECONDS / len(sizes))
+    rng, rows, draws = np.random.default_rng(0), [], {name: [] for name in OURS}
+    for size in sizes:
+        results = contest.run(names, scored, size, 60 * args.minutes / len(sizes))
+        blocks = {name: in_blocks(result["steps"]) for name, result in results.items()}
+        rates = {name: np.divide(*one.sum(0)) for name, one in blocks.items()}
+        rival = max((name for name in names if name not in OURS), key=rates.get)
+        picks = rng.integers(BLOCKS, size=(2000, BLOCKS))
+        drawn = {name: np.divide(*one[picks].sum(1).T) for name, one in blocks.items()}
+        row = {"concurrency": size, "steps": len(results[rival]["steps"]), "rival": rival, "rates": rates}
+        for name in OURS:
+            draws[name].append(drawn[name] / drawn[rival])
+            row[name] = [rates[name] / rates[rival], *np.quantile(draws[name][-1], [0.025, 0.975])]
+        row["fallbacks"] = {name: results[name]["fallback"] for name in OURS}
+        rows.append(row | {"differing texts": differing_texts(results)})
+        report(rows[-1])
+    overall = {
+        name: [
+            statistics.geometric_mean(row[name][0] for row in rows),
+            *np.quantile(np.exp(np.log(draws[name]).mean(0)), [0.025, 0.975]),
+        ]
+        for name in OURS
+    }
+    return {"rows": rows, "geometric mean": overall}
+
+
+def goodput(args, contest):
+    """At the rate where vLLM's budget and depth, tuned for it, meet 70% in the twin; or at --rate."""
+    recorded, trace = RecordingSet.load(args.run), read_arrivals(args.trace)
+    machine = Machine.of(recorded, args.max_batch_size, contest.policy.max_depth)
+    texts, targets = [replay_request(r) for r in recorded.recordings], Targets(args.slo_ttft, args.slo_tpot)
+    scenario = Scenario(
+        trace=trace,
+        objective="goodput",
+        targets=targets,
+        max_model_len=2048,
+        max_batch_size=args.max_batch_size,
+        **SCALES,
     )
+    course = tuning_course(machine, texts, texts, scenario, TUNING_FROM_ROW, attainment=0.7)
+    tuned = Tuner(course).tune(RuleSpec("chunked"))
+    rows = replace(scenario, trace=trace[: args.requests], num_requests=args.requests)
+    rate, setting = args.rate or replace(course, scenario=rows).capacity(tuned), tuned.setting(1)
+    report(f"{rate:.2f} requests a second; the twin's best: {tuned}")
+    for budget in (setting.step_tokens // 2, setting.step_tokens, 2 * setting.step_tokens):
+        contest.add(f"budget {budget}, depth {setting.depth}", None, setting.depth, budget)
+    names, requests = list(contest.homes), contest.requests(args.prompts, 1)
+    contest.run(names, contest.requests(None, 16)[:2], 2, 2 * len(names) * TURN_SECONDS)  # warm-up
+    results = contest.run(names, scenario.open_load(requests, rate, args.requests).requests)
+    picks, met = np.random.default_rng(0).integers(BLOCKS, size=(2000, BLOCKS)), {}
+    for name, result in results.items():  # neighbours share their fate, so whole blocks are drawn
+        drawn = np.array([part.mean() for part in np.array_split(np.array(result["met"]), BLOCKS)])[
+            picks
+        ].mean(1)
+        met[name] = [np.mean(result["met"]), *np.quantile(drawn, [0.025, 0.975])]
+    fallbacks = {name: results[name]["fallback"] for name in OURS}
+    return {"rate": rate, "met": met, "fallbacks": fallbacks, "differing texts": differing_texts(results)}
 
 
-def main() -> None:
-    def numbers(text: str) -> list[int]:
-        return [int(word) for word in text.split(",")]
-
+def main():
+    studies = {study.__name__: study for study in (throughput, goodput)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("policy", type=Path)
+    parser.add_argument("study", choices=studies)
+    parser.add_argument("run", type=Path)
     parser.add_argument("prompts", type=Path)
-    parser.add_argument("--concurrency", type=numbers, default=[1, 4, 16])
-    parser.add_argument("--depths", type=numbers, default=[0, 1, 2, 4], help="the candidate fixed depths")
-    parser.add_argument("--tokens", type=int, default=48, help="in a run, times the root of the concurrency")
-    parser.add_argument("--max-tokens", type=int, default=128, help="in an answer")
-    parser.add_argument("--rounds", type=int, default=20, help="at most, for each concurrency")
-    parser.add_argument("--minutes", type=float, default=8, help="start-up included; one round always runs")
-    parser.add_argument("--json", action="store_true")
-    options = parser.parse_args()
-    try:
-        report = measure(options)
-    except InputError as error:
-        parser.error(str(error))
-    print(json.dumps(report, indent=2)) if options.json else show(report)
+    parser.add_argument("--max-batch-size", type=int, default=16)
+    parser.add_argument(
+        "--concurrency", type=partial(numbers, flag="--concurrency", kind=int), default=(1, 4, 16)
+    )
+    parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--minutes", type=float, default=8, help="of scoring throughput")
+    parser.add_argument("--trace", type=Path)
+    parser.add_argument("--rate", type=float)
+    parser.add_argument("--requests", type=int, default=150)
+    for flag in ("--slo-ttft", "--slo-tpot"):
+        parser.add_argument(flag, type=partial(numbers, flag=flag), default=())
+    args = parser.parse_args()
+    with ExitStack() as stack:
+        print(json.dumps(studies[args.study](args, Contest(stack, args, args.study == "throughput"))))
 
 
 if __name__ == "__main__":

@@ -54,6 +54,15 @@ def urgency(ledger: Ledger, rows: Ints, now: float, per_token: float) -> Waiting
     return Waiting(unread, due, has_target & (now + per_token * unread > due), has_target)
 
 
+def in_order(ledger: Ledger, rows: Ints, now: float, per_token: float, length_penalty: float | None) -> Ints:
+    """By deadline, the hopeless go last."""
+    if length_penalty is None:
+        return rows[ledger["id"][rows].argsort()]
+    unread, due, is_hopeless, _ = urgency(ledger, rows, now, per_token)
+    rank = due + (length_penalty * per_token) * unread
+    return rows[np.lexsort((rank, is_hopeless & (now < due + PATIENCE_SECONDS)))]
+
+
 class Scheduler:
     """Its arrays hold ledger rows, oldest request first. They are replaced, never changed."""
 
@@ -103,13 +112,13 @@ class Scheduler:
         A prompt is admitted only when its turn comes, so that it can reuse the one before it.
         """
         ledger, chosen, allowance = self._ledger, {}, math.inf
-        in_order = partial(self._in_order, now=now, per_token=per_token, length_penalty=length_penalty)
-        queue = in_order(self.waiting)
+        ordered = partial(in_order, ledger, now=now, per_token=per_token, length_penalty=length_penalty)
+        queue = ordered(self.waiting)
         while budget > 0 and len(queue := self._eligible(queue, allowance)):
             row, queue = int(queue[0]), queue[1:]
             if row not in self.admitted:
                 if (cached := self._memory.admit(row)) is None:
-                    allowance = min(allowance, self._room_beside(row, in_order))
+                    allowance = min(allowance, self._room_beside(row, ordered))
                     continue
                 self.admitted.add(row)
                 ledger["unread"][row] -= cached
@@ -126,14 +135,6 @@ class Scheduler:
         )
         return Chunks(rows, counts, prefill)
 
-    def _in_order(self, rows: Ints, now: float, per_token: float, length_penalty: float | None) -> Ints:
-        """By deadline, the hopeless go last."""
-        if length_penalty is None:
-            return rows[self._ledger["id"][rows].argsort()]
-        unread, due, is_hopeless, _ = urgency(self._ledger, rows, now, per_token)
-        rank = due + (length_penalty * per_token) * unread
-        return rows[np.lexsort((rank, is_hopeless & (now < due + PATIENCE_SECONDS)))]
-
     def _eligible(self, queue: Ints, allowance: float) -> Ints:
         """Those that are being read, and those that may be admitted within `allowance` tokens of cache."""
         if len(self.admitted) >= self.max_batch_size:
@@ -145,12 +146,12 @@ class Scheduler:
         fits = self._memory.footprint(self._ledger["context"][queue]) <= min(allowance, self._memory.vacancy)
         return queue[is_admitted[queue] | fits]
 
-    def _room_beside(self, blocked: int, in_order: Callable[[Ints], Ints]) -> float:
+    def _room_beside(self, blocked: int, ordered: Callable[[Ints], Ints]) -> float:
         """What later prompts may take while `blocked` has no room, so that they never keep it out.
 
         It fits beside all of them once the sequences that came before it have ended.
         """
-        order = in_order(np.array([blocked, *self.admitted]))
+        order = ordered(np.array([blocked, *self.admitted]))
         from_blocked_on = order[(order == blocked).argmax() :]
         return self._memory.capacity - float(
             self._memory.footprint(self._ledger["context"][from_blocked_on]).sum()

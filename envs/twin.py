@@ -225,7 +225,7 @@ class Twin(SteppingEngine):
         if self.traits.drafts_ahead:
             ahead = self.max_depth if plan.max_rounds is None else min(plan.max_rounds, self.max_depth)
             used = np.minimum(drafted, ahead)
-            return drafters, np.where(is_main, ahead, used), used
+            return drafters, np.where(is_main, max(ahead - 1, 0), used), used
         if not np.count_nonzero(drafted):
             return drafters, drafted, drafted
         signals = seen.drafts.signals[np.arange(len(seen)), drafters]

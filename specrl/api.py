@@ -13,10 +13,11 @@ from specrl.engine.control.observation import Priors
 from specrl.engine.control.plan import Controller
 from specrl.engine.control.policy import Policy
 from specrl.engine.control.record import StepRecord
-from specrl.engine.control.rules import RULE_FORMS, SCHEDULING_RULES, RuleSpec, is_rule, parse_rule
+from specrl.engine.control.rules import RULE_FORMS, RuleSpec, is_rule, parse_rule
 from specrl.engine.errors import InputError
 from specrl.engine.interface import LiveEngine
 from specrl.engine.requests import Request, SamplingParams
+from specrl.engine.vllm.command import engine_arguments
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +77,20 @@ def config_for(settings: Mapping[str, Any], trained_on: Mapping[str, Any] | None
         given = {
             key: trained_on[key] for key in ("target", "draft", "max_depth") if key in trained_on
         } | given
+        if given.get("engine") == trained_on.get("engine") == "vllm":
+            given = _with_vllm_settings(given, trained_on)
     return EngineConfig(**given)
+
+
+def _with_vllm_settings(given: dict[str, Any], trained_on: Mapping[str, Any]) -> dict[str, Any]:
+    """Another drafter takes none of the old one's arguments."""
+    is_same_drafter = given.get("draft") == trained_on.get("draft")
+    arguments = dict(trained_on.get("engine_args") or {}) if is_same_drafter else engine_arguments(trained_on)
+    inherited = {
+        "dtype": trained_on.get("dtype", "auto"),
+        "max_model_len": arguments.pop("max_model_len", None),
+    }
+    return inherited | given | {"engine_args": arguments | given.get("engine_args", {})}
 
 
 def check_fit(policy: Policy, engine: LiveEngine) -> None:
@@ -92,13 +106,6 @@ def check_fit(policy: Policy, engine: LiveEngine) -> None:
             "The policy may be slower here (the text is unaffected): %s. "
             "`specrl train --from POLICY` adapts it.",
             "; ".join(differences),
-        )
-
-
-def check_rule(spec: RuleSpec, config: EngineConfig) -> None:
-    if spec.name in SCHEDULING_RULES and config.engine == "vllm":
-        raise InputError(
-            f"vLLM keeps its own prefill budget and order, which {spec.name} sets. Use auto or table."
         )
 
 
@@ -154,9 +161,7 @@ class LLM:
         )
         if isinstance(chosen, RuleSpec) and chosen.name == "oracle":
             raise InputError("The oracle exists only in the twin. Use it with `specrl eval --simulate`.")
-        if isinstance(chosen, RuleSpec):
-            check_rule(chosen, config)
-        elif not isinstance(chosen, Policy):
+        if not isinstance(chosen, RuleSpec | Policy):
             chosen = agent_for(chosen, config.max_batch_size, config.max_depth)
 
         from specrl.engine.load import open_engine

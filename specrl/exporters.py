@@ -3,19 +3,28 @@
 import json
 import shlex
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
+from huggingface_hub import try_to_load_from_cache
+
 from specrl.engine.control.policy import Policy
-from specrl.engine.control.version1 import DepthNetwork
 from specrl.engine.errors import InputError
-from specrl.engine.vllm.command import is_lookup, serve_command, speculative_config
+from specrl.engine.vllm.command import is_lookup, serve_command, server_program, speculative_config
 from specrl.static_settings import Choice, Draft, Static, choose
 
 LONGEST_MATCH = 6  # for engines that try every n-gram length up to a limit, on the host
 LARGEST_BATCH = 65_536  # TensorRT-LLM stops drafting above its schedule's last key
 SGLANG_TABLE_FILE = "specrl-adaptive.json"
+NEEDS_TARGETS = (
+    "It needs latency targets: set SPECRL_SLO_TTFT and SPECRL_SLO_TPOT, or send them with requests."
+)
+TENSORRT_KEYS = (
+    "Meant for TensorRT-LLM 1.2.1 and later. Its versions take the keys for lower or for upper bounds, "
+    "so the schedule has both ends of each range."
+)
 NO_GAIN = 1.005
 ONLY_A_START = (
     "This was tuned on the costs of the engine that the policy was trained on, so it is only a start on "
@@ -55,19 +64,45 @@ def _first_draft(static: Static) -> Draft:
     return next((draft for _, draft in sorted(static.drafts.items()) if draft.depth), Draft())
 
 
+def _vocabulary_size(name: str) -> int | None:
+    """From a folder or the hub's cache: exporting needs no network."""
+    try:
+        file = (
+            Path(name, "config.json") if Path(name).is_dir() else try_to_load_from_cache(name, "config.json")
+        )
+        config = json.loads(Path(str(file)).read_bytes())
+        return int(config.get("text_config", config)["vocab_size"])
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return None
+
+
+def _vocabulary_warning(pair: Pair) -> list[str]:
+    sizes = _vocabulary_size(pair.target), _vocabulary_size(pair.draft)
+    if pair.method != "draft_model" or (sizes[0] and sizes[0] == sizes[1]):
+        return []
+    found = (
+        f"These have {sizes[0]:,} and {sizes[1]:,}." if all(sizes) else "Their configurations are not here."
+    )
+    return [
+        f"vLLM refuses two models whose vocab_size differs. {found} For such a pair, add "
+        '"use_heterogeneous_vocab": true to --speculative-config.'
+    ]
+
+
 def _express_vllm(static: Static, _: Pair) -> Static:
     min_match = _first_draft(static).min_match
     return _without_confidence(static).changed(lambda draft: draft._replace(min_match=min_match))
 
 
 def _render_vllm(static: Static, pair: Pair) -> Rendered:
-    words = ["vllm", "serve", pair.target]
+    words = [*server_program(), pair.target]
     if static.is_off:
         return shlex.join(words), []
     config = speculative_config({"draft": "ngram"} if static.is_lookup else pair.about, static.depths)
     if static.is_lookup:
         config["prompt_lookup_min"] = min(_first_draft(static).min_match, config["prompt_lookup_max"])
     notes = ["To run a policy itself inside vLLM, train it with `specrl train --engine vllm`."]
+    notes += [] if static.is_lookup else _vocabulary_warning(pair)
     if len(static.depths) > 1:
         notes.append("vLLM ignores the table of depths under data parallelism.")
     return shlex.join([*words, "--speculative-config", json.dumps(config)]), notes
@@ -104,8 +139,9 @@ def _render_sglang(static: Static, pair: Pair) -> Rendered:
 
 
 def _express_tensorrt(static: Static, _: Pair) -> Static:
-    deepest = static.at(1).depth  # its schedule must start at its deepest
-    return static.changed(lambda draft: Draft(min(draft.depth, deepest)))
+    sizes = sorted(static.drafts)  # its schedule must never rise
+    depths = accumulate((static.drafts[size].depth for size in sizes), min)
+    return replace(static, drafts=dict(zip(sizes, map(Draft, depths), strict=True)))
 
 
 def _render_tensorrt(static: Static, pair: Pair) -> Rendered:
@@ -122,11 +158,10 @@ def _render_tensorrt(static: Static, pair: Pair) -> Rendered:
     fields["max_draft_len"] = depths[1]
     if len(depths) > 1:
         last_sizes = [*(size - 1 for size in depths if size > 1), LARGEST_BATCH]
-        schedule = dict(zip(last_sizes, depths.values(), strict=True))
-        if not schedule[LARGEST_BATCH]:
-            del schedule[LARGEST_BATCH]
+        ranges = zip(depths, last_sizes, depths.values(), strict=True)
+        schedule = {size: depth for first, last, depth in ranges for size in (first, last)}
         fields["draft_len_schedule"] = schedule
-        notes.append("The schedule's keys are upper bounds. Older releases read them differently.")
+        notes.append(TENSORRT_KEYS)
     lines = ["speculative_config:", *(f"  {key}: {value}" for key, value in fields.items())]
     return "\n".join(["disable_overlap_scheduler: true", *lines] if static.is_lookup else lines), notes
 
@@ -212,11 +247,7 @@ def export_policy(path: Path, engine: str) -> Export:
     if engine == "vllm" and not policy.needs_logits:
         notes = [
             "This runs the policy itself, in vLLM's scheduler. Install specrl beside vLLM.",
-            *(
-                ["vLLM's requests carry no latency targets, so there it drafts as `auto` does."]
-                if policy.objective == "goodput" and not isinstance(policy.controller, DepthNetwork)
-                else []
-            ),
+            *([NEEDS_TARGETS] if policy.objective == "goodput" else []),
             ONLY_A_START,
         ]
         return Export(engine, serve_command(policy, path), notes, "policy", 1.0, simulated=False)

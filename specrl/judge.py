@@ -14,7 +14,7 @@ from specrl.agents.evaluation.preparation import measure_for_tuning, tuning_cour
 from specrl.agents.evaluation.verdict import Evaluation
 from specrl.agents.run_folder import RunFolder
 from specrl.agents.tuning import Tuner
-from specrl.api import agent_limits, check_fit, check_rule, config_for, read_controller, with_whole_paths
+from specrl.api import agent_limits, check_fit, config_for, read_controller, with_whole_paths
 from specrl.engine.config import EngineConfig
 from specrl.engine.control.agent import agent_for
 from specrl.engine.control.observation import Priors
@@ -107,8 +107,6 @@ def run_evaluation(
         for name, c in given.items()
         if isinstance(c, str) and is_rule(c)
     }
-    for spec in specs.values():
-        check_rule(spec, config)
     ready: dict[str, Controller] = {
         name: agent_for(controller, config.max_batch_size, config.max_depth)
         for name, controller in given.items()

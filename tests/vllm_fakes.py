@@ -11,6 +11,7 @@ from specrl.engine.control.observation import Priors
 from specrl.engine.control.policy import Policy
 from specrl.engine.control.version1 import WITHOUT_LOGITS, DepthActions, DepthNetwork
 from specrl.engine.costs import Costs, PassCost
+from specrl.engine.vllm.setup import Setup
 
 TARGET_COST = PassCost((1, 64), (0.001, 0.002))
 LOOPBACK_ONLY = {
@@ -44,57 +45,78 @@ def length_policy(target="target", draft="draft", *, depth_only=True, summary=No
     )
 
 
+def fake_setup(draft="draft", **settings):
+    costs = Costs(TARGET_COST, None if draft == "ngram" else TARGET_COST.scaled(0.1))
+    return Setup({"target": "target", "draft": draft}, costs, 4, 2048, **settings)
+
+
 @dataclass(eq=False)
 class FakeRequest:
     request_id: str
     num_prompt_tokens: int
     max_tokens: int
     all_token_ids: list[int]
+    sampling_params: object
+    priority: int = 0
     arrival_time: float = field(default_factory=time.time)
-    sampling_params: object = field(default_factory=lambda: SimpleNamespace(temperature=0.0))
     spec_token_ids: list[int] = field(default_factory=list)
+    num_computed_tokens: int = 0
     is_prefill_chunk: bool = False
-    num_in_flight_tokens: int = 0
+    next_decode_eligible_step: int = 0
     resumable: bool = False
-    unread: int = 0
     is_over: bool = False
+
+    @property
+    def num_tokens(self):
+        return len(self.all_token_ids)
 
     def is_finished(self):
         return self.is_over
 
 
+class FakeQueue(deque):
+    add_request = deque.append
+
+    def remove_requests(self, requests):
+        for request in requests:
+            self.remove(request)
+
+
 class FakeScheduler:
     """Only the behaviour of vLLM's that the adapter relies on."""
 
-    def __init__(self, serving, *, asynchronous, depth=4, chunk=16):
-        self.serving, self.asynchronous, self.depth, self.chunk = serving, asynchronous, depth, chunk
-        self.requests, self.running, self.left_out = {}, [], set()
-        self._new, self._finished, self._preempted = [], set(), set()
+    plain_queue = FakeQueue
+    use_pp = False
 
-    def add(self, name, prompt_tokens, max_tokens):
+    def __init__(self, serving, *, asynchronous, depth=4, tokens=32):
+        self.serving, self.asynchronous, self.depth = serving, asynchronous, depth
+        self.max_num_scheduled_tokens, self.max_num_active_reqs = tokens, 64
+        self.requests, self.running, self.waiting, self.left_out = {}, [], FakeQueue(), set()
+        self.current_step, self.dynamic_sd_lookup, self.outputs = 0, None, []
+        self._finished = set()
+
+    def add(self, name, prompt_tokens, max_tokens, priority=0, **extra_args):
         prompt = [index % 7 for index in range(prompt_tokens)]
-        request = self.requests[name] = FakeRequest(
-            name, prompt_tokens, max_tokens, prompt, unread=prompt_tokens
-        )
-        self._new.append(request)
+        params = SimpleNamespace(temperature=0.0, extra_args=extra_args)
+        request = self.requests[name] = FakeRequest(name, prompt_tokens, max_tokens, prompt, params, priority)
+        self.waiting.append(request)
+        self.serving.add(request)
         return request
 
     def abort(self, name):
         request = self.requests.pop(name)
         request.is_over = True
-        self.running.remove(request)
+        (self.running if request in self.running else self.waiting).remove(request)
         self._finished.add(name)
 
     def preempt(self, name):
         request = self.requests[name]
-        request.unread, request.is_prefill_chunk = len(request.all_token_ids), True
-        request.spec_token_ids = []
+        request.num_computed_tokens, request.spec_token_ids = 0, []
+        self.running.remove(request)
+        self.waiting.appendleft(request)
 
     def has_requests(self):
         return bool(self.requests or self._finished)
-
-    def get_request_counts(self):
-        return len(self.running), len(self._new)
 
     def get_kv_cache_usage(self):
         return 0.25
@@ -106,26 +128,40 @@ class FakeScheduler:
         self.serving.update(self, output, model_output, lambda: self._update(model_output))
 
     def _schedule(self):
-        output = SimpleNamespace(
-            scheduled_new_reqs=[SimpleNamespace(req_id=request.request_id) for request in self._new],
-            num_scheduled_tokens={},
-            scheduled_spec_decode_tokens={},
-            num_invalid_spec_tokens=None,
-            finished_req_ids=self._finished,
-            preempted_req_ids=set(),
-        )
-        self.running, self._new, self._finished = self.running + self._new, [], set()
-        placeholders = [-1] * self.depth
+        self.current_step += 1
+        counts, drafts, budget = {}, {}, self.max_num_scheduled_tokens
+        rounds = self.dynamic_sd_lookup[1] if self.dynamic_sd_lookup and self.requests else self.depth
+
+        def schedule(request, is_reading):
+            name, draft = request.request_id, request.spec_token_ids
+            unread = request.num_tokens - request.num_computed_tokens
+            counts[name] = min(budget, unread if is_reading else 1 + len(draft))
+            if not is_reading and draft[: counts[name] - 1]:
+                drafts[name] = draft[: counts[name] - 1]
+            request.num_computed_tokens += counts[name] * is_reading
+            request.is_prefill_chunk = is_reading and counts[name] < unread
+            request.spec_token_ids = [-1] * rounds * (self.asynchronous and not request.is_prefill_chunk)
+            return counts[name]
+
         for request in self.running:
-            if request.request_id in self.left_out:
-                continue
-            read = min(request.unread, self.chunk)
-            output.num_scheduled_tokens[request.request_id] = read or 1 + len(request.spec_token_ids)
-            if request.spec_token_ids:
-                output.scheduled_spec_decode_tokens[request.request_id] = request.spec_token_ids
-            request.unread -= read
-            request.is_prefill_chunk = request.unread > 0
-            request.spec_token_ids = placeholders if self.asynchronous and not request.unread else []
+            sits_out = (
+                request.request_id in self.left_out or self.current_step < request.next_decode_eligible_step
+            )
+            if budget and not sits_out:
+                budget -= schedule(request, request.is_prefill_chunk)
+        while budget and self.waiting and self.waiting[0].request_id not in self.left_out:
+            self.running.append(self.waiting.popleft())
+            budget -= schedule(self.running[-1], True)
+        output = SimpleNamespace(
+            num_scheduled_tokens=counts,
+            total_num_scheduled_tokens=sum(counts.values()),
+            scheduled_spec_decode_tokens=drafts,
+            num_invalid_spec_tokens=None,
+            num_spec_tokens_to_schedule=rounds,
+            finished_req_ids=self._finished,
+        )
+        self._finished = set()
+        self.outputs.append(output)
         return output
 
     def _update(self, model_output):
@@ -137,9 +173,9 @@ class FakeScheduler:
                 if len(tokens) == room:
                     self.abort(name)
 
-    def offer_drafts(self, names):
+    def offer_drafts(self, names, rounds):
         for name in names:
-            self.requests[name].spec_token_ids = [1] * self.depth
+            self.requests[name].spec_token_ids = [1] * rounds
 
 
 def ledger_states(scheduler):
@@ -161,7 +197,7 @@ def play(scheduler, *, asynchronous, hits=2, before_step=lambda index: None, mod
             sampled = [
                 []
                 if scheduler.requests[name].is_prefill_chunk
-                else [1] * (1 + min(hits, verified.get(name, 0)))
+                else [1] * (1 + min(hits() if callable(hits) else hits, verified.get(name, 0)))
                 for name in names
             ]
             rows = {name: row for row, name in enumerate(names)}
@@ -175,7 +211,8 @@ def play(scheduler, *, asynchronous, hits=2, before_step=lambda index: None, mod
         if not asynchronous:
             sampling = zip(result.req_ids, result.sampled_token_ids, strict=True)
             scheduler.offer_drafts(
-                [name for name, tokens in sampling if tokens and name in scheduler.requests]
+                [name for name, tokens in sampling if tokens and name in scheduler.requests],
+                output.num_spec_tokens_to_schedule,
             )
         assert len(depths) < 10_000, "the requests never finish"
     return depths

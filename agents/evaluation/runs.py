@@ -28,7 +28,6 @@ def size_class(batch_size: int) -> int:
 class _AtSize:
     steps: int = 0
     sequences: int = 0
-    rounds: int = 0
     verified: Any = field(default_factory=lambda: np.zeros(NUM_DRAFTERS))  # draft tokens, by drafter
 
 
@@ -54,7 +53,6 @@ class Details:
         at_size = self.by_size.setdefault(size, _AtSize())
         at_size.steps += 1
         at_size.sequences += len(seen)
-        at_size.rounds += int(record.main_drafted.max())
         at_size.verified += np.bincount(record.drafters, record.used, NUM_DRAFTERS)
         bands = np.digitize((history.hits.sum(1) + 1.3) / (history.trials.sum(1) + 2), ACCEPTANCE_EDGES)
         for band, used in zip(bands.tolist(), record.used.tolist(), strict=True):

@@ -79,8 +79,10 @@ class _Curve:
 class CostFit:
     """`costs` is replaced, never changed."""
 
-    def __init__(self, profile: Costs) -> None:
-        self.costs = profile
+    def __init__(self, profile: Costs, doubt: float = 1.0, *, is_timed_whole: bool = False) -> None:
+        """`doubt` multiplies the profile's errors. With `is_timed_whole`, only a step's sum is measured."""
+        self.costs, self._is_timed_whole = profile, is_timed_whole
+        self._drafting_steps: list[int] = []  # which of the target's samples the drafter's go with
         self._curves = [_Curve(profile.target, 0)]
         if profile.draft:
             self._curves.append(_Curve(profile.draft, self._curves[0].span.stop))
@@ -95,29 +97,36 @@ class CostFit:
         for index, curve in enumerate(self._curves):
             self._spread[curve.span, values + index] = 1
             self._covariance[curve.span, curve.span] = curve.shape_covariance()
+        self._covariance *= doubt**2
         self._fade = 1 - 1 / np.array([KNOT_MEMORY] * values + [MODEL_MEMORY] * models + [math.inf])
         self._fade_pairs = np.outer(self._fade, self._fade)
         self._wander = self._covariance * (1 - self._fade_pairs)
         self._wander[-1, -1] = MACHINE_WANDER**2
 
     def notice(self, verifying: Sample, drafting: Sample | None) -> None:
-        for curve, sample in zip(self._curves, (verifying, drafting), strict=False):
-            if sample and 0 < sample[1] < math.inf:
-                curve.samples.append(sample)
+        if not 0 < verifying[1] < math.inf:
+            return
+        if drafting and 0 < drafting[1] < math.inf and len(self._curves) > 1:
+            self._drafting_steps.append(len(self._curves[0].samples))
+            self._curves[1].samples.append(drafting)
+        self._curves[0].samples.append(verifying)
 
     def refit(self) -> None:
         """Once there is a whole group."""
         if len(self._curves[0].samples) < GROUP_STEPS:
             return
-        slopes, surprises = [], []  # of log seconds by the state; and log seconds, less what was expected
+        tables = []  # a row for each sample: its seconds, those expected, and their slopes by the state
         for curve in self._curves:
             if curve.samples:
                 amounts, seconds = curve.take_samples()
                 parts = amounts * self._values[curve.span]
-                expected = parts.sum(1)
-                slopes.append(parts @ self._spread[curve.span] / expected[:, None])
-                surprises.append(np.log(seconds / expected))
-        self._correct(np.concatenate(slopes), np.concatenate(surprises))
+                tables.append(np.column_stack([seconds, parts.sum(1), parts @ self._spread[curve.span]]))
+        if self._is_timed_whole and len(tables) > 1:
+            drafting = tables.pop()
+            tables[0][self._drafting_steps] += drafting
+        self._drafting_steps = []
+        table = np.concatenate(tables)
+        self._correct(table[:, 2:] / table[:, 1:2], np.log(table[:, 0] / table[:, 1]))
         self._values = self._profiled * np.exp(self._spread @ self._state)
         target, *draft = (curve.cost(self._values[curve.span]) for curve in self._curves)
         self.costs = Costs(target, draft[0] if draft else None)

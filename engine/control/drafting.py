@@ -87,7 +87,10 @@ def _main_chain(seen: Observation, habits: Habits, price: float) -> _Chain:
     shared = runs * draft.seconds[0]
     whole = runs * draft.curve(np.maximum(size * drafted / np.maximum(runs, 1e-12), 1))
     by_rounds = np.zeros((4, seen.max_depth + 1, len(CUTOFFS)))
-    by_rounds[:, 1:] = np.cumsum([verified, accepted, (whole - shared) / size + drafted * reading, shared], 1)
+    own = (whole - shared) / size + drafted * reading
+    if seen.traits.drafts_ahead:
+        own[0] = shared[0] = 0
+    by_rounds[:, 1:] = np.cumsum([verified, accepted, own, shared], 1)
     return _Chain._make([*by_rounds, floors])
 
 

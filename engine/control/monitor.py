@@ -43,7 +43,16 @@ class Monitor:
 
     def _start_fits(self) -> None:
         self.pace = self.pace._replace(hit_rate=self.priors.calibration.hit_rate)
-        self._cost_fit, self._chance_fit = CostFit(self.priors.costs), ChanceFit(self.priors.chances)
+        self._cost_fit, self._chance_fit = self._new_cost_fit(), ChanceFit(self.priors.chances)
+
+    def _new_cost_fit(self, doubt: float = 1.0) -> CostFit:
+        return CostFit(self.priors.costs, doubt, is_timed_whole=self._traits.drafts_ahead)
+
+    def start_from_fit(self, doubt: float) -> None:
+        """Where the priors were a guess: the fitted costs take their place. See CostFit for `doubt`."""
+        self.priors = self._offered = Priors(self.costs, self.priors.calibration)
+        self._cost_fit = self._new_cost_fit(doubt)
+        self.pace = self.pace._replace(verify_ratio=1.0, draft_ratio=1.0)
 
     def adopt(self, priors: Priors) -> None:
         """Start from these, keeping our own word on whether there is a main drafter."""
@@ -158,7 +167,7 @@ class Monitor:
         """From calibrated confidences where there are any: the trim verifies only the likely tokens."""
         rate, seen = self.pace.hit_rate, record.observation
         if record.signals is None:
-            firsts = 1.0 * (record.accepted > 0)[(record.main_drafted * record.used) > 0]
+            firsts = 1.0 * (record.accepted > 0)[(record.drafters == MAIN) & (record.used > 0)]
         else:
             index = record.main_drafted.nonzero()[0]
             firsts = seen.chances.survival(seen.sequences["band"][index], MAIN, record.signals[index, :1])

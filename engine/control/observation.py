@@ -29,7 +29,9 @@ class Traits:
     """How an engine differs from the built-in one, for controllers to allow for and the twin to play."""
 
     sees_logits: bool = True  # without them there is no floor, no trim and no choice of drafter
-    drafts_ahead: bool = False  # the drafter has already run all of its rounds when depths are picked
+    # The drafter runs after each pass, before the next one's depths are picked. Its first round keeps its
+    # cache current, and so counts as part of the pass: a record's `drafted` has only the later rounds.
+    drafts_ahead: bool = False
     feedback_delay: int = 0  # steps, beyond the next, before a step's outcome is seen
     ragged_charge: float = 0.0  # the share by which a step is slower when its depths differ
 

@@ -60,7 +60,7 @@ class Policy:
 
     @cached_property
     def draft_table(self) -> dict[int, int]:
-        """Rounds from each batch size up; empty unless it was trained on an engine that drafts ahead."""
+        """Rounds from each batch size up; only a version 1 network for vLLM goes by them."""
         return {int(size): int(depth) for size, depth in (self.summary.get("draft_table") or {}).items()}
 
     def differences(self, about: dict[str, Any]) -> list[str]:

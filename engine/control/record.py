@@ -34,7 +34,7 @@ class Finished:
 
 @dataclass(eq=False)
 class StepRecord:
-    """Arrays follow `observation.sequences`: asked >= drafted >= used >= accepted.
+    """Arrays follow `observation.sequences`: asked >= drafted >= used >= accepted, unless it `drafts_ahead`.
 
     In a step that only reads prompts they are empty.
     """
@@ -50,7 +50,6 @@ class StepRecord:
     pass_seconds: float  # the target's, for drafts and prompts together
     other_seconds: float = 0.0  # the rest of the step's wall time
     prefill: Prefill = NO_PREFILL
-    separate_prefill_seconds: float = 0.0  # where prompts cannot ride in the pass
     signals: Floats | None = None  # [N, max depth], of the drafted tokens; None where the engine has none
     target_confidence: Floats | None = None  # in each sequence's last token
     first_positions: Ints = field(init=False)  # of the delivered tokens, in each output; set by the monitor
@@ -65,7 +64,7 @@ class StepRecord:
     @property
     def seconds(self) -> float:
         """All of the step's wall time."""
-        return self.draft_seconds + self.pass_seconds + self.separate_prefill_seconds + self.other_seconds
+        return self.draft_seconds + self.pass_seconds + self.other_seconds
 
     @cached_property
     def verify_seconds(self) -> float:

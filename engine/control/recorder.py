@@ -25,6 +25,7 @@ class Explorer:
         self.controller = controller
         self._share = share
         self._rng = np.random.default_rng(seed)
+        self._is_drafted = False  # by an engine that drafts ahead, in the step before
 
     @property
     def priors(self) -> Priors | None:
@@ -36,14 +37,19 @@ class Explorer:
 
     def decide(self, observation: Observation) -> Plan:
         plan = self.controller.decide(observation)
-        if self._rng.random() >= self._share:
+        if self._is_drafted:
+            self._is_drafted = False
+        elif self._rng.random() >= self._share:
             return plan
+        elif observation.traits.drafts_ahead and observation.costs.draft:
+            self._is_drafted = True
+            return replace(plan, max_rounds=observation.max_depth, is_exploring=True)
         chosen = np.arange(len(observation)) == self._rng.integers(len(observation))
         return replace(
             plan,
             depths=np.where(chosen, observation.max_depth, plan.depths),
             drafters=np.where(chosen, MAIN, plan.drafters),
-            max_rounds=None,
+            max_rounds=plan.max_rounds if observation.traits.drafts_ahead else None,
             is_exploring=True,
             min_confidence=0.0,
             floors=np.where(chosen, 0.0, plan.floors),

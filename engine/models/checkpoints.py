@@ -126,15 +126,18 @@ def random_model(config: Any, device: torch.device) -> Any:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
-def load_tokenizer(name: str, config: Any) -> Tokenizer:
+def load_tokenizer(name: str, config: Any = None, **hub: Any) -> Tokenizer:
+    """`hub` has transformers' `revision` and `trust_remote_code`, where a user gave them."""
     with _opening(name, "tokenizer"):
-        source = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        source = transformers.AutoTokenizer.from_pretrained(name, **{"trust_remote_code": False} | hub)
         if len(source) <= len(source.all_special_ids):
             raise FileNotFoundError("it has no tokenizer files.")
     try:
-        eos = transformers.GenerationConfig.from_pretrained(name).eos_token_id
+        eos = transformers.GenerationConfig.from_pretrained(
+            name, revision=hub.get("revision") or "main"
+        ).eos_token_id
     except (OSError, ValueError):
-        eos = getattr(config.get_text_config(), "eos_token_id", None)
+        eos = config and getattr(config.get_text_config(), "eos_token_id", None)
     return Tokenizer(source, [eos] if isinstance(eos, int) else eos or ())
 
 

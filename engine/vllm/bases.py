@@ -5,18 +5,28 @@ from typing import Any
 import vllm
 
 from specrl.engine.vllm.compatibility import changed_interface, check_interface
+from specrl.engine.vllm.setup import Setup
 
 try:
     from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-    from vllm.v1.core.sched.interface import PauseState
     from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.core.sched.request_queue import FCFSRequestQueue
     from vllm.v1.core.sched.scheduler import Scheduler as SyncScheduler
     from vllm.v1.outputs import ModelRunnerOutput
     from vllm.v1.request import Request
 except ImportError as error:
     raise changed_interface(vllm.__version__, str(error)) from error
 
-__all__ = ["AsyncScheduler", "PauseState", "SyncScheduler", "build_scheduler", "check_scheduler"]
+
+class Steerable(SyncScheduler):  # type: ignore[misc]
+    """vLLM's scheduler, once it has been found to have all that specrl uses."""
+
+    plain_queue = FCFSRequestQueue
+
+    def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(vllm_config, *args, **kwargs)
+        _check(self)
+        self.setup = Setup.of(vllm_config, vllm.__version__)
 
 
 def build_scheduler(steered: type, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
@@ -26,7 +36,7 @@ def build_scheduler(steered: type, vllm_config: Any, *args: Any, **kwargs: Any) 
     return steered(vllm_config, *args, **kwargs)
 
 
-def check_scheduler(scheduler: Any) -> None:
+def _check(scheduler: Any) -> None:
     try:
         request = Request("sample", [0], vllm.SamplingParams(), None)
     except TypeError as error:

@@ -8,18 +8,20 @@ from specrl.engine.errors import InputError
 logger = logging.getLogger("vllm.specrl")
 
 TESTED_VERSION = "0.32"
+CHECKED_VERSIONS = (TESTED_VERSION, "0.35")  # the later one's scheduler has been run, but with no model
 USED_NAMES = {
     "Scheduler": (
-        "schedule update_from_output shutdown has_requests running requests get_request_counts "
-        "get_kv_cache_usage num_spec_tokens max_model_len dynamic_sd_lookup current_step set_pause_state"
+        "add_request schedule update_from_output shutdown has_requests running waiting requests use_pp "
+        "get_kv_cache_usage dynamic_sd_lookup current_step max_num_scheduled_tokens max_num_active_reqs"
     ),
     "Request": (
-        "request_id arrival_time max_tokens num_prompt_tokens sampling_params all_token_ids spec_token_ids "
-        "is_finished is_prefill_chunk num_in_flight_tokens resumable next_decode_eligible_step"
+        "request_id arrival_time priority max_tokens num_prompt_tokens num_tokens num_computed_tokens "
+        "sampling_params all_token_ids spec_token_ids is_finished is_prefill_chunk num_in_flight_tokens "
+        "resumable next_decode_eligible_step"
     ),
     "SchedulerOutput": (
-        "scheduled_new_reqs num_scheduled_tokens scheduled_spec_decode_tokens num_invalid_spec_tokens "
-        "finished_req_ids preempted_req_ids"
+        "num_scheduled_tokens total_num_scheduled_tokens scheduled_spec_decode_tokens "
+        "num_invalid_spec_tokens num_spec_tokens_to_schedule finished_req_ids"
     ),
     "ModelRunnerOutput": "req_ids sampled_token_ids",
 }
@@ -42,9 +44,9 @@ def check_interface(version: str, samples: Mapping[str, object]) -> None:
     ]
     if missing:
         raise changed_interface(version, f"it lacks {', '.join(missing)}")
-    if not version.startswith(f"{TESTED_VERSION}."):
+    if not version.startswith(tuple(f"{known}." for known in CHECKED_VERSIONS)):
         logger.warning(
             "specrl was tested with vLLM %s, and this is %s. Check the text and the speed.",
-            TESTED_VERSION,
+            " and ".join(CHECKED_VERSIONS),
             version,
         )

@@ -2,14 +2,21 @@
 
 import contextlib
 import importlib.util
+import logging
 import os
 import sys
+import threading
+import time
+from collections.abc import Iterator
 from typing import Any
 
 from specrl.engine.config import EngineConfig
 from specrl.engine.errors import InputError
-from specrl.engine.vllm.command import TABLE_KEY, engine_arguments, speculative_config
+from specrl.engine.vllm.command import engine_arguments, steered_config
 
+logger = logging.getLogger(__name__)
+
+HEARTBEAT_SECONDS = 20.0
 LOCKSTEP_SCHEDULER = "specrl.engine.vllm.lockstep.Scheduler"
 
 
@@ -17,8 +24,8 @@ def prepare_environment(arguments: dict[str, Any]) -> None:
     """Before vLLM is imported. What the user has set is kept, except where the scheduler runs."""
     if importlib.util.find_spec("vllm") is None:
         raise InputError(
-            "vLLM is not installed here. Install it with `pip install 'specrl[vllm]'`, or see docs/vllm.md "
-            "for adding specrl to an environment that has vLLM."
+            "vLLM is not installed here. Install it with `pip install '.[vllm]'` in a checkout, or see "
+            "docs/vllm.md for adding specrl to an environment that has vLLM."
         )
     defaults = {
         "VLLM_LOGGING_STREAM": "ext://sys.stderr",
@@ -48,14 +55,12 @@ def live_arguments(config: EngineConfig) -> dict[str, Any]:
             "vLLM places the models and sizes the cache. Use CUDA_VISIBLE_DEVICES for --device cuda:N, "
             "and --engine-arg kv_cache_memory_bytes=N for --kv-cache-tokens."
         )
-    speculation = speculative_config(about, {1: config.max_depth})
-    # With a table, vLLM prepares for a drafting depth that changes from pass to pass.
-    speculation[TABLE_KEY] = [(1, config.max_batch_size, config.max_depth)]
+    places = max(config.max_batch_size, config.max_depth + 1)  # a table has at most a depth for each
     arguments = {
         "model": config.target,
         "dtype": config.dtype,
-        "max_num_seqs": config.max_batch_size,
-        "speculative_config": speculation,
+        "max_num_seqs": places,
+        "speculative_config": steered_config(about, config.max_depth, places),
         "scheduler_cls": LOCKSTEP_SCHEDULER,
         "use_tqdm_on_load": False,
     }
@@ -66,12 +71,29 @@ def live_arguments(config: EngineConfig) -> dict[str, Any]:
     return arguments | given
 
 
+@contextlib.contextmanager
+def _heartbeat() -> Iterator[None]:
+    is_over, began = threading.Event(), time.monotonic()
+
+    def beat() -> None:
+        while not is_over.wait(HEARTBEAT_SECONDS):
+            logger.info("vLLM is still starting, after %.0f s.", time.monotonic() - began)
+
+    threading.Thread(target=beat, daemon=True).start()
+    try:
+        yield
+    finally:
+        is_over.set()
+
+
 def start_vllm(arguments: dict[str, Any]) -> tuple[Any, Any]:
     """vLLM's `LLMEngine`, and the scheduler inside it."""
     prepare_environment(arguments)
-    with contextlib.redirect_stdout(sys.stderr):  # stdout is for results
+    with contextlib.redirect_stdout(sys.stderr), _heartbeat():  # stdout is for results
+        logger.info("Importing vLLM.")
         from vllm import LLM
 
+        logger.info("Starting vLLM, which loads, compiles and warms up. VLLM_LOGGING_LEVEL=INFO shows each.")
         try:
             engine = LLM(**arguments).llm_engine
         except InputError:

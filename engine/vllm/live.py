@@ -2,19 +2,20 @@
 
 import itertools
 import math
-from collections.abc import Callable, Container, Sequence
+import secrets
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from specrl.engine.config import EngineConfig
-from specrl.engine.control.observation import Observation, Priors, Traits
+from specrl.engine.control.observation import Observation, Priors
 from specrl.engine.control.plan import Plan
 from specrl.engine.control.record import StepRecord
 from specrl.engine.control.recorder import Recorder
 from specrl.engine.control.rules import Rule, Setting
-from specrl.engine.costs import Costs, PassCost, roofline
+from specrl.engine.costs import Costs
 from specrl.engine.errors import InputError
 from specrl.engine.hardware import hardware_name
 from specrl.engine.interface import STALE, Chore, LiveEngine
@@ -22,49 +23,55 @@ from specrl.engine.models import checkpoints
 from specrl.engine.recordings import Recording
 from specrl.engine.requests import Output, Request, TokenLogprobs, check_request
 from specrl.engine.teacher_forcing import MIN_TOKENS
-from specrl.engine.vllm.command import is_lookup
 from specrl.engine.vllm.launch import live_arguments, prepare_environment, samples_drafts_soundly, start_vllm
+from specrl.engine.vllm.limits import Limiter, Limits
 from specrl.engine.vllm.profiling import Shape, profile_steps
+from specrl.engine.vllm.setup import has_second_runner
 from specrl.engine.vllm.steering import Steering, Step, Tracked
 
 RECORDING_WIDTH = 8  # sequences; in a wider batch, fewer texts would finish before the deadline
 
 
 class VllmEngine(LiveEngine):
-    """Prompts are read in passes of their own, after a step's decoding, and vLLM sets their size.
-
-    The token that ends a prefill comes with the request's next Output. It is not in `delivered`,
-    since no step paid for it.
-    """
+    """The token that ends a prefill comes with the request's next Output. It is not in `delivered`."""
 
     def __init__(self, config: EngineConfig) -> None:
         arguments = live_arguments(config)
         prepare_environment(arguments)
-        self.tokenizer = checkpoints.load_tokenizer(arguments.get("tokenizer", config.target), None)
+        self.tokenizer = checkpoints.load_tokenizer(
+            arguments.get("tokenizer", config.target),
+            revision=arguments.get("tokenizer_revision", arguments.get("revision")),
+            trust_remote_code=arguments.get("trust_remote_code", False),
+        )
         self._vllm, self._scheduler = start_vllm(arguments)
-        settings = self._vllm.vllm_config
+        settings, setup = self._vllm.vllm_config, self._scheduler.setup
         device = torch.device(settings.device_config.device_type)
         if config.device not in ("auto", device.type):
             raise InputError(
                 f"This build of vLLM runs on {device.type}, not {config.device}. Leave --device out."
             )
-        speculation = settings.speculative_config
-        target = _guess_pass(settings.model_config, device)
-        draft = None if is_lookup(speculation.method) else _guess_pass(speculation.draft_model_config, device)
-        # Outcomes are seen as late as they will be when the policy is served.
-        traits = Traits(
-            sees_logits=False, drafts_ahead=True, feedback_delay=int(self._scheduler.asynchronous)
-        )
-        super().__init__(Priors(Costs(target, draft)), config.max_batch_size, config.max_depth, traits)
-        self.max_model_len = settings.model_config.max_model_len
+        if setup.asynchronous and self._scheduler.use_pp:
+            raise InputError(
+                "Asynchronous pipeline stages need several passes in flight, and specrl times one at a time. "
+                "Add --engine-arg async_scheduling=false."
+            )
+        if settings.model_config.is_hybrid and not has_second_runner(settings):
+            raise InputError(
+                "vLLM's first model runner loses a recurrent state when a request sits out a pass, which "
+                "measuring needs. On a GPU, set VLLM_USE_V2_MODEL_RUNNER=1. Otherwise serve with "
+                "SPECRL_RECORD, and train with --simulate --recordings."
+            )
+        super().__init__(Priors(setup.guess), config.max_batch_size, config.max_depth, setup.traits)
+        self.max_model_len, self.setup = setup.max_model_len, setup
         self._vocab_size = settings.model_config.get_vocab_size()
         self._can_sample = device.type != "cpu" or samples_drafts_soundly()
         self._steering = Steering(self._monitor, self.max_model_len)
+        self._limiter = Limiter(setup, self._monitor.ledger)
         self._ids = itertools.count()
         self._requests: dict[int, Tracked] = {}
         self._unreported: dict[int, list[Any]] = {}  # vLLM's CompletionOutputs, by request
-        self._batch_limit = self.max_batch_size
-        self._rounds = self.max_depth  # that the drafter runs after each pass: the last plan's
+        self._shares_prompts = True
+        self.reset()
         limit = {"max_model_len": config.max_model_len} if config.max_model_len else {}
         self._about = {
             "engine": "vllm",
@@ -120,13 +127,12 @@ class VllmEngine(LiveEngine):
         self.check(request)
         request_id = next(self._ids)
         prompt = {"type": "token", "prompt_token_ids": list(request.prompt_ids)}
+        if not self._shares_prompts:
+            prompt["cache_salt"] = secrets.token_hex(8)
         name = self._vllm.add_request(str(request_id), prompt, self._sampling_params(request))
+        targets, theirs = (request.slo_ttft, request.slo_tpot), self._scheduler.requests[name]
         self._requests[request_id] = self._steering.track(
-            self._scheduler.requests[name],
-            self.now(),
-            request_id,
-            request.arrival,
-            (request.slo_ttft, request.slo_tpot),
+            theirs, self.now(), targets, request_id, request.arrival
         )
         return request_id
 
@@ -143,44 +149,37 @@ class VllmEngine(LiveEngine):
         for request_id in list(self._requests):
             self.abort(request_id)
         self._monitor.forget()
-        self._batch_limit, self._rounds = max_batch_size or self.max_batch_size, self.max_depth
+        self._batch_limit = self._scheduler.max_num_active_reqs = max_batch_size or self.max_batch_size
+        self._rounds: int | None = 1 if self.setup.varies_rounds else None  # after a pass that no plan made
+
+    def share_prompts(self, share: bool) -> None:
+        self._shares_prompts = share
 
     def observe(self) -> Observation:
-        ready = self._ready()
-        kv_use = self._scheduler.get_kv_cache_usage()
-        return self._steering.observe(ready, self.now(), self.num_requests - len(ready), kv_use).observation
+        self._observed = self._steering.observe(self._scheduler, self._ready(), self.now())
+        return self._observed.observation
 
     def _ready(self) -> list[Tracked]:
         """One that ended with its prefill is still shown, so that a step can hand over its Output."""
         ended = [self._requests[key] for key in self._unreported if self._requests[key].request.is_finished()]
-        ready = self._decoding()
-        return ready + ended[: self.max_batch_size - len(ready)]
+        ready = self._steering.decoding(self._scheduler)
+        return ready + ended[: self._batch_limit - len(ready)]
 
     def fill(self) -> float:
         started = self.now()
-        while self._prefill_chunk():
-            pass
+        while len(self._ready()) < min(self.num_requests, self._batch_limit):
+            held = [tracked.request for tracked in self._steering.decoding(self._scheduler)]
+            step = self._steering.observe(self._scheduler, [], self.now())
+            self._run(Limits(self._rounds, held=held), step)
+            if not step.tokens:
+                break
+            self._steering.settle(step, self._scheduler.outcome, self.now(), None)
         return self.now() - started
 
-    def _decoding(self) -> list[Tracked]:
-        running = self._scheduler.running
-        return [self._steering.tracked[r.request_id] for r in running if not r.is_prefill_chunk]
-
-    def _prefill_chunk(self) -> bool:
-        """Whether there was anything to read."""
-        running, waiting = self._scheduler.get_request_counts()
-        ended = self.num_requests - running - waiting
-        is_reading = any(request.is_prefill_chunk for request in self._scheduler.running)
-        if not is_reading and (not waiting or running + ended >= self._batch_limit):
-            return False
-        self._run(None, self._rounds)
-        self._steering.count_prefill_tokens(self._decoding(), self.now())
-        return bool(self._scheduler.scheduled_tokens)
-
-    def _run(self, decoding: Container[str] | None, draft_depth: int) -> float:
+    def _run(self, limits: Limits, step: Step | None = None) -> float:
         """One pass of vLLM's, drafting included, and its seconds."""
         started = self.now()
-        self._scheduler.prepare(decoding, draft_depth)
+        self._scheduler.prepare(limits, step)
         while self._scheduler.is_pending:
             for output in self._vllm.step():
                 self._unreported.setdefault(int(output.request_id), []).append(output.outputs[0])
@@ -189,49 +188,51 @@ class VllmEngine(LiveEngine):
     def step(
         self, observation: Observation, plan: Plan, started: float | None = None, meanwhile: Chore = list
     ) -> StepRecord:
-        started, ready = self.now() if started is None else started, self._ready()
-        if observation.ids.tolist() != [tracked.id for tracked in ready] or len(plan.depths) != len(ready):
+        started, step = self.now() if started is None else started, self._observed
+        is_fresh = step.plan is None and step.tracked == self._ready()
+        if not (is_fresh and observation.ids.tolist() == [t.id for t in step.tracked]) or len(
+            plan.depths
+        ) != len(observation):
             raise ValueError(STALE)
         meanwhile()
-        step = Step(observation, ready, [tracked.request.spec_token_ids for tracked in ready])
         step.shorten(plan)
-        if ready:
-            self._rounds = self.max_depth if plan.max_rounds is None else min(plan.max_rounds, self.max_depth)
-        decoding = {t.request.request_id for t in ready if not t.request.is_finished()}
-        seconds = self._run(decoding, self._rounds) if decoding else None
+        limits = self._limiter.limits(self._scheduler, step, plan)
+        if step.tracked:
+            self._rounds = limits.rounds
+        seconds = self._run(limits, step)
+        self._limiter.follow(limits, self._scheduler.output)
         record = self._steering.settle(step, self._scheduler.outcome, self.now(), seconds)
-        if not decoding:
+        if not step.tokens:
             record.draft_seconds = record.pass_seconds = 0.0
-        record.make_outputs = [_join(t.id, self._unreported.pop(t.id, [])) for t in ready].copy
+        record.make_outputs = [_join(t.id, self._unreported.pop(t.id, [])) for t in step.tracked].copy
         for done in record.finished:
             self._forget(done.id)
-        decoded = self.now()
-        record.other_seconds = max(0.0, decoded - started - record.seconds)
-        self._prefill_chunk()
-        record.separate_prefill_seconds = self.now() - decoded
+        record.other_seconds = max(0.0, self.now() - started - record.seconds)
         return record
 
     def profile(self, seconds: float) -> Costs:
         try:
-            return profile_steps(self, self._time_step, self._fill_without_drafts, self._vocab_size, seconds)
+            return profile_steps(
+                self, self._time_step, self._vocab_size, seconds, varies_rounds=self.setup.varies_rounds
+            )
         finally:
             self.reset()
 
-    def _fill_without_drafts(self) -> float:
-        self._rounds = 0
-        return self.fill()
-
     def _time_step(self, shape: Shape) -> float | None:
         """For the first of the running requests; None if too few are running."""
-        requests = [tracked.request for tracked in self._decoding()[: shape.sequences]]
-        names = {request.request_id for request in requests}
-        if self._scheduler.asynchronous and any(len(r.spec_token_ids) < shape.verified for r in requests):
-            self._run(names, shape.verified)  # drafts stay in the worker, so they cannot be made up
+        running = [tracked.request for tracked in self._steering.decoding(self._scheduler)]
+        requests, held = running[: shape.sequences], running[shape.sequences :]
+
+        def run(rounds: int) -> float:
+            return self._run(Limits(rounds if self.setup.varies_rounds else None, held=held))
+
+        if self.setup.asynchronous and any(len(r.spec_token_ids) < shape.verified for r in requests):
+            run(shape.verified)  # drafts stay in the worker, so they cannot be made up
         for request in requests:
-            padding = [] if self._scheduler.asynchronous else [0] * shape.verified
+            padding = [] if self.setup.asynchronous else [0] * shape.verified
             request.spec_token_ids = (request.spec_token_ids + padding)[: shape.verified]
-        seconds = self._run(names, shape.drafted)
-        return seconds if self._scheduler.scheduled_tokens == shape.tokens else None
+        seconds = run(shape.drafted)
+        return seconds if self._scheduler.output.total_num_scheduled_tokens == shape.tokens else None
 
     def record(
         self,
@@ -278,19 +279,6 @@ def _vllm_module() -> Any:
     import vllm
 
     return vllm
-
-
-def _guess_pass(model_config: Any, device: torch.device) -> PassCost:
-    """A stand-in until there is a profile, from the shape of an ordinary dense decoder."""
-    text, width = model_config.hf_text_config, model_config.get_hidden_size()
-    layers, inner = (
-        getattr(text, "num_hidden_layers", 1),
-        getattr(text, "intermediate_size", None) or 4 * width,
-    )
-    parameters = width * (layers * (3 * width + 3 * inner) + model_config.get_vocab_size())
-    bandwidth, flops = (3e10, 1.5e11) if device.type == "cpu" else (2e12, 4e14)
-    itemsize = model_config.dtype.itemsize
-    return roofline(parameters, parameters * itemsize, layers * width * itemsize, bandwidth, flops)
 
 
 def _join(request_id: int, pieces: list[Any]) -> Output:

@@ -1,46 +1,37 @@
-"""The live engine's scheduler: one pass at a time, which either reads prompts or decodes."""
+"""The live engine's scheduler: one pass at a time, so that each time belongs to one plan."""
 
-from collections.abc import Container
 from typing import Any
 
-from specrl.engine.vllm.bases import PauseState, SyncScheduler, build_scheduler, check_scheduler
-from specrl.engine.vllm.steering import Outcome
+from specrl.engine.vllm.bases import Steerable, build_scheduler
+from specrl.engine.vllm.limits import Limits, imposed
+from specrl.engine.vllm.setup import has_second_runner
+from specrl.engine.vllm.steering import Outcome, Step
 
 
-class LockstepScheduler(SyncScheduler):  # type: ignore[misc]
-    """Call `prepare`, then step vLLM while `is_pending`; `outcome` is then that pass's."""
+class LockstepScheduler(Steerable):
+    """Call `prepare`, then step vLLM while `is_pending`; `output` and `outcome` are then that pass's."""
 
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(vllm_config, *args, **kwargs)
-        check_scheduler(self)
-        self.asynchronous = bool(vllm_config.scheduler_config.async_scheduling)
-        self.outcome = Outcome({}, {})
-        self.is_pending = False
-        self.scheduled_tokens = 0
-        self._is_in_flight = False
-        self._decoding: Container[str] | None = None
+        self.is_pending = self._is_in_flight = False
+        self._loses_drafts = self.setup.asynchronous and not has_second_runner(vllm_config)
 
-    def prepare(self, decoding: Container[str] | None, draft_depth: int) -> None:
-        """The next pass decodes these requests, or with None reads prompts; then it drafts this deep."""
-        self._decoding, self.is_pending = decoding, True
-        self.dynamic_sd_lookup = [draft_depth] * (len(self.requests) + 1)
+    def prepare(self, limits: Limits, step: Step | None = None) -> None:
+        self._limits, self._step, self.is_pending = limits, step, True
 
     def has_requests(self) -> bool:
         """Saying no keeps vLLM from queueing a second pass, whose time would blur with the first's."""
         return self.is_pending and not self._is_in_flight
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
-        decoding = self._decoding
-        for request in self.running:
-            takes_part = request.is_prefill_chunk if decoding is None else request.request_id in decoding
-            request.next_decode_eligible_step = 0 if takes_part else self.current_step + 2
-            if self.asynchronous and not takes_part:
-                request.spec_token_ids = []  # placeholders: the worker keeps only its last pass's drafts
-        self.set_pause_state(PauseState.UNPAUSED if decoding is None else PauseState.PAUSED_NEW)
-        output = super().schedule(*args, **kwargs)
-        self.set_pause_state(PauseState.UNPAUSED)
-        self._is_in_flight, self.scheduled_tokens = True, sum(output.num_scheduled_tokens.values())
-        return output
+        for request in self._limits.held if self._loses_drafts else ():
+            request.spec_token_ids = []  # placeholders, for drafts that this pass will overwrite
+        with imposed(self, self._limits):
+            self.output = super().schedule(*args, **kwargs)
+        if self._step:
+            self._step.follow(self.output)
+        self._is_in_flight = True
+        return self.output
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         self.outcome = Outcome.read(scheduler_output, model_runner_output)

@@ -1,11 +1,12 @@
 """Fits the cost model to whole vLLM steps, which are all that its scheduler can time.
 
 vLLM runs a model drafter once over every verified token even at depth 0, to keep its cache in step.
-That pass is part of the target's curve, as no depth avoids it.
+That round is part of the target's curve, as no depth avoids it.
 """
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 from statistics import median
 from typing import NamedTuple
 
@@ -15,17 +16,19 @@ from specrl.engine.costs import Costs, PassCost
 from specrl.engine.errors import InputError
 from specrl.engine.interface import LiveEngine
 from specrl.engine.requests import Request, SamplingParams
+from specrl.engine.vllm.setup import FREE
 
 MAX_ROUNDS = 15
 NEAR_PROMPT, FAR_PROMPT = 4, 260  # tokens
-FAR_SHARE = 0.2  # of the time
+PROMPT_SIZES = (64, 128, 256, 1024)
+FAR_SHARE, PROMPT_SHARE = 0.2, 0.2  # of the time
 TYPICAL_DEPTH = 4  # the drafter's rounds are averaged up to this one
 
 
 class Shape(NamedTuple):
     sequences: int
     verified: int = 0  # draft tokens in each sequence
-    drafted: int = 0  # for the next step
+    drafted: int = 1  # for the next step
 
     @property
     def tokens(self) -> int:
@@ -36,12 +39,9 @@ TimeStep = Callable[[Shape], float | None]
 
 
 def profile_steps(
-    engine: LiveEngine, time_step: TimeStep, fill: Callable[[], float], vocab_size: int, seconds: float
+    engine: LiveEngine, time_step: TimeStep, vocab_size: int, seconds: float, *, varies_rounds: bool
 ) -> Costs:
-    """`time_step` runs one step on the requests that `engine` holds; None if it could not.
-
-    `fill` reads their prompts, and returns its seconds.
-    """
+    """`time_step` runs one step on the requests that `engine` holds; None if it could not."""
     deadline, guess = engine.now() + seconds, engine.priors.costs
     largest, deepest = engine.max_batch_size, engine.max_depth
     batches = sorted({largest, *(2**power for power in range(largest.bit_length()))})
@@ -50,7 +50,8 @@ def profile_steps(
     essential = [*map(Shape, batches), Shape(1, 1), Shape(1, wide), Shape(few, wide)]
     shapes = [Shape(1, depth) for depth in range(deepest + 1)]
     shapes += [Shape(size, depth) for size in batches for depth in (1, 2, 3, 7) if depth <= deepest]
-    if guess.draft:
+    varies_rounds &= rounds > 1
+    if varies_rounds:
         essential += [Shape(size, 0, rounds) for size in (1, few, largest)]
         shapes += [Shape(size, 0, rounds) for size in batches]
     rng = np.random.default_rng()  # unseeded, so that no prompt is in the prefix cache
@@ -61,7 +62,7 @@ def profile_steps(
         params = SamplingParams(engine.max_model_len, ignore_eos=True)
         for _ in range(count):
             engine.submit(Request(rng.integers(vocab_size, size=prompt_tokens).tolist(), params))
-        return fill() / (count * prompt_tokens)
+        return engine.fill() / (count * prompt_tokens)
 
     def measure(
         needed: list[Shape], optional: list[Shape], prompt_tokens: int, until: float
@@ -97,9 +98,14 @@ def profile_steps(
             per_context = reading / (few * FAR_PROMPT)
             per_pair = max(0.0, far[broad] - near[broad] - reading) / (few * FAR_PROMPT * wide)
 
-    verifying = {shape: taken for shape, taken in near.items() if not shape.drafted}
+    verifying = {shape: taken for shape, taken in near.items() if shape.drafted == 1}
     per_sequence = _per_sequence(verifying)
     points = [(shape.tokens, taken - per_sequence * shape.sequences) for shape, taken in verifying.items()]
+    for size in PROMPT_SIZES:  # under load, prompts make passes larger than any batch's drafts do
+        is_affordable = size * per_prefill_token < max(deadline - engine.now(), PROMPT_SHARE * seconds)
+        if max(points)[0] < size < engine.max_model_len and is_affordable:
+            per_prefill_token = start(1, size)
+            points.append((size, size * max(per_prefill_token - per_pair * size / 2, per_prefill_token / 2)))
     target = PassCost(
         *_rising_curve(points),
         per_sequence,
@@ -108,13 +114,15 @@ def profile_steps(
         per_prefill_token,
         guess.target.flops_per_token,
     )
-    if guess.draft is None:
-        return Costs(target, None)
+    if guess.draft is None or not varies_rounds:
+        return Costs(
+            target, guess.draft and replace(target.scaled(FREE), per_prefill_token=0.0, per_pair=0.0)
+        )
     least = 0.01 * near[Shape(1)]  # noise can make a cheap round seem free
     points = [
-        (shape.sequences, max(least, (taken - near[Shape(shape.sequences)]) / rounds))
+        (shape.sequences, max(least, (taken - near[Shape(shape.sequences)]) / (rounds - 1)))
         for shape, taken in near.items()
-        if shape.drafted and Shape(shape.sequences) in near
+        if shape.drafted > 1 and Shape(shape.sequences) in near
     ]
     if len(points) == 1:
         points.append((2, points[0][1]))

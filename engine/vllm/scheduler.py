@@ -1,28 +1,36 @@
-"""vLLM's scheduler, with a policy choosing each request's depth."""
+"""vLLM's scheduler, with a controller sharing out each step."""
 
-import os
 from functools import partial
 from typing import Any
 
-from specrl.engine.config import NGRAM
-from specrl.engine.errors import InputError
-from specrl.engine.vllm.bases import SyncScheduler, build_scheduler, check_scheduler
-from specrl.engine.vllm.command import RECORD_VARIABLE, is_lookup
-from specrl.engine.vllm.serving import Serving, logger
+from specrl.engine.vllm.bases import Steerable, build_scheduler
+from specrl.engine.vllm.command import TABLE_KEY
+from specrl.engine.vllm.environment import Environment, logger
+from specrl.engine.vllm.serving import Serving
 
 
-class PolicyScheduler(SyncScheduler):  # type: ignore[misc]
+class PolicyScheduler(Steerable):
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(vllm_config, *args, **kwargs)
-        check_scheduler(self)
-        self.serving = Serving.from_environment(
-            _models(vllm_config),
-            self.num_spec_tokens,
-            self.max_model_len,
-            asynchronous=bool(vllm_config.scheduler_config.async_scheduling),
-        )
-        if os.environ.get(RECORD_VARIABLE) and not getattr(vllm_config, "shutdown_timeout", None):
+        environment = Environment.read()
+        self.serving = Serving(self.setup, environment)
+        logger.info("specrl: running %s.", environment.policy if self.serving.guard.priors else "auto")
+        if vllm_config.speculative_config is None:
+            logger.warning(
+                "Without --speculative-config there are no drafts, so specrl schedules only prompts."
+            )
+        elif not self.setup.shortens:
+            logger.warning("This vLLM goes wrong on shortened drafts for this model, so all stay whole.")
+        elif vllm_config.device_config.device_type != "cpu" and not self.dynamic_sd_lookup:
+            logger.info("specrl: only depths in %s get full CUDA graphs; see docs/vllm.md.", TABLE_KEY)
+        if environment.record_folder and not getattr(vllm_config, "shutdown_timeout", None):
             logger.warning("Add --shutdown-timeout 20, or stopping vLLM loses the last minute's recordings.")
+
+    def add_request(self, request: Any) -> None:
+        is_new = request.request_id not in self.requests
+        super().add_request(request)
+        if is_new:
+            self.serving.add(request)
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         return self.serving.schedule(self, partial(super().schedule, *args, **kwargs))
@@ -41,19 +49,3 @@ class Scheduler:
 
     def __new__(cls, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
         return build_scheduler(PolicyScheduler, vllm_config, *args, **kwargs)
-
-
-def _models(vllm_config: Any) -> dict[str, Any]:
-    speculation, target = vllm_config.speculative_config, vllm_config.model_config.model
-    if speculation is None:
-        raise InputError(
-            "There are no drafts for the policy to steer. Add --speculative-config; "
-            "`specrl export POLICY --to vllm` prints the whole command."
-        )
-    about = {
-        "target": target,
-        "draft": NGRAM if is_lookup(speculation.method) else speculation.model or target,
-    }
-    if speculation.method not in ("ngram", "draft_model"):
-        about["engine_args"] = {"method": speculation.method}
-    return about

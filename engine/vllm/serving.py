@@ -1,151 +1,82 @@
-"""Runs a policy around the calls of vLLM's scheduler, so that no fault of ours reaches a request.
+"""Runs a controller around the calls of vLLM's scheduler, so that no fault of ours reaches a request.
 
 It imports no vLLM.
 """
 
-import logging
-import os
 import time
-from collections import Counter
-from collections.abc import Callable, Container, Mapping
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
-from specrl.engine.config import NGRAM
+from specrl.engine.control.agent import Network
 from specrl.engine.control.guard import Guard
 from specrl.engine.control.monitor import Monitor
-from specrl.engine.control.observation import Priors, Traits
+from specrl.engine.control.observation import Priors
 from specrl.engine.control.plan import DEPTH_LIMIT, Controller
 from specrl.engine.control.policy import Policy
-from specrl.engine.control.record import StepRecord
 from specrl.engine.control.recorder import Explorer, Recorder
-from specrl.engine.control.rules import Rule, Setting
+from specrl.engine.control.slack import AUTO
 from specrl.engine.control.version1 import DepthNetwork
-from specrl.engine.costs import Costs
 from specrl.engine.errors import InputError
-from specrl.engine.vllm.command import POLICY_VARIABLE, RECORD_VARIABLE, require_history_only
+from specrl.engine.vllm.environment import Environment, PolicyFile, logger
+from specrl.engine.vllm.limits import Limiter, Limits, imposed
+from specrl.engine.vllm.report import Report
+from specrl.engine.vllm.setup import Setup
 from specrl.engine.vllm.steering import Outcome, Steering, Step
+from specrl.engine.vllm.untrained import Untrained, doubt_after
 
-logger = logging.getLogger("vllm.specrl")  # under vLLM's logger, whose handlers are the only ones there
-
-LOG_VARIABLE = "SPECRL_LOG_SECONDS"
-LOG_SECONDS = 10.0
+CHORE_SECONDS = 1.0  # between looks at the policy file, and between updates of the metrics
 SAVE_SECONDS = 60.0
-WHOLE_DRAFTS = Rule({1: Setting(DEPTH_LIMIT)})  # what vLLM does without us
-UNKNOWN_DRAFTER_COST = 0.1  # of the target's
 MATCH_FEATURES = frozenset({"lookup_match", "lookup_chance", "mean_lookup_chance"})
 Result = TypeVar("Result")
 
 
-class DepthLog:
-    """A periodic line that says which depths were verified."""
-
-    def __init__(self, every_seconds: float) -> None:
-        self._every_seconds = every_seconds
-        self._written_at = time.perf_counter()
-        self._depths: Counter[int] = Counter()
-        self._steps = self._ragged_steps = self._accepted = 0
-
-    def notice(self, record: StepRecord, now: float, fallback_reason: str | None) -> None:
-        used = record.used[record.delivered > 0].tolist()
-        self._depths.update(used)
-        self._steps += 1
-        self._ragged_steps += len(set(used)) > 1
-        self._accepted += int(record.accepted.sum())
-        if now - self._written_at < self._every_seconds:
-            return
-        logger.info(
-            "specrl: %d steps, %d with different depths; verified depths %s; %d of %d draft tokens accepted; "
-            "last step verified %s%s",
-            self._steps,
-            self._ragged_steps,
-            dict(sorted(self._depths.items())),
-            self._accepted,
-            sum(depth * count for depth, count in self._depths.items()),
-            record.used[:16].tolist(),
-            f"; on vLLM's own depths ({fallback_reason})" if fallback_reason else "",
-        )
-        self._written_at, self._steps, self._ragged_steps, self._accepted = now, 0, 0, 0
-        self._depths.clear()
-
-
 class Serving:
-    """`schedule` and `update` wrap the scheduler's methods. Several passes can be in flight between them."""
+    """`add`, `schedule` and `update` go with the scheduler's methods. Several passes can be in flight."""
 
     def __init__(
-        self,
-        controller: Controller,
-        steering: Steering,
-        about: dict[str, Any],
-        *,
-        asynchronous: bool,
-        record_folder: Path | None = None,
-        log_seconds: float = LOG_SECONDS,
+        self, setup: Setup, environment: Environment, clock: Callable[[], float] = time.perf_counter
     ) -> None:
-        self.guard = Guard(Explorer(controller) if record_folder else controller, WHOLE_DRAFTS)
-        self.steering = steering
+        self._setup, self._environment, self._clock = setup, environment, clock
+        max_depth = min(setup.max_depth, DEPTH_LIMIT)
+        traits = replace(setup.traits, feedback_delay=0)  # outcomes really come late here
+        self._monitor = Monitor(Priors(setup.guess), max_depth, traits)
+        self.steering = Steering(self._monitor, setup.max_model_len)
         self.is_bypassed = False  # set by a fault; vLLM then schedules as if we were not there
-        self._asynchronous = asynchronous
-        self._recording = (Recorder(about), record_folder) if record_folder else None
-        self._log = DepthLog(log_seconds)
+        self._limiter = Limiter(setup, self._monitor.ledger)
+        self._report = Report(environment.log_seconds, clock())
+        about = {"engine": "vllm", "max_depth": max_depth, "traits": asdict(setup.traits)} | setup.about
+        self._recorder = Recorder(about) if environment.record_folder else None
+        self._strangers: list[Any] = []  # requests that cannot be followed
         self._in_flight: dict[int, Step] = {}  # by the id() of the scheduler's output
         self._busy_since: float | None = None
-        self._saved_at = time.perf_counter()
+        self._chores_at = self._saved_at = clock()
+        self._passes = 0
+        self._policy_file = environment.policy and PolicyFile(environment.policy, setup.about)
+        self.install((self._policy_file and self._policy_file.newer()) or Untrained())
 
-    @classmethod
-    def from_environment(
-        cls,
-        about: dict[str, Any],
-        max_depth: int,
-        max_model_len: int,
-        *,
-        asynchronous: bool,
-        environment: Mapping[str, str] = os.environ,
-    ) -> "Serving":
-        """`about` names the `target` and the `draft` that vLLM runs."""
-        if not (name := environment.get(POLICY_VARIABLE)):
-            raise InputError(
-                f"{POLICY_VARIABLE} is not set. Set it to a policy file; `specrl export POLICY --to vllm` "
-                "prints the whole command."
-            )
-        policy = Policy.load(Path(name, "policy.safetensors") if Path(name).is_dir() else name)
-        require_history_only(policy, about)
-        about = policy.about | {"engine": "vllm"} | about
-        if differences := policy.differences(about):
-            logger.warning(
-                "The policy may be slower here (the text is unaffected): %s.", "; ".join(differences)
-            )
-        try:
-            log_seconds = float(environment.get(LOG_VARIABLE) or LOG_SECONDS)
-        except ValueError:
-            raise InputError(f"{LOG_VARIABLE} must be a number of seconds, such as 10.") from None
-        target, draft = policy.priors.costs.target, policy.priors.costs.draft
-        costs = Costs(
-            target, None if about["draft"] == NGRAM else draft or target.scaled(UNKNOWN_DRAFTER_COST)
-        )
-        matches = about["draft"] == NGRAM
-        if isinstance(policy.controller, DepthNetwork):
-            matches = not MATCH_FEATURES.isdisjoint(policy.controller.feature_names)
-        traits = Traits(sees_logits=False, drafts_ahead=True)
-        return cls(
-            policy,
-            Steering(
-                Monitor(Priors(costs, policy.priors.calibration), max_depth, traits),
-                max_model_len,
-                matches=matches,
-            ),
-            about,
-            asynchronous=asynchronous,
-            record_folder=_writable_folder(environment.get(RECORD_VARIABLE)),
-            log_seconds=log_seconds,
-        )
+    def install(self, controller: Controller) -> None:
+        self._controller = controller
+        if controller.priors:
+            self._monitor.adopt(controller.priors)
+        else:
+            self._monitor.start_from_fit(doubt_after(self._passes) or 1.0)
+        # `auto` stands in for a broken controller. If it fails too, vLLM goes on without us.
+        self.guard = Guard(Explorer(controller) if self._recorder else controller, stand_in=AUTO)
+        self.steering.finds_matches = self._setup.guess.draft is None or _reads_matches(controller)
+        if self._recorder and isinstance(controller, Policy):
+            self._recorder.about = controller.about | self._recorder.about
+
+    def add(self, request: Any) -> None:
+        self._safely(self._track, request)
 
     def schedule(self, scheduler: Any, vllm_schedule: Callable[[], Result]) -> Result:
         """Choosing depths at the last moment gives asynchronous scheduling one more step's feedback."""
-        step = self._safely(self._decide, scheduler)
-        output = vllm_schedule()
-        self._safely(self._follow, scheduler, output, step)
+        if (decided := self._safely(self._decide, scheduler)) is None:
+            return vllm_schedule()
+        with imposed(scheduler, decided[1]):
+            output = vllm_schedule()
+        self._safely(self._follow, output, *decided)
         return output
 
     def update(
@@ -157,14 +88,13 @@ class Serving:
         return result
 
     def save_recordings(self) -> None:
-        self._saved_at = time.perf_counter()
-        if self._recording:
-            recorder, folder = self._recording
+        self._saved_at = self._clock()
+        if self._recorder and self._environment.record_folder:
             try:
-                recorder.save(folder)
+                self._recorder.save(self._environment.record_folder)
             except InputError as error:
                 logger.warning("%s Recording stops.", error)
-                self._recording = None
+                self._recorder = None
 
     def _safely(self, call: Callable[..., Result], *arguments: Any) -> Result | None:
         if self.is_bypassed:
@@ -176,87 +106,104 @@ class Serving:
             self.is_bypassed = True
             self.steering.tracked.clear()
             self._in_flight.clear()
+            self._report.bypassed()
             return None
 
-    def _decide(self, scheduler: Any) -> Step | None:
-        now, known = time.perf_counter(), self.steering.tracked
+    def _track(self, request: Any) -> None:
+        # A resumable request's output turns into more prompt, which no history survives.
+        if request.resumable or not request.sampling_params:
+            self._strangers.append(request)
+            return
+        self._forget(request.request_id)  # a finished one may have had its name
+        self.steering.track(
+            request, self._clock(), self._environment.targets_of(request.sampling_params.extra_args)
+        )
+
+    def _forget(self, name: str) -> None:
+        if (tracked := self.steering.forget(name)) and self._recorder:
+            self._recorder.forget(tracked.id)
+
+    def _decide(self, scheduler: Any) -> tuple[Step, Limits]:
+        now, ready = self._clock(), self.steering.decoding(scheduler)
         if self._busy_since is None:
             self._busy_since = now
-        ready = [
-            known[request.request_id]
-            for request in scheduler.running
-            if request.request_id in known
-            and not request.is_prefill_chunk
-            # Under pipeline parallelism, a synchronous scheduler waits for each request's last pass.
-            and (self._asynchronous or not request.num_in_flight_tokens)
-        ]
-        if not ready:
-            return None
-        queue_length = sum(scheduler.get_request_counts()) - len(ready)
-        step = self.steering.observe(ready, now, queue_length, scheduler.get_kv_cache_usage())
-        if any(step.drafts):
-            step.shorten(self.guard.decide(step.observation))
-        return step
+        if scheduler.use_pp:  # a request waits for its last pass to leave the pipeline
+            ready = [
+                one for one in ready if _has_left_pipeline(one.request, scheduler, self._setup.asynchronous)
+            ]
+        step = self.steering.observe(scheduler, ready, now)
+        plan = self.guard.decide(step.observation) if ready else self.guard.idle_plan
+        if self._setup.shortens:
+            step.shorten(plan)
+        limits = self._limiter.limits(scheduler, step, plan)
+        if self._strangers:  # what they need of the pass is unknown
+            self._strangers = [r for r in self._strangers if scheduler.requests.get(r.request_id) is r]
+            limits = Limits(limits.rounds)
+        if step.reading:
+            self._report.budget = limits.budget
+        return step, limits
 
-    def _follow(self, scheduler: Any, output: Any, step: Step | None) -> None:
-        known = self.steering.tracked
-        for request_id in output.finished_req_ids:  # aborted ones too
-            if (tracked := self.steering.forget(request_id)) and self._recording:
-                self._recording[0].forget(tracked.id)
-        for new in output.scheduled_new_reqs:
-            request = scheduler.requests[new.req_id]
-            # A resumable request's output turns into more prompt, which no history survives.
-            if new.req_id not in known and request.sampling_params and not request.resumable:
-                self.steering.track(request, time.perf_counter())
-        if step:
+    def _follow(self, output: Any, step: Step, limits: Limits) -> None:
+        step.follow(output)
+        self._limiter.follow(limits, output)
+        for name in output.finished_req_ids:  # aborted ones too
+            if (tracked := self.steering.tracked.get(name)) and tracked.request.is_finished():
+                self._forget(name)
+        if step.tokens:
             self._in_flight[id(output)] = step
-            self._give_back_drafts(step, output.num_scheduled_tokens, output.preempted_req_ids or ())
-
-    @staticmethod
-    def _give_back_drafts(step: Step, scheduled: Container[str], preempted: Container[str]) -> None:
-        """A request that had to wait is decided afresh; else its draft could only ever shrink."""
-        for tracked, draft in zip(step.tracked, step.drafts, strict=True):
-            request = tracked.request
-            if request.request_id not in scheduled and request.request_id not in preempted:
-                request.spec_token_ids = draft
 
     def _learn(self, scheduler: Any, output: Any, outcome: Outcome) -> None:
-        now, known = time.perf_counter(), self.steering.tracked
+        now = self._clock()
         # From output to output, as the drafter and the next pass overlap with the scheduler on a GPU.
         seconds = None if self._busy_since is None else now - self._busy_since
         self._busy_since = now if scheduler.running else None
-        step = self._in_flight.pop(id(output), None)
-        scheduled = output.num_scheduled_tokens.keys()
-        observed = {tracked.request.request_id for tracked in step.tracked} if step else set()
-        self.steering.count_prefill_tokens((known[key] for key in scheduled - observed if key in known), now)
-        if step is None or observed.isdisjoint(scheduled):
-            return
-        if scheduled != observed:  # with a prefill in it, or only part of the batch
-            seconds = None
-        record = self.steering.settle(step, outcome, now, seconds)
-        if seconds is not None:
-            # The policy cannot stop the drafter, so it is judged against a step that verifies no draft.
-            self.guard.notice(replace(record, drafted=record.used))
-        self._log.notice(record, now, self.guard.reason)
-        if self._recording:
-            recorder = self._recording[0]
-            recorder.notice(record)
-            for tracked in step.tracked:  # a pass in flight can outlive its request
-                if tracked.request.is_finished():
-                    recorder.forget(tracked.id)
+        if step := self._in_flight.pop(id(output), None):
+            self._settle(step, outcome, now, seconds)
+        if not scheduler.running or now - self._chores_at >= min(
+            CHORE_SECONDS, self._environment.log_seconds
+        ):
+            self._chores_at = now
+            self._reload()
+            self._report.publish(self.guard, now)
             if now - self._saved_at > SAVE_SECONDS:
                 self.save_recordings()
 
+    def _settle(self, step: Step, outcome: Outcome, now: float, seconds: float | None) -> None:
+        record = self.steering.settle(step, outcome, now, seconds)
+        if step.tracked:
+            self.guard.notice(record)
+            self._report.notice(record, step.rounds)
+        if self._recorder:
+            self._recorder.notice(record)
+            for tracked in step.tracked:  # a pass in flight can outlive its request
+                if tracked.request.is_finished():
+                    self._recorder.forget(tracked.id)
+        self._passes += 1
+        if isinstance(self._controller, Untrained) and doubt_after(self._passes) and not self.guard.reason:
+            self._report.publish(self.guard, now)
+            self.install(self._controller)
 
-def _writable_folder(name: str | None) -> Path | None:
-    if not name:
-        return None
-    try:
-        Path(name).mkdir(parents=True, exist_ok=True)
-        if not os.access(name, os.W_OK):
-            raise PermissionError(0, "Permission denied")
-    except OSError as error:
-        raise InputError(
-            f"Cannot record to {name}: {error.strerror}. Set {RECORD_VARIABLE} to a writable folder."
-        ) from error
-    return Path(name)
+    def _reload(self) -> None:
+        try:
+            if not (self._policy_file and (policy := self._policy_file.newer())):
+                return
+        except InputError as error:
+            logger.error("The controller stays as it is. %s", error)
+            self._report.reloaded("failed")
+            return
+        self.install(policy)
+        logger.info("specrl: now running the policy %s.", self._policy_file.path)
+        self._report.reloaded("loaded")
+
+
+def _has_left_pipeline(request: Any, scheduler: Any, asynchronous: bool) -> bool:
+    if asynchronous:
+        return bool(request.next_decode_eligible_step <= scheduler.current_step + 1)
+    return not request.num_in_flight_tokens
+
+
+def _reads_matches(controller: Controller) -> bool:
+    inner = controller.controller if isinstance(controller, Policy) else controller
+    if isinstance(inner, DepthNetwork):
+        return not MATCH_FEATURES.isdisjoint(inner.feature_names)
+    return isinstance(inner, Network)

@@ -28,6 +28,7 @@ static void main_chain(const World *w, const Constants *k, double price, Chain *
       }
       double shared = runs * s->draft.seconds[1] * ratio;
       double whole = runs * curve(&s->draft, MAX(s->size * drafted / MAX(runs, 1e-12), 1)) * ratio;
+      if (!d && s->traits.drafts_ahead) shared = whole = drafted = 0;
       chain->verified[d + 1][c] = chain->verified[d][c] + verified,
                           chain->accepted[d + 1][c] = chain->accepted[d][c] + accepted;
       chain->own_seconds[d + 1][c] =

@@ -54,7 +54,7 @@ static void draft(const World *w, const Plan *plan, int64_t prompt_tokens, Recor
             !is_main && !w->match[i] ? 0 : MAX(MIN(MIN(plan->depths[i], room), state->tokens_left - 1), 0),
         d = 0;
     if (s->traits.drafts_ahead) {
-      r->used[i] = limit, r->drafted[i] = is_main ? rounds : limit;
+      r->used[i] = limit, r->drafted[i] = is_main ? MAX(rounds - 1, 0) : limit;
       continue;
     }
     const double *signals = signals_of(w, i, r->drafters[i]);

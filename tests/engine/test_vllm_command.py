@@ -1,11 +1,20 @@
 import json
 import shlex
+from dataclasses import replace
 
 import pytest
 
+from specrl.api import config_for
 from specrl.engine.config import EngineConfig
+from specrl.engine.control.slack import AUTO
 from specrl.engine.errors import InputError
-from specrl.engine.vllm.command import TABLE_KEY, serve_command, speculative_config
+from specrl.engine.vllm.command import (
+    METRICS_SETTING,
+    TABLE_KEY,
+    serve_command,
+    server_program,
+    speculative_config,
+)
 from specrl.engine.vllm.launch import live_arguments, prepare_environment
 from tests.vllm_fakes import length_policy
 
@@ -56,9 +65,11 @@ def test_the_command_survives_a_shell(tmp_path):
         summary={"draft_table": {"1": 4, "8": 1}},
     )
     path = tmp_path / "it's a policy.safetensors"
-    *words, speculation, flag, scheduler = shlex.split(serve_command(policy, path))
-    assert words[:4] == [f"SPECRL_POLICY={path}", "vllm", "serve", "my models/big"]
-    assert " ".join(words[4:]) == (
+    *words, speculation, flag, scheduler = shlex.split(
+        serve_command(policy, path).replace(METRICS_SETTING, "")
+    )
+    assert words[:-7] == [f"SPECRL_POLICY={path}", *server_program(), "my models/big"]
+    assert " ".join(words[-7:]) == (
         "--dtype float32 --tensor-parallel-size 2 --enforce-eager --no-async-scheduling --speculative-config"
     )
     assert (flag, scheduler) == ("--scheduler-cls", "specrl.vllm.Scheduler")
@@ -68,6 +79,31 @@ def test_the_command_survives_a_shell(tmp_path):
         "head",
         [[1, 7, 4], [8, 1024, 1]],
     )
+
+
+@pytest.mark.parametrize("max_batch_size", [1, 32, 512])
+def test_training_and_serving_list_every_depth_for_graphs(max_batch_size):
+    trained = live_arguments(EngineConfig("big", "small", "vllm", max_batch_size=max_batch_size, max_depth=4))
+    words = shlex.split(serve_command(replace(length_policy("big", "small"), controller=AUTO), "policy"))
+    served = json.loads(words[words.index("--speculative-config") + 1])
+    for config, limit in ((trained["speculative_config"], trained["max_num_seqs"]), (served, 128)):
+        assert [depth for first, _, depth in config[TABLE_KEY] if first <= limit] == [4, 3, 2, 1, 0]
+
+
+@pytest.mark.parametrize("method", ["ngram", "ngram_gpu", "suffix", "medusa", "dflash", "dspark"])
+def test_drafters_whose_depth_must_stay_get_no_table(method):
+    config = EngineConfig("big", "head", "vllm", engine_args={"method": method})
+    assert TABLE_KEY not in live_arguments(config)["speculative_config"]
+
+
+def test_a_policys_engine_arguments_come_with_its_models():
+    arguments = {"method": "eagle3", "tensor_parallel_size": 2, "max_model_len": 99}
+    about = length_policy("big", "head", dtype="float16", engine_args=arguments).about
+    same = config_for({"engine": "vllm", "engine_args": {"tensor_parallel_size": 4}}, about)
+    assert (same.draft, same.dtype, same.max_model_len) == ("head", "float16", 99)
+    assert same.engine_args == {"method": "eagle3", "tensor_parallel_size": 4}
+    other = config_for({"engine": "vllm", "draft": "ngram", "max_model_len": 50}, about)
+    assert (other.engine_args, other.max_model_len) == ({"tensor_parallel_size": 2}, 50)
 
 
 def test_a_policy_that_needs_logits_gets_no_command():

@@ -2,34 +2,67 @@
 
 import itertools
 import logging
+import statistics
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+from prometheus_client import REGISTRY
 
+from specrl.engine.control.plan import Plan
 from specrl.engine.errors import InputError
 from specrl.engine.recordings import UNKNOWN, RecordingSet
+from specrl.engine.vllm import matches
 from specrl.engine.vllm.compatibility import USED_NAMES, check_interface
+from specrl.engine.vllm.environment import Environment
 from specrl.engine.vllm.serving import Serving
 from tests.tiny import Scripted
-from tests.vllm_fakes import FakeScheduler, ledger_states, length_policy, play
+from tests.vllm_fakes import FakeScheduler, fake_setup, ledger_states, length_policy, play
 
 both_modes = pytest.mark.parametrize("asynchronous", [False, True])
 
 
 @pytest.fixture
 def start(tmp_path):
-    def start(asynchronous=False, *, policy=None, draft="draft", choose=None, **variables):
+    def start(asynchronous=False, *, policy=None, draft="draft", choose=None, setup=None, **variables):
         (policy or length_policy(draft=draft)).save(tmp_path / "policy.safetensors")
-        environment = {"SPECRL_POLICY": str(tmp_path)} | variables
-        about = {"target": "target", "draft": draft}
-        serving = Serving.from_environment(about, 4, 2048, asynchronous=asynchronous, environment=environment)
+        environment, clock = Environment.read({"SPECRL_POLICY": str(tmp_path)} | variables), Clock()
+        serving = Serving(fake_setup(draft, asynchronous=asynchronous, **setup or {}), environment, clock)
         if choose:
             serving.guard.controller = Scripted(choose)
-        return FakeScheduler(serving, asynchronous=asynchronous)
+        scheduler = FakeScheduler(serving, asynchronous=asynchronous)
+        scheduler.clock = clock
+        return scheduler
 
     return start
+
+
+class Clock:
+    now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+def taking(scheduler, seconds_of):
+    """Make each pass take `seconds_of(tokens, rounds)`."""
+    update = scheduler.update_from_output
+
+    def timed(output, model_output):
+        scheduler.clock.now += seconds_of(
+            output.total_num_scheduled_tokens, output.num_spec_tokens_to_schedule
+        )
+        update(output, model_output)
+
+    scheduler.update_from_output = timed
+    return scheduler
+
+
+def metric(name, **labels):
+    return REGISTRY.get_sample_value(f"specrl_{name}", labels) or 0
 
 
 def is_complete(request):
@@ -59,7 +92,7 @@ def test_history_follows_the_outputs(start, asynchronous):
         return [4]
 
     scheduler = start(asynchronous, choose=choose)
-    scheduler.add("a", 40, 20)  # three chunks of prefill
+    scheduler.add("a", 40, 20)  # two chunks of prefill
     play(scheduler, asynchronous=asynchronous)
     late = [(0, 0, 0)] if asynchronous else []
     assert seen[: 3 + asynchronous] == [*late, (1, 0, 0), (4, 2, 3), (7, 4, 6)]
@@ -102,39 +135,147 @@ def test_a_request_that_had_to_wait_keeps_its_whole_draft(start):
     assert play(scheduler, asynchronous=False, before_step=leave_out_once)[2] == {"a": 4}
 
 
-def test_prefill_and_idleness_stay_out_of_the_pace(start, monkeypatch):
-    clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr("time.perf_counter", lambda: clock.now)
-    scheduler = start(draft="ngram")
-    update = scheduler.update_from_output
+def test_costs_are_learnt_from_passes_with_prompts_and_not_from_idleness(start):
+    scheduler = taking(start(draft="ngram"), lambda tokens, _: 0.002 + 0.0005 * tokens)
+    for index in range(40):
+        scheduler.add(f"decoding {index}", 1, 3)
+        scheduler.add(f"long {index}", 90, 1)
+        play(scheduler, asynchronous=False)
+        scheduler.clock.now += 1000
+    assert scheduler.serving.steering.monitor.costs.target.curve(32) == pytest.approx(0.018, rel=0.1)
 
-    def take_time(output, model_output):
-        clock.now += 100 if max(output.num_scheduled_tokens.values(), default=0) > 5 else 0.001
-        update(output, model_output)
 
-    scheduler.update_from_output = take_time
-    ratios = []
+@pytest.mark.parametrize(
+    ("per_token", "per_round", "best"), [(0.001, 0.002, {4}), (0.001, 0.1, {1}), (0.2, 0.002, {0})]
+)
+@both_modes
+def test_with_no_policy_auto_finds_the_depth_that_pays(start, asynchronous, per_token, per_round, best):
+    rng = np.random.default_rng(0)
+    scheduler = start(asynchronous, setup={"varies_rounds": True}, SPECRL_POLICY="")
+    taking(
+        scheduler,
+        lambda tokens, rounds: (
+            (0.1 + per_token * tokens + per_round * max(rounds - 1, 0)) * rng.lognormal(0, 0.05)
+        ),
+    )
+    for index in range(4):
+        scheduler.add(str(index), 5, 2000)
 
-    def arrive(index):
-        ratios.append(scheduler.serving.steering.monitor.pace.verify_ratio)
-        if index == 5:
-            scheduler.add("late", 64, 5)
+    def stop_in_time(index):
+        for name in list(scheduler.requests) if index == 400 else ():
+            scheduler.abort(name)
 
-    for name in ("first", "second"):
-        scheduler.add(name, 10, 60)
-        play(scheduler, asynchronous=False, before_step=arrive)
-        clock.now += 1000
-    assert 0.8 < min(ratios) <= max(ratios) <= 1.0 and len(set(ratios)) > 5
+    depths = play(
+        scheduler, asynchronous=asynchronous, hits=lambda: rng.geometric(0.25) - 1, before_step=stop_in_time
+    )
+    assert statistics.mode(step.get("0", 0) for step in depths[250:400]) in best
+    assert not scheduler.serving.is_bypassed and not scheduler.serving.guard.reason
+
+
+def with_rounds(rounds):
+    return lambda seen: replace(Plan.of_depths([4] * len(seen)), max_rounds=rounds)
+
+
+@both_modes
+@pytest.mark.parametrize("varies", [False, True])
+def test_the_plan_sets_how_deep_the_drafter_runs_where_it_may(start, asynchronous, varies):
+    scheduler = start(asynchronous, choose=with_rounds(2), setup={"varies_rounds": varies})
+    scheduler.add("a", 5, 30)
+    assert play(scheduler, asynchronous=asynchronous)[3] == {"a": 2 if varies else 4}
+    assert scheduler.dynamic_sd_lookup is None
+
+
+def with_budget(budget):
+    return lambda seen: replace(Plan.of_depths([1] * len(seen)), prefill_budget=budget)
+
+
+def reading_after_a_start(scheduler, arrive, asynchronous=False):
+    """What each pass reads, once one request decodes and `arrive` adds more, by the pass's index."""
+    scheduler.add("decoding", 2, 80)
+    play(scheduler, asynchronous=asynchronous, before_step=lambda index: arrive.get(index, list)())
+    passes = [dict(output.num_scheduled_tokens) for output in scheduler.outputs[3:20]]
+    assert [counts.pop("decoding") for counts in passes] == [2] * len(passes)
+    assert not scheduler.serving.is_bypassed
+    return [counts for counts in passes if counts]
+
+
+@both_modes
+def test_prompts_get_the_budget_and_an_urgent_one_overtakes(start, asynchronous):
+    scheduler = start(asynchronous, choose=with_budget(8), SPECRL_SLO_TTFT="100")
+    arrive = {3: lambda: scheduler.add("long", 24, 1), 4: lambda: scheduler.add("urgent", 8, 1, slo_ttft=1)}
+    read = reading_after_a_start(scheduler, arrive, asynchronous)
+    assert read[:2] == [{"long": 8}, {"urgent": 8}]
+    assert [counts["long"] for counts in read if "long" in counts][:3] == [8, 8, 8]
+    assert scheduler.max_num_scheduled_tokens == 32
+
+
+def test_vllms_priorities_beat_deadlines(start):
+    scheduler = start(choose=with_budget(8))
+    asked = {"relaxed": (1, 50), "urgent": (1, 5), "important": (0, 99)}
+    arrive = {
+        3: lambda: [scheduler.add(name, 8, 1, rank, slo_ttft=due) for name, (rank, due) in asked.items()]
+    }
+    assert reading_after_a_start(scheduler, arrive) == [{"important": 8}, {"urgent": 8}, {"relaxed": 8}]
+
+
+def test_nobody_waits_for_a_prompt_that_vllm_will_not_admit(start):
+    scheduler = start(choose=with_budget(8), SPECRL_SLO_TTFT="100")
+    scheduler.left_out = {"urgent"}
+    arrive = {3: lambda: scheduler.add("long", 40, 9), 4: lambda: scheduler.add("urgent", 8, 1, slo_ttft=1)}
+    assert reading_after_a_start(scheduler, arrive | {9: scheduler.left_out.clear})[:5] == [{"long": 8}] * 5
+
+
+@pytest.mark.parametrize(
+    ("variables", "least", "wanted"),
+    [({}, 1, 30), ({"SPECRL_SLO_TPOT": "1"}, None, 30), ({"SPECRL_SLO_TPOT": "1"}, 16, 16)],
+)
+def test_the_budget_needs_a_target_and_an_engine_that_can_follow_it(start, variables, least, wanted):
+    scheduler = start(choose=with_budget(8), setup={"least_budget": least}, **variables)
+    assert reading_after_a_start(scheduler, {3: lambda: scheduler.add("long", 60, 1)})[0] == {"long": wanted}
+
+
+def test_a_requests_own_targets_win_unless_they_are_nonsense(start, caplog):
+    scheduler = start(SPECRL_SLO_TTFT="2", SPECRL_SLO_TPOT="0.1")
+    scheduler.add("a", 5, 5, slo_ttft="soon", slo_tpot=0.5)
+    state = ledger_states(scheduler)["a"]
+    assert (state["slo_ttft"], state["slo_tpot"]) == (2, 0.5) and "slo_ttft is not a number" in caplog.text
+
+
+def test_a_policy_that_appears_replaces_auto_and_a_bad_one_changes_nothing(start, tmp_path, caplog):
+    (folder := tmp_path / "watched").mkdir()
+    scheduler, path = start(SPECRL_POLICY=str(folder)), folder / "policy.safetensors"
+    taking(scheduler, lambda *_: 1.0).add("a", 5, 90)
+    before = [metric("policy_reloads_total", result=result) for result in ("loaded", "failed")]
+    events = {5: lambda: length_policy().save(path), 10: lambda: path.write_bytes(b"half a file")}
+    depths = play(scheduler, asynchronous=False, before_step=lambda index: events.get(index, list)())
+    assert depths[8:20] == [{"a": 3}] * 12 and caplog.text.count("stays as it is") == 1
+    assert [metric("policy_reloads_total", result=r) - 1 for r in ("loaded", "failed")] == before
+
+
+def test_prometheus_shows_depths_the_budget_and_the_gain(start):
+    scheduler = taking(start(choose=with_budget(8), SPECRL_SLO_TPOT="1e-9"), lambda *_: 0.001)
+    before = metric("depth_total", depth="1"), metric("missed_targets_total")
+    reading_after_a_start(scheduler, {3: lambda: scheduler.add("long", 24, 1)})
+    assert (metric("depth_total", depth="1") - 39, metric("missed_targets_total") - 1) == before
+    assert metric("prefill_budget") == 8 and 1.5 < metric("estimated_speedup") < 2.2
 
 
 @both_modes
 @pytest.mark.parametrize("choose", [lambda observation: 1 / 0, lambda observation: [-3] * 7])
-def test_a_failing_policy_falls_back_to_whole_drafts(start, asynchronous, choose):
+def test_auto_stands_in_for_a_failing_policy(start, asynchronous, choose):
     scheduler = start(asynchronous, choose=choose)
     request = scheduler.add("a", 5, 30)
     depths = play(scheduler, asynchronous=asynchronous)
-    assert depths[1:4] == [{"a": 4}] * 3 and is_complete(request)
-    assert scheduler.serving.guard.reason in ("error", "nonsense")
+    assert depths[2]["a"] > 0 and is_complete(request)
+    assert scheduler.serving.guard.reason in ("error", "nonsense") and metric("policy_fallback_active") == 1
+
+
+@both_modes
+def test_a_slow_policy_gives_way_to_plain_decoding(start, asynchronous):
+    scheduler = taking(start(asynchronous, choose=with_rounds(4)), lambda tokens, _: 0.001 * tokens)
+    scheduler.add("a", 5, 300)
+    depths = play(scheduler, asynchronous=asynchronous, hits=0)
+    assert scheduler.serving.guard.reason == "slow" and depths[250] == {}
 
 
 @both_modes
@@ -161,8 +302,10 @@ def test_traffic_is_recorded(start, asynchronous, tmp_path):
 def test_start_up_refuses_what_cannot_work(start, tmp_path):
     with pytest.raises(InputError, match="specrl train --engine vllm --target target --draft draft"):
         start(policy=length_policy(depth_only=False))
-    with pytest.raises(InputError, match="SPECRL_POLICY is not set"):
-        start(SPECRL_POLICY="")
+    with pytest.raises(InputError, match="does not exist"):
+        start(SPECRL_POLICY=str(tmp_path / "mistyped"))
+    with pytest.raises(InputError, match="SPECRL_SLO_TPOT must be"):
+        start(SPECRL_SLO_TPOT="50ms")
     with pytest.raises(InputError, match="writable folder"):
         start(SPECRL_RECORD=str(tmp_path / "policy.safetensors" / "inside"))
 
@@ -186,7 +329,7 @@ def test_versions_and_interfaces_are_checked(caplog):
         check_interface("0.40.0", {"Request": request})
 
 
-def test_serving_imports_only_numpy_and_safetensors():
+def test_serving_imports_only_what_vllm_already_has():
     code = (
         "import sys; before = set(sys.modules); import specrl.engine.vllm.serving; "
         "print(*{name.partition('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"
@@ -196,4 +339,19 @@ def test_serving_imports_only_numpy_and_safetensors():
         "specrl",
         "numpy",
         "safetensors",
+        "prometheus_client",
     }
+
+
+def test_matches_follow_texts_as_they_grow_and_slide(monkeypatch):
+    monkeypatch.setattr(matches, "WINDOW", 16)
+    rng, finder = np.random.default_rng(0), matches.Matches()
+    texts, rows = [rng.integers(3, size=n).tolist() for n in (5, 50)], np.array([3, 1])
+    for row in rows:
+        finder.start(row)
+    for _ in range(30):
+        for text in texts:
+            fresh = [10 * len(text) + offset for offset in range(rng.integers(1, 4))]
+            text += [-len(text), *fresh, 0, *fresh]
+        found = finder.lengths(rows, texts, np.array([len(text) for text in texts]))
+        assert found.tolist() == [text[::-1].index(0) for text in texts]

@@ -98,12 +98,12 @@ def test_on_vllm_a_short_depth_saves_no_drafting_and_feedback_is_late():
         return Scripted(lambda seen: replace(Plan.of_depths([depth]), max_rounds=rounds))
 
     first = twin.advance(ahead(2, 5))
-    assert (first.used[0], first.draft_seconds) == (2, pytest.approx(5 * 0.008))
+    assert (first.used[0], first.draft_seconds) == (2, pytest.approx(4 * 0.008))  # one is in the pass
     assert twin.observe().acceptance.hits.sum() == 0
     twin.advance(ahead(8, 5))
     assert twin.observe().acceptance.hits.sum() == 2
     assert twin.advance(ahead(8, 0)).used.tolist() == [0]
-    assert twin.advance(fixed(3)).draft_seconds == pytest.approx(3 * 0.008 + 2 * 0.001)
+    assert twin.advance(fixed(3)).draft_seconds == pytest.approx(2 * 0.008 + 3 * 0.001)
 
 
 def test_a_full_cache_preempts_the_newest_which_is_read_again():

@@ -1,5 +1,6 @@
 import json
 import shlex
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from typer.testing import CliRunner
 
 from specrl.cli.export import export
 from specrl.engine.control.observation import Priors
+from specrl.engine.control.policy import Policy
 from specrl.engine.control.rules import Rule, Setting
 from specrl.engine.control.version1 import DepthActions
 from specrl.engine.costs import Costs, PassCost
@@ -60,6 +62,17 @@ def test_vllm_gets_ranges_and_the_share_of_the_gain(save):
     assert result.gain_kept == pytest.approx(((1.6 * 1.3 * 1.1) ** 0.25 - 1) / (3.6**0.25 - 1))
 
 
+@pytest.mark.parametrize("draft_size", [100, 128])
+def test_vllm_is_known_to_refuse_unequal_vocabularies(save, tmp_path, draft_size):
+    for name, size in (("big", 128), ("small", draft_size)):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text(json.dumps({"vocab_size": size}))
+    policy = Policy.load(path := save())
+    replace(policy, about={"target": str(tmp_path / "big"), "draft": str(tmp_path / "small")}).save(path)
+    warnings = [note for note in export_policy(path, "vllm").notes if "vocab_size" in note]
+    assert ["128 and 100" in note for note in warnings] == [True] * (draft_size != 128)
+
+
 def test_vllm_runs_a_policy_that_needs_no_logits(save):
     path = save(depth_only=True)
     result = export_policy(path.parent, "vllm")
@@ -67,19 +80,24 @@ def test_vllm_runs_a_policy_that_needs_no_logits(save):
     assert "--scheduler-cls" in flags(result)
 
 
-def test_tensorrt_gets_upper_bounds(save):
+def test_tensorrt_gets_both_ends_of_each_range(save):
     assert yaml.safe_load(export_policy(save(), "tensorrt-llm").config)["speculative_config"] == {
         "decoding_type": "DraftTarget",
         "speculative_model": DRAFT,
         "max_draft_len": 4,
-        "draft_len_schedule": {1: 4, 7: 2},
+        "draft_len_schedule": {1: 4, 2: 2, 7: 2, 8: 0, 65536: 0},
     }
 
 
 def test_tensorrts_schedule_starts_at_its_deepest_and_keeps_its_tail(save):
     rising = {"table": ([Setting(2), Setting(3), Setting(1), Setting(1)], [1.6, 1.3, 1.1, 1.1])}
     result = export_policy(save(rising), "tensorrt-llm")
-    assert yaml.safe_load(result.config)["speculative_config"]["draft_len_schedule"] == {3: 2, 65536: 1}
+    assert yaml.safe_load(result.config)["speculative_config"]["draft_len_schedule"] == {
+        1: 2,
+        3: 2,
+        4: 1,
+        65536: 1,
+    }
     assert "at most" in result.notes[0]
 
 

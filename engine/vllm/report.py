@@ -1,0 +1,101 @@
+"""What the controller does inside vLLM, as a line in its log and as Prometheus metrics."""
+
+import functools
+from collections import Counter as Tally
+from types import SimpleNamespace
+
+import numpy as np
+from prometheus_client import Counter, Gauge
+
+from specrl.engine.control.guard import FALLBACK_REASONS, Guard
+from specrl.engine.control.plan import DEPTH_LIMIT
+from specrl.engine.control.record import StepRecord
+from specrl.engine.vllm.environment import logger
+
+
+@functools.cache
+def _metrics() -> SimpleNamespace:
+    """They reach vLLM's /metrics, which is another process's, through PROMETHEUS_MULTIPROC_DIR."""
+
+    def gauge(name: str, meaning: str) -> Gauge:
+        return Gauge(f"specrl_{name}", meaning, multiprocess_mode="mostrecent")
+
+    metrics = SimpleNamespace(
+        depths=Counter("specrl_depth", "Steps of a sequence, by the depth verified.", ["depth"]),
+        accepted=Counter("specrl_accepted_tokens", "Draft tokens accepted and delivered."),
+        missed=Counter("specrl_missed_targets", "Sequences that finished but missed a latency target."),
+        fallbacks=Counter("specrl_policy_fallbacks", "Times that the guard took over.", ["reason"]),
+        reloads=Counter("specrl_policy_reloads", "Policy files: loaded or failed.", ["result"]),
+        rounds=gauge("draft_rounds", "How deep the drafter ran in the last step."),
+        budget=gauge("prefill_budget", "Prompt tokens last allowed in a pass; -1 if that was left to vLLM."),
+        speedup=gauge("estimated_speedup", "Decoding speed over that of steps that verify no draft."),
+        fallen_back=gauge("policy_fallback_active", "1 while the guard has taken over."),
+    )
+    for reason in (*FALLBACK_REASONS, "bookkeeping"):  # an alert on an increase needs the zero before it
+        metrics.fallbacks.labels(reason)
+    return metrics
+
+
+class Report:
+    """A step only tallies; `publish` does the rest."""
+
+    def __init__(self, log_seconds: float, now: float) -> None:
+        self.budget: int | None = None
+        self._log_seconds, self._logged_at = log_seconds, now
+        self._steps: list[tuple[StepRecord, int]] = []
+        self._depths: Tally[int] = Tally()  # these four are since the last line
+        self._num_steps = self._ragged_steps = self._accepted = 0
+        _metrics()
+
+    def notice(self, record: StepRecord, rounds: int) -> None:
+        self._steps.append((record, rounds))
+
+    def reloaded(self, result: str) -> None:
+        _metrics().reloads.labels(result).inc()
+
+    def bypassed(self) -> None:
+        _metrics().fallbacks.labels("bookkeeping").inc()
+        _metrics().fallen_back.set(1)
+
+    def publish(self, guard: Guard, now: float) -> None:
+        metrics, steps, self._steps = _metrics(), self._steps, []
+        metrics.fallen_back.set(guard.reason is not None)
+        metrics.budget.set(-1 if self.budget is None else self.budget)
+        while guard.fallbacks:
+            reason, count = guard.fallbacks.popitem()
+            metrics.fallbacks.labels(reason).inc(count)
+        if not steps:
+            return
+        last, rounds = steps[-1]
+        counts = np.array([np.bincount(r.used[r.delivered > 0], minlength=DEPTH_LIMIT + 1) for r, _ in steps])
+        depths = {depth: count for depth, count in enumerate(counts.sum(0).tolist()) if count}
+        accepted = sum(int(record.accepted.sum()) for record, _ in steps)
+        for depth, count in depths.items():
+            metrics.depths.labels(depth).inc(count)
+        metrics.accepted.inc(accepted)
+        metrics.missed.inc(sum(not done.met_targets for record, _ in steps for done in record.finished))
+        metrics.rounds.set(rounds)
+        metrics.speedup.set(last.observation.pace.speedup)
+
+        self._depths.update(depths)
+        self._num_steps += len(steps)
+        self._ragged_steps += int((np.count_nonzero(counts, axis=1) > 1).sum())
+        self._accepted += accepted
+        if now - self._logged_at >= self._log_seconds:
+            self._log(last, guard.reason)
+            self._logged_at = now
+
+    def _log(self, last: StepRecord, fallback_reason: str | None) -> None:
+        logger.info(
+            "specrl: %d steps, %d with different depths; verified depths %s; %d of %d draft tokens accepted; "
+            "last step verified %s%s",
+            self._num_steps,
+            self._ragged_steps,
+            dict(sorted(self._depths.items())),
+            self._accepted,
+            sum(depth * count for depth, count in self._depths.items()),
+            last.used[:16].tolist(),
+            f"; fallen back ({fallback_reason})" if fallback_reason else "",
+        )
+        self._depths.clear()
+        self._num_steps = self._ragged_steps = self._accepted = 0
