@@ -110,3 +110,8 @@ def test_scaled_rotations_reach_their_scaled_length(tmp_path, family, parameters
     together = run(engine, [request, short])[0]
     assert together[0].token_ids == wanted[100:]
     assert together[1].token_ids == run(engine, [short])[0][0].token_ids
+
+
+def test_a_tokenizer_loads_without_either_configuration(tmp_path):
+    byte_tokenizer().save_pretrained(tmp_path)
+    assert load_tokenizer(str(tmp_path), revision=None, trust_remote_code=False).eos_ids == set()
