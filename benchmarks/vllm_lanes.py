@@ -25,9 +25,8 @@ class Lane:
     concurrency: int = 0  # to hold; 0 for arrivals
     began: float = 0.0
     live: dict[str, dict[str, Any]] = field(default_factory=dict)
-    steps: list[tuple[int, float]] = field(
-        default_factory=list
-    )  # tokens and seconds, of those that only decode
+    # Of each step that only decodes: its tokens, its seconds, and all tokens so far.
+    steps: list[tuple[int, float, int]] = field(default_factory=list)
     tokens: int = 0
     met: list[bool] = field(default_factory=list)
     texts: dict[int, list[int]] = field(default_factory=dict)  # by order of submission
@@ -124,7 +123,7 @@ class Worker:
         now, tokens = lane.clock.now(), sum(len(output.outputs[0].token_ids) for output in outputs)
         lane.tokens += tokens
         if only_decodes:
-            lane.steps.append((tokens, now - started))
+            lane.steps.append((tokens, now - started, lane.tokens))
         for output in outputs:
             one = lane.live[output.request_id]
             first, request = one.setdefault("first", now), one["request"]

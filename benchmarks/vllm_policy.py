@@ -111,9 +111,14 @@ def differing_texts(results):
     }
 
 
-def in_blocks(steps):
-    """[BLOCKS, (tokens, seconds)]. All contenders write the same text in the same block."""
-    return np.array([part.sum(0) for part in np.array_split(np.array(steps), BLOCKS)])
+def in_blocks(results):
+    """For each contender, [BLOCKS, (tokens, seconds)]. All write the same stretch of text in the same block."""
+    steps = {name: np.array(result["steps"]).T for name, result in results.items()}
+    edges = np.linspace(0, min(progress[-1] for *_, progress in steps.values()), BLOCKS + 1)
+    return {
+        name: np.array([np.diff(np.interp(edges, progress, x.cumsum(), left=0)) for x in (tokens, seconds)]).T
+        for name, (tokens, seconds, progress) in steps.items()
+    }
 
 
 def throughput(args, contest):
@@ -127,7 +132,7 @@ def throughput(args, contest):
     rng, rows, draws = np.random.default_rng(0), [], {name: [] for name in OURS}
     for size in sizes:
         results = contest.run(names, scored, size, 60 * args.minutes / len(sizes))
-        blocks = {name: in_blocks(result["steps"]) for name, result in results.items()}
+        blocks = in_blocks(results)
         rates = {name: np.divide(*one.sum(0)) for name, one in blocks.items()}
         rival = max((name for name in names if name not in OURS), key=rates.get)
         picks = rng.integers(BLOCKS, size=(2000, BLOCKS))
@@ -138,7 +143,7 @@ def throughput(args, contest):
             row[name] = [rates[name] / rates[rival], *np.quantile(draws[name][-1], [0.025, 0.975])]
         row["fallbacks"] = {name: results[name]["fallback"] for name in OURS}
         rows.append(row | {"differing texts": differing_texts(results)})
-        report(rows[-1])
+        report(json.dumps(rows[-1]))
     overall = {
         name: [
             statistics.geometric_mean(row[name][0] for row in rows),
