@@ -112,7 +112,7 @@ def differing_texts(results):
 
 
 def in_blocks(results):
-    """For each contender, [BLOCKS, (tokens, seconds)]. All write the same stretch of text in the same block."""
+    """[BLOCKS, (tokens, seconds)] for each contender. All write the same stretch of text in a block."""
     steps = {name: np.array(result["steps"]).T for name, result in results.items()}
     edges = np.linspace(0, min(progress[-1] for *_, progress in steps.values()), BLOCKS + 1)
     return {

@@ -1,5 +1,6 @@
 """`auto` on a vLLM that was never profiled: it starts from a guess, and learns its costs from the traffic."""
 
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -12,8 +13,8 @@ from specrl.engine.control.slack import AUTO
 # as a measured one. A filter that starts far from the truth grows sure too soon, so it starts afresh.
 DOUBT_AFTER = {0: 3.0, 16: 3.0, 64: 2.0, 256: 1.5}
 RESTART_EVERY = 1024  # passes, later on
-LEARNING_STEPS = 160
-EARLY_TRIALS, LATE_TRIALS = 0.4, 0.01  # the share of steps that start a trial, at first and in the end
+# The share of steps that start a trial: at a batch size that is new, and after this many steps near it.
+EARLY_TRIALS, LATE_TRIALS, LEARNING_STEPS = 0.6, 0.01, 48
 
 
 def doubt_after(passes: int) -> float | None:
@@ -29,17 +30,18 @@ class Untrained:
 
     def __init__(self) -> None:
         self._rng = np.random.default_rng(0)
-        self._steps = 0
+        self._steps: Counter[int] = Counter()  # by the octave of the batch size
         self._trial: int | None = None  # a depth that was drafted in the last step, to be verified in this
 
     def decide(self, observation: Observation) -> Plan:
         plan, trial = AUTO.decide(observation), self._trial
-        self._steps, self._trial = self._steps + 1, None
-        early = EARLY_TRIALS * (1 - self._steps / LEARNING_STEPS)
-        if trial is None and self._rng.random() < max(early, LATE_TRIALS):
-            nearby = int(plan.depths.max()) + int(self._rng.choice((-1, 1)))
-            depth = int(self._rng.integers(observation.max_depth + 1)) if early > 0 else nearby
-            self._trial = min(max(depth, 0), observation.max_depth)
+        octave, self._trial = len(observation).bit_length(), None
+        self._steps[octave] += 1
+        share = max(EARLY_TRIALS * (1 - self._steps[octave] / LEARNING_STEPS), LATE_TRIALS)
+        if trial is None and self._rng.random() < share:
+            depth = int(plan.depths.max())
+            nearby = [other for other in (depth - 1, depth + 1) if 0 <= other <= observation.max_depth]
+            self._trial = int(self._rng.choice(nearby))
             return replace(plan, max_rounds=self._trial, is_exploring=True)
         if trial is None:
             return plan
