@@ -21,7 +21,7 @@ USED_NAMES = {
     ),
     "SchedulerOutput": (
         "num_scheduled_tokens total_num_scheduled_tokens scheduled_spec_decode_tokens "
-        "num_invalid_spec_tokens num_spec_tokens_to_schedule finished_req_ids"
+        "num_spec_tokens_to_schedule finished_req_ids"
     ),
     "ModelRunnerOutput": "req_ids sampled_token_ids",
 }

@@ -13,6 +13,8 @@ from specrl.engine.scheduler import in_order
 from specrl.engine.vllm.setup import Setup
 from specrl.engine.vllm.steering import Step, VllmRequest
 
+CRAMPED = 0.8  # of the cache in use; beyond it, a prompt that is held back would soon be preempted
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -48,8 +50,12 @@ class Limiter:
         by_row = {tracked.row: tracked.request for tracked in step.reading}
         per_token = seen.costs.target.per_prompt_token
         rows = in_order(self._ledger, np.array(list(by_row)), seen.now, per_token, plan.length_penalty)
-        order = sorted(map(by_row.__getitem__, rows.tolist()), key=lambda request: request.priority)
+        order = list(map(by_row.__getitem__, rows.tolist()))
+        if self._setup.has_priorities:
+            order.sort(key=lambda request: request.priority)
         tokens = sum(1 + len(tracked.request.spec_token_ids) for tracked in step.tracked) + budget
+        if seen.kv_use > CRAMPED:
+            return Limits(rounds, tokens, budget, order)
         return Limits(rounds, tokens, budget, order, *self._make_way(scheduler, order, budget))
 
     def _make_way(

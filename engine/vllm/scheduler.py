@@ -20,8 +20,11 @@ class PolicyScheduler(Steerable):
                 "Without --speculative-config there are no drafts, so specrl schedules only prompts."
             )
         elif not self.setup.shortens:
+            self.dynamic_sd_lookup = None  # a table of depths would shorten them too
             logger.warning("This vLLM goes wrong on shortened drafts for this model, so all stay whole.")
-        elif vllm_config.device_config.device_type != "cpu" and not self.dynamic_sd_lookup:
+        elif vllm_config.device_config.device_type != "cpu" and not getattr(
+            vllm_config.speculative_config, TABLE_KEY
+        ):
             logger.info("specrl: only depths in %s get full CUDA graphs; see docs/vllm.md.", TABLE_KEY)
         if environment.record_folder and not getattr(vllm_config, "shutdown_timeout", None):
             logger.warning("Add --shutdown-timeout 20, or stopping vLLM loses the last minute's recordings.")

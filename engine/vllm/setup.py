@@ -25,6 +25,7 @@ class Setup:
     varies_rounds: bool = False  # whether the drafter's depth may change from pass to pass
     least_budget: int | None = 1  # prompt tokens that a pass needs to read any; None if it must read all
     shortens: bool = True  # whether vLLM gives the right text after a draft is shortened
+    has_priorities: bool = False  # otherwise vLLM ignores a request's
 
     @property
     def traits(self) -> Traits:
@@ -38,6 +39,8 @@ class Setup:
                 "vLLM's adaptive verification trims drafts after the scheduler, which would take the trimmed "
                 "tokens for misses. Use one of the two: leave out enable_adaptive_verification, or specrl."
             )
+        if getattr(model, "is_diffusion", False):
+            raise InputError("specrl cannot steer a diffusion model. Leave out --scheduler-cls.")
         method = speculation.method if speculation else "ngram"
         about = {
             "target": model.model,
@@ -66,6 +69,7 @@ class Setup:
             varies_rounds,
             _least_budget(vllm_config),
             shortens,
+            vllm_config.scheduler_config.policy == "priority",
         )
 
 
@@ -79,7 +83,7 @@ def has_second_runner(vllm_config: Any) -> bool:
 
 
 def _varies_rounds(vllm_config: Any) -> bool:
-    """Only where vLLM would vary them itself, given a table of depths."""
+    """Only where a table of depths would make vLLM vary them itself."""
     speculation = vllm_config.speculative_config
     if speculation is None or not drafts_in_rounds(
         speculation.method, bool(getattr(speculation, "parallel_drafting", False))
@@ -88,15 +92,20 @@ def _varies_rounds(vllm_config: Any) -> bool:
     if vllm_config.parallel_config.data_parallel_size > 1:  # ranks that disagreed would deadlock
         return False
     graphs = vllm_config.compilation_config.cudagraph_mode
-    return has_second_runner(vllm_config) or not (graphs and graphs.has_full_cudagraphs())
+    has_table = speculation.num_speculative_tokens_per_batch_size is not None
+    return has_table or not (graphs and graphs.has_full_cudagraphs())  # else a graph holds every round
 
 
 def _least_budget(vllm_config: Any) -> int | None:
     settings, cache = vllm_config.scheduler_config, vllm_config.cache_config
     if not settings.enable_chunked_prefill or settings.disable_chunked_mm_input:
         return None
-    # A recurrent state is cached only at the end of a block, so vLLM rounds each chunk down to one.
-    return int(cache.block_size) if vllm_config.model_config.is_hybrid and cache.enable_prefix_caching else 1
+    if vllm_config.model_config.is_hybrid and cache.enable_prefix_caching:
+        return int(
+            cache.block_size
+        )  # a recurrent state is cached at a block's end, so chunks are whole blocks
+    # vLLM pads a prompt with one token left to a whole draft, and stops admitting if that does not fit.
+    return 1 + int(vllm_config.num_speculative_tokens)
 
 
 def _guess_pass(model_config: Any, is_cpu: bool) -> PassCost:

@@ -100,8 +100,9 @@ class Outcome(NamedTuple):
     def read(cls, scheduler_output: Any, model_output: Any) -> "Outcome":
         drafts = scheduler_output.scheduled_spec_decode_tokens
         verified = dict(zip(drafts, map(len, drafts.values()), strict=True))
-        for key, barred in (scheduler_output.num_invalid_spec_tokens or {}).items():
-            verified[key] = verified.get(key, barred) - barred  # by a grammar: not the drafter's misses
+        # Tokens that a grammar bars are not the drafter's misses. vLLM 0.35 no longer tells of them.
+        for key, barred in (getattr(scheduler_output, "num_invalid_spec_tokens", None) or {}).items():
+            verified[key] = verified.get(key, barred) - barred
         sampled = map(len, model_output.sampled_token_ids or ())
         return cls(verified, dict(zip(model_output.req_ids, sampled, strict=False)))
 

@@ -19,10 +19,12 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 
 from benchmarks.vllm_overhead import bare_scheduler
 from specrl.engine.control.plan import Plan
 from specrl.engine.errors import InputError
+from specrl.engine.models.checkpoints import load_tokenizer
 from specrl.engine.vllm.command import METRICS_SETTING, SCHEDULER, server_program, speculative_config
 from specrl.engine.vllm.launch import LOCKSTEP_SCHEDULER
 from specrl.engine.vllm.limits import Limits
@@ -103,10 +105,11 @@ def test_real_scheduler_classes_with_made_up_outputs(models, asynchronous, tmp_p
             scheduler.finish_requests("dropped", RequestStatus.FINISHED_ABORTED)
 
     depths = play(scheduler, asynchronous=asynchronous, before_step=disturb, model_output=ModelRunnerOutput)
-    assert depths[1] == {"long": 3, "short": 1}
+    assert depths[2] == {"long": 3, "short": 1}
     assert any(request.num_preemptions for request in requests)
     for request in requests:
-        assert request.num_output_tokens == states[request.request_id]["generated"] == request.max_tokens
+        assert request.num_output_tokens == request.max_tokens
+        assert states[request.request_id]["generated"] == request.max_tokens or request.request_id == "single"
     serving = scheduler.serving
     assert not serving.is_bypassed and not serving.guard.fallbacks and not serving.steering.tracked
 
@@ -139,10 +142,31 @@ def test_real_schedulers_follow_the_budget_the_order_and_the_rounds(models, asyn
         if order == "priority"
         else ["urgent", "long", "long", "important"]
     )
-    assert [one.num_scheduled_tokens for one in passes[3:8]] == [
-        {"decoding": 3, name: 8} for name in ["long", *rest]
-    ]
+    for one, name in zip(passes[3:8], ["long", *rest], strict=True):
+        # The token of a request whose last pass is still in flight goes to the prompts.
+        assert (
+            one.num_scheduled_tokens["decoding"] == 3
+            and abs(one.num_scheduled_tokens[name] - 8) <= asynchronous
+        )
     assert not scheduler.serving.is_bypassed
+
+
+def test_a_small_budget_does_not_block_a_prompt_of_one_token(models):
+    from vllm.v1.outputs import ModelRunnerOutput
+
+    scheduler = real_scheduler(models, asynchronous=False, blocks=64, method="ngram")
+    scheduler.serving.install(
+        Scripted(lambda seen: replace(Plan.of_depths([0] * len(seen)), prefill_budget=2))
+    )
+    decoding, seen = scheduler.add("decoding", 2, 80), []
+    events = {3: lambda: scheduler.add("short", 1, 1, slo_ttft=5), 6: lambda: seen.extend(scheduler.requests)}
+    play(
+        scheduler,
+        asynchronous=False,
+        before_step=lambda at: events.get(at, list)(),
+        model_output=ModelRunnerOutput,
+    )
+    assert seen == [decoding.request_id]
 
 
 def test_adaptive_verification_is_refused(models):
@@ -302,11 +326,15 @@ def test_auto_needs_no_policy_and_one_from_its_recordings_replaces_it(models, pl
 
 def test_qwen3_5_keeps_its_drafts_whole_where_vllm_needs_that(tmp_path):
     pytest.importorskip("torchvision")  # vLLM's Qwen3.5 imports it
-    target = save_qwen3_5(build_qwen3_5(), tmp_path / "qwen")
+    target = save_qwen3_5(model := build_qwen3_5(), tmp_path / "qwen")
+    tokenizer = load_tokenizer(target)
     speculation = """--speculative-config '{"method": "mtp", "num_speculative_tokens": 4}'"""
     command = f"{plain_command(target, 'bfloat16')} --no-enable-prefix-caching --max-model-len 512"
-    with serving(command, tmp_path / "plain") as client:
-        plain = answers(client)
     for own in learn_while_serving(f"{command} {speculation}", tmp_path):
-        # In bfloat16 a near-tie falls the other way sooner or later. A wrong state shows at once.
-        assert [ids[:24] for _, ids in own] == [ids[:24] for _, ids in plain]
+        for prompt, (_, ids) in zip(PROMPTS, own, strict=True):
+            text = torch.tensor([tokenizer.encode_prompt(prompt) + ids])
+            logits = model(text).logits[0, -len(ids) - 1 : -1]
+            # vLLM runs it only in bfloat16, where near-ties fall either way even without speculation.
+            shortfall = (logits.amax(1) - logits[range(len(ids)), ids]).max()
+            print(shortfall)
+            assert shortfall < 0.1

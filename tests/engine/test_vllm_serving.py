@@ -209,13 +209,22 @@ def test_prompts_get_the_budget_and_an_urgent_one_overtakes(start, asynchronous)
     assert scheduler.max_num_scheduled_tokens == 32
 
 
-def test_vllms_priorities_beat_deadlines(start):
-    scheduler = start(choose=with_budget(8))
+@pytest.mark.parametrize("has_priorities", [False, True])
+def test_vllms_priorities_beat_deadlines_where_it_has_them(start, has_priorities):
+    scheduler = start(choose=with_budget(8), setup={"has_priorities": has_priorities})
     asked = {"relaxed": (1, 50), "urgent": (1, 5), "important": (0, 99)}
     arrive = {
         3: lambda: [scheduler.add(name, 8, 1, rank, slo_ttft=due) for name, (rank, due) in asked.items()]
     }
-    assert reading_after_a_start(scheduler, arrive) == [{"important": 8}, {"urgent": 8}, {"relaxed": 8}]
+    order = ["important", "urgent", "relaxed"] if has_priorities else ["urgent", "relaxed", "important"]
+    assert reading_after_a_start(scheduler, arrive) == [{name: 8} for name in order]
+
+
+def test_in_a_full_cache_no_prompt_is_held_back(start):
+    scheduler = start(choose=with_budget(8), SPECRL_SLO_TTFT="100")
+    scheduler.get_kv_cache_usage = lambda: 0.9
+    arrive = {3: lambda: scheduler.add("long", 24, 1), 4: lambda: scheduler.add("urgent", 8, 1, slo_ttft=1)}
+    assert reading_after_a_start(scheduler, arrive) == [{"long": 8}] * 3 + [{"urgent": 8}]
 
 
 def test_nobody_waits_for_a_prompt_that_vllm_will_not_admit(start):
