@@ -336,5 +336,4 @@ def test_qwen3_5_keeps_its_drafts_whole_where_vllm_needs_that(tmp_path):
             logits = model(text).logits[0, -len(ids) - 1 : -1]
             # vLLM runs it only in bfloat16, where near-ties fall either way even without speculation.
             shortfall = (logits.amax(1) - logits[range(len(ids)), ids]).max()
-            print(shortfall)
-            assert shortfall < 0.1
+            assert shortfall < 0.05
