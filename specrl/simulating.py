@@ -47,7 +47,8 @@ def simulation_of(
     recorded = at_acceptance(on_hardware(recorded, hardware), acceptance)
     about, texts = recorded.about, recorded.recordings
     if not assumed(about, "costs"):
-        about = assuming(about, "costs", f"Step times are as recorded, on {about.get('hardware')}.")
+        machine = about.get("hardware") or "the server that wrote the recordings"
+        about = assuming(about, "costs", f"Step times are as recorded, on {machine}.")
     if not assumed(about, "texts"):
         about = assuming(about, "texts", f"Texts are recordings of {about.get('target')}.")
     if not assumed(about, "acceptance"):
