@@ -19,6 +19,7 @@ from specrl.engine.drafters.base import Drafter, MainDrafter, Order, Proposal
 from specrl.engine.drafters.lookup import LookupDrafter
 from specrl.engine.errors import InputError
 from specrl.engine.interface import Chore, LiveEngine
+from specrl.engine.models.link import Download
 from specrl.engine.models.runner import Runner, only_rows
 from specrl.engine.profiling import PassTimer, guess_pass, take_turns
 from specrl.engine.recordings import Recording
@@ -27,7 +28,7 @@ from specrl.engine.residents import Residents
 from specrl.engine.sampling import Sampler
 from specrl.engine.scheduler import Chunks
 from specrl.engine.stepping import SteppingEngine
-from specrl.engine.teacher_forcing import record_requests
+from specrl.engine.teacher_forcing import Draft, record_requests
 from specrl.engine.tokenizer import Tokenizer
 from specrl.engine.verification import Verification
 
@@ -93,6 +94,10 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
             self._clock.skip_to(moment)
         else:
             super().wait_until(moment)
+
+    def hold_out(self, requests: Sequence[Request]) -> None:
+        if self.drafter:
+            self.drafter.hold_out([request.prompt_ids for request in requests])
 
     def share_prompts(self, share: bool) -> None:
         self.target.pages.share_prefixes = share
@@ -175,6 +180,12 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
             observation.ids, slots, verified, observation.tokens_left
         )
         self._texts.extend(slots, verified.tokens, delivered)
+        if self.drafter and np.count_nonzero(has_ended):
+            prompt_lengths = observation.context - observation.sequences["generated"]
+            for slot, length in zip(
+                slots[has_ended].tolist(), prompt_lengths[has_ended].tolist(), strict=True
+            ):
+                self.drafter.remember(self._texts.of(slot), length, is_recorded=False)
         self._last_record = StepRecord(
             observation,
             asked=plan.depths,
@@ -250,11 +261,35 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
         seconds: float = math.inf,
         on_progress: Callable[[dict[int, Recording]], None] = lambda _: None,
     ) -> dict[int, Recording]:
-        return record_requests(self, self._trace, requests, seconds, on_progress)
+        peek = self._peek if self.drafter and not self.drafter.can_trace else dict
+        self.hold_out(requests)
+        return record_requests(self, peek, self._trace, requests, seconds, on_progress)
+
+    @torch.inference_mode()
+    def _peek(self) -> dict[int, Draft]:
+        """By request id: the main drafter's whole draft from where the text is now. None is verified."""
+        seen = self.observe()
+        index = seen.outlook.room[MAIN].nonzero()[0]
+        if not (self.drafter and len(index)):
+            return {}
+        slots = self._residents.slot_of[seen.rows[index]]
+        depths, bands = (
+            np.minimum(seen.outlook.room[MAIN, index], self.max_depth),
+            seen.sequences["band"][index],
+        )
+        proposal = self.drafter.propose(Order(slots, depths, np.zeros(len(index)), 0.0, bands, seen.chances))
+        places = map(self.target.link.upload, self._texts.after_ends(slots, self.max_depth))
+        tokens = Download(self.target.link, self._texts.tokens.device[tuple(places)]).wait()
+        drafts = zip(seen.ids[index].tolist(), proposal.drafted, tokens, proposal.signals(), strict=True)
+        self.drafter.keep(slots)
+        return {key: Draft(own[:count], signals[:count]) for key, count, own, signals in drafts}
 
     @torch.inference_mode()
     def _trace(self, request: Request, output: list[int], recording: Recording) -> None:
-        if self.drafter:
-            slot, text = self._residents.spare_slot, np.array([*request.prompt_ids, *output], np.int32)
+        if not self.drafter:
+            return
+        slot, text = self._residents.spare_slot, np.array([*request.prompt_ids, *output], np.int32)
+        self.drafter.remember(text, len(request.prompt_ids), is_recorded=True)
+        if self.drafter.can_trace:
             self._residents.seat(slot, request, request.params.seed or 0, text)
             self.drafter.trace(slot, recording)

@@ -8,14 +8,14 @@ from specrl.engine.errors import InputError
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-NGRAM = "ngram"
+NGRAM, SUFFIX = "ngram", "suffix"
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 
 @dataclass(frozen=True)
 class EngineConfig:
     target: str = DEFAULT_TARGET
-    draft: str = DEFAULT_DRAFT  # or NGRAM, for lookup alone
+    draft: str = DEFAULT_DRAFT  # a model, a head, SUFFIX, or NGRAM for lookup alone
     engine: str = "builtin"
     device: str = "auto"
     dtype: str = "auto"
@@ -27,6 +27,7 @@ class EngineConfig:
     exact: bool = False  # batch-invariant arithmetic in the target
     random_weights: bool = False
     engine_args: dict[str, Any] = field(default_factory=dict)  # passed to vLLM
+    share_suffix: bool = True  # whether served answers are drafted from for other requests
 
     def __post_init__(self) -> None:
         checks = {
@@ -40,7 +41,7 @@ class EngineConfig:
         for name, (holds, wanted) in checks.items():
             if not holds:
                 raise InputError(f"--{name.replace('_', '-')} must be {wanted}, not {getattr(self, name)!r}.")
-        if self.quantize_draft and (self.engine == "vllm" or self.draft == NGRAM):
+        if self.quantize_draft and (self.engine == "vllm" or self.draft in (NGRAM, SUFFIX)):
             raise InputError("--quantize-draft is for a draft model in the built-in engine. Leave it out.")
         if self.exact and self.engine == "vllm":
             raise InputError("--exact is for the built-in engine. Leave it out, or use --engine builtin.")

@@ -1,6 +1,7 @@
 """What a step costs on one machine: the model that the trim, the features and the twin share."""
 
 import math
+import operator
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -70,6 +71,7 @@ class PassCost:
     per_pair: float = 0.0  # one more new token attending to one cached token
     per_prefill_token: float = 0.0  # a token in a large pass that needs no logits
     flops_per_token: float = 0.0
+    block: int = 0  # tokens that a drafter's one pass gives a sequence; 0 if it drafts in rounds
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "PassCost":
@@ -80,6 +82,7 @@ class PassCost:
             and sizes[0] == 1
             and (np.diff(sizes) > 0).all()
             and min(times) > 0
+            and operator.index(cost.block) >= 0
             and all(0 <= x < math.inf for x in (*times, *cost.rates, cost.flops_per_token))
         ):
             raise ValueError("a cost curve needs rising sizes from 1, and finite positive times")
@@ -143,11 +146,15 @@ class Costs:
     def verify_seconds(self, context: Ints, used: Ints, prefill: Prefill = NO_PREFILL) -> Any:
         return self.target.seconds_for(verify_work(context, used, prefill))
 
+    def draft_passes(self, drafted: Any) -> Any:
+        """That each sequence takes part in."""
+        return np.minimum(drafted, 1) if self.draft and self.draft.block else drafted
+
     def drafting_seconds(self, context: Ints, drafted: Ints) -> Any:
         """The main drafter's rounds, without catching up."""
         if self.draft is None:
             return np.zeros(drafted.shape[:-1])
-        return self.draft.seconds_for(draft_work(context, drafted))
+        return self.draft.seconds_for(draft_work(context, self.draft_passes(drafted)))
 
     def catch_up_seconds(self, context: Ints, lag: Ints) -> Any:
         """For each sequence, reading the tokens that the main drafter has not seen."""
@@ -159,7 +166,10 @@ class Costs:
         return Costs(self.target.scaled(target), self.draft and self.draft.scaled(draft))
 
     def to_json(self) -> dict[str, Any]:
-        return {"target": asdict(self.target), "draft": self.draft and asdict(self.draft)}
+        def described(cost: PassCost) -> dict[str, Any]:
+            return {name: value for name, value in asdict(cost).items() if name != "block" or value}
+
+        return {"target": described(self.target), "draft": self.draft and described(self.draft)}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Costs":

@@ -130,6 +130,9 @@ class Engine(ABC):
         """So far, where the engine knows."""
         return 0
 
+    def hold_out(self, requests: Sequence[Request]) -> None:  # noqa: B027 (optional)
+        """These are about to be measured, so no drafter may know their answers from earlier."""
+
     def share_prompts(self, share: bool) -> None:  # noqa: B027 (optional)
         """Whether the target may skip the prefill of a prompt that it has seen. On to begin with."""
 

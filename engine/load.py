@@ -83,6 +83,8 @@ def load_engine(config: EngineConfig, backend: Backend | None = None, slots: int
         "backend": target_backend.name,
         "max_depth": config.max_depth,
     }
+    if drafter and drafter.method != "draft_model":
+        about["draft_method"] = drafter.method
     return BuiltinEngine(target, drafter, tokenizer, config.max_batch_size, config.max_depth, about)
 
 

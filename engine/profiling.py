@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from specrl.engine.clock import Stopwatch
-from specrl.engine.costs import PassCost, roofline
-from specrl.engine.models.base import Model
+from specrl.engine.costs import Ints, PassCost, roofline
+from specrl.engine.models.base import PagedModel
 from specrl.engine.models.link import Download
 from specrl.engine.models.runner import Runner, Segments, Tail
 from specrl.kernels.layout import PAGE_SIZE
@@ -35,7 +35,7 @@ class _Shape(NamedTuple):
     logits: bool = True
 
 
-def guess_pass(model: Model) -> PassCost:
+def guess_pass(model: PagedModel) -> PassCost:
     """A stand-in until there is a profile: a roofline with ordinary figures for the kind of device."""
     bandwidth, flops = (2e12, 4e14) if model.backend.device.type == "cuda" else (3e10, 1.5e11)
     shape = model.shape
@@ -81,12 +81,15 @@ class PassTimer:
         tokens = next(n for n in range(longest, 0, -1) if size % n == 0)
         return _Shape(size // tokens, tokens)
 
+    def _segments(self, slots: Ints, context: int, tokens: int, has_logits: bool) -> Segments:
+        self.runner.pages.cached.put(slots, context)
+        counts = np.full(len(slots), tokens)
+        return Segments(slots, counts, np.minimum(counts, self._width) * has_logits)
+
     def _time(self, shape: _Shape) -> float:
         """Seconds from the host's arrays to sampled tokens back on the host, as in a step."""
-        runner, slots = self.runner, np.arange(shape.sequences)
-        runner.pages.cached.put(slots, shape.context)
-        counts, watch = np.full(shape.sequences, shape.tokens), Stopwatch(runner.device)
-        segments = Segments(slots, counts, np.minimum(counts, self._width) * shape.logits)
+        segments = self._segments(np.arange(shape.sequences), shape.context, shape.tokens, shape.logits)
+        runner, watch = self.runner, Stopwatch(self.runner.device)
         if not shape.logits:
             runner.forward(segments)
         elif self._tail:

@@ -18,6 +18,8 @@ from specrl.engine.storage import open_arrays, save_arrays
 FORMAT_VERSION = 2
 UNKNOWN = -1  # the draft model was never asked at this position
 AFTER_MISS = 4  # confidences kept of a draft that has gone astray
+WHOLE_DRAFT = 16  # signals kept of a whole draft: the largest --max-depth
+_DRAFT_ARRAYS = ("draft_run", "draft_signals")
 _ARRAYS = ("hits", "confidence", "after_miss", "target_confidence", "lookup_match", "lookup_run")
 
 
@@ -37,6 +39,9 @@ class Recording:
     slo_ttft: float | None = None
     slo_tpot: float | None = None
     max_tokens: int | None = None  # the request's cap, which a controller sees; version 1 did not keep it
+    # For a drafter whose guess at a position depends on where its draft began: the draft from each position.
+    draft_run: Ints | None = None  # how many of its tokens are right
+    draft_signals: Floats | None = None  # [tokens, WHOLE_DRAFT]; 0 past its end
 
     def __len__(self) -> int:
         return len(self.hits)
@@ -66,11 +71,12 @@ class RecordingSet:
 
     def save(self, path: Path) -> None:
         facts = [
-            {name: value for name, value in vars(recording).items() if name not in _ARRAYS}
+            {name: value for name, value in vars(recording).items() if name not in _ARRAYS + _DRAFT_ARRAYS}
             | {"length": len(recording)}
             for recording in self.recordings
         ]
-        arrays = {name: np.concatenate([getattr(r, name) for r in self.recordings]) for name in _ARRAYS}
+        names = _ARRAYS + _DRAFT_ARRAYS * all(r.draft_run is not None for r in self.recordings)
+        arrays = {name: np.concatenate([getattr(r, name) for r in self.recordings]) for name in names}
         header = {"requests": facts, "costs": self.costs.to_json(), "about": self.about}
         save_arrays(path, "recordings", FORMAT_VERSION, header, arrays)
 
@@ -97,17 +103,16 @@ class RecordingSet:
             return cls([r for part in parts for r in part.recordings], parts[-1].costs, parts[-1].about)
         with open_arrays(path, "recordings", FORMAT_VERSION) as (header, arrays):
             lengths = [facts.pop("length") for facts in header["requests"]]
-            if min(lengths) < 1 or any(len(arrays[name]) != sum(lengths) for name in _ARRAYS):
+            names = _ARRAYS + _DRAFT_ARRAYS * ("draft_run" in arrays)
+            if min(lengths) < 1 or any(len(arrays[name]) != sum(lengths) for name in names):
                 raise ValueError("its lengths do not add up")
             if not (0 <= arrays["lookup_match"].min() <= arrays["lookup_match"].max() <= MAX_MATCH):
                 raise ValueError("a lookup match is out of range")
-            if not math.isfinite(sum(arrays[name].sum() for name in _ARRAYS)):
+            if not math.isfinite(sum(arrays[name].sum() for name in names)):
                 raise ValueError("a confidence is not finite")
-            pieces: dict[str, Any] = {
-                name: np.split(arrays[name], np.cumsum(lengths)[:-1]) for name in _ARRAYS
-            }
+            pieces: dict[str, Any] = {name: np.split(arrays[name], np.cumsum(lengths)[:-1]) for name in names}
             recordings = [
-                Recording(**facts, **{name: pieces[name][index] for name in _ARRAYS})
+                Recording(**facts, **{name: pieces[name][index] for name in names})
                 for index, facts in enumerate(header["requests"])
             ]
             return cls(recordings, Costs.from_json(header["costs"]), dict(header["about"]))

@@ -1,17 +1,26 @@
-"""Makes recordings: generate plainly, then ask the main drafter about every position."""
+"""Makes recordings: generate plainly, and ask the main drafter about every position."""
 
 import secrets
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
 
 from specrl.engine.control.rules import OFF
+from specrl.engine.costs import Floats, Ints
 from specrl.engine.interface import Engine
-from specrl.engine.recordings import Recording
+from specrl.engine.recordings import WHOLE_DRAFT, Recording
 from specrl.engine.requests import Request
 
 GENERATING_SHARE = 0.85  # of the time; the rest is for the drafter to read the unfinished texts
 MIN_TOKENS = 8  # of a text cut short by the clock
+
+
+class Draft(NamedTuple):
+    tokens: Ints
+    signals: Floats
 
 
 @dataclass
@@ -20,16 +29,28 @@ class _Answer:
     request: Request
     tokens: list[int] = field(default_factory=list)
     confidences: list[float] = field(default_factory=list)
+    drafts: dict[int, Draft] = field(default_factory=dict)  # by the position at which each starts
+
+
+def _add_drafts(recording: Recording, answer: _Answer) -> None:
+    runs, signals = np.zeros(len(recording), np.int8), np.zeros((len(recording), WHOLE_DRAFT), np.float32)
+    for position, draft in answer.drafts.items():
+        if truth := answer.tokens[position : position + len(draft.tokens)]:
+            runs[position] = (draft.tokens[: len(truth)] == truth).cumprod().sum()
+            signals[position, : len(draft.signals)] = draft.signals
+    recording.draft_run, recording.draft_signals = runs, signals
+    recording.hits[:], recording.confidence[:] = runs > 0, signals[:, 0]
 
 
 def record_requests(
     engine: Engine,
+    peek: Callable[[], dict[int, Draft]],
     trace: Callable[[Request, list[int], Recording], None],
     requests: Sequence[Request],
     seconds: float,
     on_progress: Callable[[dict[int, Recording]], None],
 ) -> dict[int, Recording]:
-    """`trace` adds the drafter's hits to the recording of a seeded request and its answer."""
+    """Either `peek` gives the drafts before each step, or `trace` adds the hits along a finished answer."""
     deadline = time.perf_counter() + GENERATING_SHARE * seconds
     # Just past the knee: a wider batch is no faster, and more of it would be cut short.
     width = min(engine.max_batch_size, max(4, 2 * engine.priors.costs.target.knee_tokens))
@@ -45,6 +66,8 @@ def record_requests(
             recording = Recording.of_text(request.prompt_ids, answer.tokens, request.params.temperature)
             recording.max_tokens = request.params.max_tokens
             recording.target_confidence[:] = answer.confidences
+            if answer.drafts:
+                _add_drafts(recording, answer)
             trace(request, answer.tokens, recording)
             recordings[answer.index] = recording
         on_progress(recordings)
@@ -61,6 +84,8 @@ def record_requests(
                 if request.params.seed is None:  # the drafter must meet the same noise afterwards
                     request = replace(request, params=replace(request.params, seed=secrets.randbits(63)))
                 running[engine.submit(request)] = _Answer(index, request)
+            for request_id, draft in peek().items():
+                running[request_id].drafts[len(running[request_id].tokens)] = draft
             record = engine.advance(OFF)
             assert record.target_confidence is not None
             for output, confidence in zip(record.outputs, record.target_confidence.tolist(), strict=True):

@@ -63,7 +63,7 @@ def at_acceptance(recorded: RecordingSet, acceptance: float | None) -> Recording
             picks = rng.integers(len(donor["confidence"]), size=np.count_nonzero(hits == outcome))
             for name in _SIGNALS:
                 signals[name][hits == outcome] = donor[name][picks]
-        redrawn.append(replace(recording, hits=hits, **signals))
+        redrawn.append(replace(recording, hits=hits, draft_run=None, draft_signals=None, **signals))
     sentence = f"{acceptance_assumption(acceptance)} Lookup's matches stay as recorded."
     about = assuming(recorded.about, "acceptance", sentence) | {"acceptance": acceptance}
     return RecordingSet(redrawn, recorded.costs, about)

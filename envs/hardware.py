@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from specrl.engine.config import SUFFIX
 from specrl.engine.costs import Costs, PassCost, roofline
 from specrl.engine.errors import InputError
 from specrl.engine.files import write_atomically
@@ -207,5 +208,9 @@ def on_hardware(recorded: RecordingSet, hardware: str | None) -> RecordingSet:
         raise InputError(
             f"The profile {hardware} has no draft model, and the recordings do. Profile with --draft."
         )
+    elif recorded.about.get("draft") == SUFFIX:  # which runs on the host, whatever the GPU
+        costs = Costs(costs.target, recorded.costs.draft)
+    elif costs.draft and isinstance(machine, Roofline):
+        costs = Costs(costs.target, replace(costs.draft, block=recorded.costs.draft.block))
     about = assuming(recorded.about, "costs", *machine.assumptions())
     return RecordingSet(recorded.recordings, costs, about | {"hardware": f"{hardware} (simulated)"})

@@ -69,6 +69,7 @@ class Feed:
         on_submit: Callable[[int, Request], None] = lambda *_: None,
     ) -> None:
         engine.reset(load.concurrency)
+        engine.hold_out(load.requests)
         self.engine, self.load, self.totals = engine, load, totals or Totals()
         self._on_submit, self._started = on_submit, engine.now()
         self._supply = itertools.cycle(load.requests)

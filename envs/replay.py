@@ -83,6 +83,8 @@ def _unroll(recording: Recording, curves: Curves, depth: int) -> Replay:
     signals = np.zeros((length, NUM_DRAFTERS, depth))
     accepted, matches = np.zeros((2, length, NUM_DRAFTERS), np.int64)
     signals[:, MAIN], accepted[:, MAIN] = np.where(steps <= runs, confidence[ahead], astray), runs[:, 0]
+    if recording.draft_run is not None and recording.draft_signals is not None:
+        signals[:, MAIN], accepted[:, MAIN] = recording.draft_signals[:, :depth], recording.draft_run
     signals[:, LOOKUP] = match_signals(recording.lookup_match, depth)
     accepted[:, LOOKUP], matches[:, LOOKUP] = recording.lookup_run, recording.lookup_match
     return Replay(signals, accepted, matches, target_confidence)

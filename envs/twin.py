@@ -99,8 +99,8 @@ class Machine:
         drafts = self.shelf.replays.at(_places(hidden, states["generated"]))
         room, lag, _ = Outlook.blank(len(states))
         room[LOOKUP] = DEPTH_LIMIT * (drafts.matches[:, LOOKUP] > 0)
-        if self.priors.costs.draft:
-            room[MAIN], lag[MAIN] = DEPTH_LIMIT, states["context"] - 1 - hidden["drafter_read"]
+        if draft := self.priors.costs.draft:
+            room[MAIN], lag[MAIN] = draft.block or DEPTH_LIMIT, states["context"] - 1 - hidden["drafter_read"]
         return Outlook(room, lag, drafts.matches.T), drafts
 
 

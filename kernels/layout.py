@@ -74,3 +74,16 @@ class Stack:
     head_dim: int
     mlp_width: int
     eps: float
+
+
+@dataclass(frozen=True)
+class Taps:
+    """Hidden states for a pass to hand out."""
+
+    layers: tuple[int, ...]  # whose inputs; one past the last stands for its output, before the final norm
+    states: Tensor  # [T, layers, hidden], contiguous; to be filled
+
+    def keep(self, layer: int, state: Tensor) -> None:
+        for index, wanted in enumerate(self.layers):
+            if wanted == layer:
+                self.states[:, index] = state

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from specrl.kernels.layout import PAGE_SIZE, KVCache, Linear, RaggedBatch, Stack
+from specrl.kernels.layout import PAGE_SIZE, KVCache, Linear, RaggedBatch, Stack, Taps
 from specrl.kernels.noise import gumbel
 
 
@@ -27,6 +27,12 @@ class PlainLinear:
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     wide = x.float()
     return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor) -> Tensor:
+    """Rotary positions for `x` [T, heads, head_dim]."""
+    cos, sin, (low, high) = cos[positions, None], sin[positions, None], x.float().chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
 
 
 def _least_kept(scores: Tensor, weights: Tensor, needed: Tensor) -> Tensor:
@@ -105,14 +111,8 @@ class Backend:
 
         All three are [T, heads, head_dim], contiguous in their last dimension only.
         """
-        cos, sin = cos[batch.positions, None], sin[batch.positions, None]
-
-        def rotate(x: Tensor) -> Tensor:
-            low, high = x.float().chunk(2, dim=-1)
-            return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
-
-        self.store(rotate(k), v, keys, values, batch)
-        return rotate(q)
+        self.store(rotate(k, cos, sin, batch.positions), v, keys, values, batch)
+        return rotate(q, cos, sin, batch.positions)
 
     def attention(
         self,
@@ -143,12 +143,18 @@ class Backend:
             out[start:end] = (weights @ v).flatten(0, 1).transpose(0, 1)
         return out
 
-    def run_stack(self, stack: Stack, x: Tensor, cache: KVCache, batch: RaggedBatch) -> Tensor:
+    def run_stack(
+        self, stack: Stack, x: Tensor, cache: KVCache, batch: RaggedBatch, taps: Taps | None = None
+    ) -> Tensor:
         """Embeddings [T, hidden] to final normed states, adding the tokens to the cache."""
         heads = [stack.num_heads, stack.num_kv_heads, stack.num_kv_heads]
         residual = torch.zeros_like(x)
-        for layer, keys, values in zip(stack.layers, cache.keys, cache.values, strict=True):
+        for index, (layer, keys, values) in enumerate(
+            zip(stack.layers, cache.keys, cache.values, strict=True)
+        ):
             x, residual = self.add_rms_norm(x, residual, layer.attention_norm, stack.eps)
+            if taps:
+                taps.keep(index, residual)
             q, k, v = layer.qkv(x).view(len(x), -1, stack.head_dim).split(heads, dim=1)
             if layer.query_norm is not None and layer.key_norm is not None:
                 q = self.head_norm(q, layer.query_norm, stack.eps)
@@ -158,7 +164,10 @@ class Backend:
             x = layer.attention_out(x.flatten(1))
             x, residual = self.add_rms_norm(x, residual, layer.mlp_norm, stack.eps)
             x = layer.down(self.gated_activation(layer.gate_up(x)))
-        return self.add_rms_norm(x, residual, stack.final_norm, stack.eps)[0]
+        x, residual = self.add_rms_norm(x, residual, stack.final_norm, stack.eps)
+        if taps:
+            taps.keep(len(stack.layers), residual)
+        return x
 
     def keep_likeliest(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> None:
         """In place, in float32 `scores` [rows, vocab]: top-k (0 for all), then top-p, by row. Ties are kept.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from specrl.engine.config import NGRAM, EngineConfig
+from specrl.engine.config import NGRAM, SUFFIX, EngineConfig
 from specrl.engine.control.agent import Agent, agent_for, limits_of
 from specrl.engine.control.observation import Priors
 from specrl.engine.control.plan import Controller
@@ -59,7 +59,9 @@ def agent_limits(controller: Any) -> dict[str, int]:
 
 def with_whole_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
     """So that a policy, or a resumed run, finds its model folders from any directory."""
-    names = {key: settings[key] for key in ("target", "draft") if settings.get(key) not in (None, NGRAM)}
+    names = {
+        key: settings[key] for key in ("target", "draft") if settings.get(key) not in (None, NGRAM, SUFFIX)
+    }
     return {
         **settings,
         **{key: str(Path(name).resolve()) for key, name in names.items() if Path(name).is_dir()},

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 from huggingface_hub import try_to_load_from_cache
 
+from specrl.engine.config import NGRAM
 from specrl.engine.control.policy import Policy
 from specrl.engine.errors import InputError
-from specrl.engine.vllm.command import is_lookup, serve_command, server_program, speculative_config
+from specrl.engine.vllm.command import serve_command, server_program, speculative_config
 from specrl.static_settings import Choice, Draft, Static, choose
 
 LONGEST_MATCH = 6  # for engines that try every n-gram length up to a limit, on the host
@@ -251,9 +252,9 @@ def export_policy(path: Path, engine: str) -> Export:
             ONLY_A_START,
         ]
         return Export(engine, serve_command(policy, path), notes, "policy", 1.0, simulated=False)
-    if form.methods is not None and pair.method not in form.methods and not is_lookup(pair.method):
+    if form.methods is not None and pair.method not in form.methods and pair.draft != NGRAM:
         raise InputError(
-            f"This policy's drafter is vLLM's {pair.method}, which cannot be exported to {engine}."
+            f"This policy's drafter is {pair.method}, which cannot be exported to {engine}. Use --to vllm."
         )
     choice = choose(policy, lambda static: form.express(static, pair), batch_1_only=form.batch_1_only)
     config, usage = form.render(choice.static, pair)

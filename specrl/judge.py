@@ -15,7 +15,7 @@ from specrl.agents.evaluation.verdict import Evaluation
 from specrl.agents.run_folder import RunFolder
 from specrl.agents.tuning import Tuner
 from specrl.api import agent_limits, check_fit, config_for, read_controller, with_whole_paths
-from specrl.engine.config import EngineConfig
+from specrl.engine.config import SUFFIX, EngineConfig
 from specrl.engine.control.agent import agent_for
 from specrl.engine.control.observation import Priors
 from specrl.engine.control.plan import DEPTH_LIMIT, Controller
@@ -42,6 +42,7 @@ logger = logging.getLogger(__name__)
 Place = str | os.PathLike[str]
 MEASURING_SECONDS = 60.0  # for tuning, when no run has recordings of this pair
 MAX_PROMPTS = 2000
+EARLIER_ANSWERS = 50
 
 
 def evaluate(controllers: Sequence[Any], **options: Any) -> dict[str, Any]:
@@ -174,6 +175,11 @@ def run_evaluation(
         on_status("Measuring the engine")
         tuning = usable_requests(tuning_prompts, engine, seeded) if needs_tuning else scored[:1]
         recorded = _live_measurements(engine, recorded, tuning, needs_tuning)
+        if config.draft == SUFFIX and config.engine == "builtin":
+            on_status("Giving suffix earlier answers")
+            engine.record(
+                usable_requests(tuning_prompts, engine, seeded)[:EARLIER_ANSWERS], MEASURING_SECONDS
+            )
         machine = Machine.of(recorded, config.max_batch_size, config.max_depth)
         engine.adopt(machine.priors)
     if scenario.objective == "goodput" and not scenario.has_targets(scored):

@@ -8,7 +8,7 @@ import numpy as np
 
 from specrl.engine.costs import Floats, Ints
 from specrl.engine.lookup import MAX_MATCH
-from specrl.engine.recordings import UNKNOWN, Recording
+from specrl.engine.recordings import UNKNOWN, WHOLE_DRAFT, Recording
 
 KNOTS = np.array([0, 0.15, 0.3, 0.45, 0.6, 0.75, 0.88, 0.96, 1])
 _MODEL_PRIOR = 0.15 + 0.8 * KNOTS
@@ -78,6 +78,12 @@ def _fit(temperature: float, recordings: list[Recording]) -> Curves:
         np.concatenate([getattr(recording, name) for recording in recordings])
         for name in ("hits", "confidence", "lookup_match", "lookup_run")
     )
+    for recording in recordings:  # the later tokens of whole drafts, as far as they would be tried
+        if recording.draft_run is not None and recording.draft_signals is not None:
+            places, runs = np.arange(1, WHOLE_DRAFT), recording.draft_run[:, None]
+            is_tried = (places <= runs) & (places < np.arange(len(recording), 0, -1)[:, None])
+            hits = np.append(hits, (places < runs)[is_tried])
+            confidence = np.append(confidence, recording.draft_signals[:, 1:][is_tried])
     known = (hits != UNKNOWN) & (confidence > 0)
     nearest_knot = np.digitize(confidence[known], (KNOTS[1:] + KNOTS[:-1]) / 2)
     model = _smoothed_rates(nearest_knot, hits[known], _MODEL_PRIOR)

@@ -8,6 +8,8 @@ while a drift has them on its side.
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -51,7 +53,7 @@ class _Curve:
         self.samples: list[Sample] = []
         self._axis, self._knots = np.array(self.sizes, float), np.arange(len(self.sizes), dtype=float)
         self._visits = np.zeros(len(self.sizes))
-        self._flops = profile.flops_per_token
+        self._profile = profile
 
     def shape_covariance(self) -> Floats:
         octaves, knots = np.log2(self._axis), len(self.sizes)
@@ -72,8 +74,8 @@ class _Curve:
     def cost(self, values: Floats) -> PassCost:
         """More tokens never take less time. Where knots disagree, the one that was measured more is right."""
         seconds = _rising(values[: len(self.sizes)], self._visits + 0.01)
-        rates = dict(zip(RATES, values[len(self.sizes) :].tolist(), strict=True))
-        return PassCost(self.sizes, seconds, **rates, flops_per_token=self._flops)
+        rates: dict[str, Any] = dict(zip(RATES, values[len(self.sizes) :].tolist(), strict=True))
+        return replace(self._profile, tokens=self.sizes, seconds=seconds, **rates)
 
 
 class CostFit:

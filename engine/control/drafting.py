@@ -73,7 +73,7 @@ def _main_chain(seen: Observation, habits: Habits, price: float) -> _Chain:
     reading = draft.per_sequence + draft.per_context * float(seen.context.sum()) / size
     drafted, floors = np.ones((seen.max_depth, len(CUTOFFS))), np.zeros(len(CUTOFFS))
     if seen.traits.sees_logits:
-        break_even = CUTOFFS + price * (float(draft.curve(size)) / size + reading)
+        break_even = CUTOFFS + (not draft.block) * price * (float(draft.curve(size)) / size + reading)
         floors = np.minimum(habits.floor_scale * break_even, HIGHEST_FLOOR) * (CUTOFFS > 0)
         shape = mean / (1 - mean)
         below_cutoff, below_floor = CUTOFFS**shape, floors ** shape[:-1]
@@ -90,6 +90,8 @@ def _main_chain(seen: Observation, habits: Habits, price: float) -> _Chain:
     own = (whole - shared) / size + drafted * reading
     if seen.traits.drafts_ahead:
         own[0] = shared[0] = 0
+    if draft.block:
+        own[1:] = shared[1:] = verified[draft.block :] = accepted[draft.block :] = 0
     by_rounds[:, 1:] = np.cumsum([verified, accepted, own, shared], 1)
     return _Chain._make([*by_rounds, floors])
 

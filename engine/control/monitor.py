@@ -101,7 +101,10 @@ class Monitor:
         verifying = verify_work(seen.context, record.used, record.prefill), record.pass_seconds
         drafting = None
         if record.draft_seconds and np.count_nonzero(drafted):
-            drafting = draft_work(seen.context, drafted, seen.draft_lag), record.draft_seconds
+            drafting = (
+                draft_work(seen.context, seen.costs.draft_passes(drafted), seen.draft_lag),
+                record.draft_seconds,
+            )
         if is_timed and (len(seen) or record.prefill.tokens):
             self._cost_fit.notice(verifying, drafting)
         if not len(seen):

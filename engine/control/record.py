@@ -116,7 +116,7 @@ class StepRecord:
     def flops(self) -> float:
         """Matmul work of decoding, in both models."""
         costs, drafted = self.observation.costs, self.main_drafted
-        draft_tokens = drafted.sum() + self.observation.draft_lag @ (drafted > 0)
+        draft_tokens = costs.draft_passes(drafted).sum() + self.observation.draft_lag @ (drafted > 0)
         draft_flops = costs.draft.flops_per_token * draft_tokens if costs.draft else 0
         return float(costs.target.flops_per_token * (len(self.used) + self.used.sum()) + draft_flops)
 

@@ -1,7 +1,7 @@
 """What the engine needs from a drafter."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from specrl.engine.config import EngineConfig
@@ -68,6 +68,8 @@ class MainDrafter(Drafter):
     cache is sized by the memory that the weights leave.
     """
 
+    method = ""  # vLLM's name for its kind
+    can_trace = False  # otherwise it is recorded by drafting at every position while the text is generated
     weight_bytes = 0  # that `load` will take
     page_bytes = 0  # that it needs beside each page of the target's cache; known after `load`
 
@@ -94,6 +96,14 @@ class MainDrafter(Drafter):
         """For the profile, which otherwise takes the guess."""
         return None
 
-    @abstractmethod
     def trace(self, slot: int, recording: Recording) -> None:
-        """Fill in its hits and confidences along the slot's whole text, which is not being generated."""
+        """Fill in its hits and confidences along the slot's whole text, which is not being generated.
+
+        Only for one whose guess at a position is the same wherever its draft began.
+        """
+
+    def remember(self, text: Ints, prompt_length: int, *, is_recorded: bool) -> None:
+        """An answer has ended."""
+
+    def hold_out(self, prompts: Collection[Sequence[int]]) -> None:
+        """Until the next call, draft as if the answers to these had never been remembered."""

@@ -23,7 +23,7 @@ _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
 
 
 @contextmanager
-def _opening(name: str, what: str) -> Iterator[None]:
+def opening(name: str, what: str) -> Iterator[None]:
     transformers.logging.disable_progress_bar()
     try:
         yield
@@ -42,7 +42,7 @@ def load_config(name: str, *, random_weights: bool = False) -> Any:
     shapes = (
         json.loads(resources.files(__package__).joinpath("shapes.json").read_text()) if random_weights else {}
     )
-    with _opening(name, "configuration"):
+    with opening(name, "configuration"):
         if name in shapes:
             return transformers.AutoConfig.for_model(**shapes[name])
         if name.startswith(("/", "./", "../", "~")) and not Path(name).is_dir():
@@ -105,7 +105,7 @@ def with_fixed_rotations(config: Any, max_length: int) -> Any:
 
 def load_weights(name: str, config: Any) -> Any:
     """In the checkpoint's own precision. Only safetensors: the other format is a pickle."""
-    with _opening(name, "weights"):
+    with opening(name, "weights"):
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             name,
             config=config,
@@ -128,7 +128,7 @@ def random_model(config: Any, device: torch.device) -> Any:
 
 def load_tokenizer(name: str, config: Any = None, **hub: Any) -> Tokenizer:
     """`hub` has transformers' `revision` and `trust_remote_code`, where a user gave them."""
-    with _opening(name, "tokenizer"):
+    with opening(name, "tokenizer"):
         source = transformers.AutoTokenizer.from_pretrained(name, **{"trust_remote_code": False} | hub)
         if len(source) <= len(source.all_special_ids):
             raise FileNotFoundError("it has no tokenizer files.")
@@ -171,7 +171,7 @@ class Checkpoint:
     @cached_property
     def skeleton(self) -> Any:
         """Its modules, with shapes and no values."""
-        with _opening(self.name, "architecture"), torch.device("meta"):
+        with opening(self.name, "architecture"), torch.device("meta"):
             return transformers.AutoModelForCausalLM.from_config(copy(self.config), trust_remote_code=False)
 
 

@@ -1,5 +1,6 @@
 """A lean decoder for the Llama, Mistral, Qwen2 and Qwen3 families."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from specrl.engine.models.base import Model, ModelShape
 from specrl.engine.models.residency import release
-from specrl.kernels.layout import KVCache, Layer, Linear, RaggedBatch, Stack
+from specrl.kernels.layout import KVCache, Layer, Linear, RaggedBatch, Stack, Taps
 from specrl.kernels.reference import Backend
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
@@ -32,6 +33,7 @@ class Decoder(Model):
         self.backend = backend
         self.capturable = backend.capturable
         self._quantize = quantize
+        self._listener: tuple[tuple[int, ...], Callable[[Tensor, Tensor], None]] | None = None
         self._num_parameters = self._weight_bytes = 0
         self.embeddings = body.embed_tokens.weight.detach().to(backend.device, copy=True)
         release([body.embed_tokens.weight])
@@ -97,6 +99,16 @@ class Decoder(Model):
             window=window,
         )
 
+    def hand_out(self, layers: tuple[int, ...], receive: Callable[[Tensor, Tensor], None]) -> None:
+        """Each later pass gives `receive` these layers' inputs, and its tokens' places in the cache."""
+        self._listener = layers, receive
+
     def forward(self, tokens: Tensor, batch: RaggedBatch, cache: KVCache, rows: Tensor) -> Tensor:
         x = self.embeddings[tokens].to(self.backend.dtype)
-        return self.head(self.backend.run_stack(self.stack, x, cache, batch)[rows])
+        if self._listener is None:
+            return self.head(self.backend.run_stack(self.stack, x, cache, batch)[rows])
+        layers, receive = self._listener
+        taps = Taps(layers, x.new_empty(len(x), len(layers), x.shape[1]))
+        states = self.backend.run_stack(self.stack, x, cache, batch, taps)
+        receive(taps.states, batch.slots)
+        return self.head(states[rows])

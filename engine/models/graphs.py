@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specrl.engine.models.base import Model
-from specrl.engine.models.runner import Layout, Runner, Segments, Tail
+from specrl.engine.models.base import Layout, PagedModel
+from specrl.engine.models.runner import Runner, Segments, Tail
 from specrl.engine.models.texts import Texts
 
 # Padding is nearly free while a pass is bound by its weights. Past the last bucket, the device is
@@ -45,7 +45,7 @@ class GraphRunner(Runner):
 
     padded_sizes = BUCKETS
 
-    def __init__(self, model: Model, texts: Texts, num_pages: int, rows_per_sequence: int) -> None:
+    def __init__(self, model: PagedModel, texts: Texts, num_pages: int, rows_per_sequence: int) -> None:
         super().__init__(model, texts, num_pages)
         self._rows_per_sequence = rows_per_sequence
         self._inputs = torch.zeros(len(_NOBODY) * BUCKETS[-1] + 1, dtype=torch.int32, device=self.device)
@@ -135,7 +135,7 @@ class GraphRunner(Runner):
         return graph.replay
 
 
-def runner_for(model: Model, texts: Texts, num_pages: int, rows_per_sequence: int) -> Runner:
+def runner_for(model: PagedModel, texts: Texts, num_pages: int, rows_per_sequence: int) -> Runner:
     """`rows_per_sequence` is the most logits that a sequence usually wants of a pass."""
     if model.capturable:
         return GraphRunner(model, texts, num_pages, rows_per_sequence)

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from specrl.engine.config import NGRAM, EngineConfig
+from specrl.engine.config import NGRAM, SUFFIX, EngineConfig
 from specrl.engine.control.policy import Policy
 from specrl.engine.control.version1 import DepthNetwork
 from specrl.engine.errors import InputError
@@ -29,7 +29,8 @@ _BARE_SPECULATIVE_KEYS = ("method", "prompt_lookup_min", "prompt_lookup_max")
 def speculative_config(about: dict[str, Any], depth_by_batch_size: dict[int, int]) -> dict[str, Any]:
     """The value of `--speculative-config`. The table's keys are the smallest batch size of each range."""
     given = _given_speculation(about)
-    method = given.get("method", "ngram" if about["draft"] == NGRAM else "draft_model")
+    method = given.get("method") or about.get("draft_method")
+    method = method or (about["draft"] if about["draft"] in (NGRAM, SUFFIX) else "draft_model")
     config: dict[str, Any] = {"method": method}
     if is_lookup(method):  # as the built-in lookup: the longest match, down to a single token
         config |= {"prompt_lookup_min": 1, "prompt_lookup_max": MAX_MATCH}

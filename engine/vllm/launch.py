@@ -12,6 +12,7 @@ from typing import Any
 
 from specrl.engine.config import EngineConfig
 from specrl.engine.errors import InputError
+from specrl.engine.heads.checkpoint import head_kind
 from specrl.engine.vllm.command import engine_arguments, steered_config
 
 logger = logging.getLogger(__name__)
@@ -44,7 +45,12 @@ def prepare_environment(arguments: dict[str, Any]) -> None:
 
 def live_arguments(config: EngineConfig) -> dict[str, Any]:
     """vLLM's engine arguments for training and evaluation."""
-    about = {"target": config.target, "draft": config.draft, "engine_args": config.engine_args}
+    about: dict[str, Any] = {
+        "target": config.target,
+        "draft": config.draft,
+        "engine_args": config.engine_args,
+    }
+    about["draft_method"] = head_kind(config.draft)
     given = engine_arguments(about)
     for key, flag in (("model", "--target"), ("max_num_seqs", "--max-batch-size"), ("scheduler_cls", None)):
         if key in given:

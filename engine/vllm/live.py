@@ -83,6 +83,7 @@ class VllmEngine(LiveEngine):
             "max_depth": config.max_depth,
             "feedback_delay": self.traits.feedback_delay,
             "engine_args": limit | config.engine_args,
+            "draft_method": arguments["speculative_config"]["method"],
         }
 
     def describe(self) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from specrl.engine.config import NGRAM
+from specrl.engine.config import NGRAM, SUFFIX
 from specrl.engine.control.observation import Traits
 from specrl.engine.costs import Costs, PassCost, roofline
 from specrl.engine.errors import InputError
@@ -44,7 +44,9 @@ class Setup:
         method = speculation.method if speculation else "ngram"
         about = {
             "target": model.model,
-            "draft": NGRAM if is_lookup(method) else speculation.model or model.model,
+            "draft": (SUFFIX if method == SUFFIX else NGRAM)
+            if is_lookup(method)
+            else speculation.model or model.model,
         }
         if method not in ("ngram", "draft_model"):
             about["engine_args"] = {"method": method}

@@ -15,7 +15,7 @@ static void main_chain(const World *w, const Constants *k, double price, Chain *
   for (int c = 0; c < NUM_CUTOFFS; c++) {
     bool stops = s->traits.sees_logits && c;
     double cutoff = CUTOFFS[c],
-           break_even = cutoff + price * (curve(&s->draft, s->size) * ratio / s->size + reading);
+           break_even = cutoff + !s->draft.block * price * (curve(&s->draft, s->size) * ratio / s->size + reading);
     double floor = chain->floors[c] = stops ? fmin(k->floor_scale * break_even, HIGHEST_FLOOR) : 0;
     double mean = hit_rate, below_floor = 0, log_cutoff = log(cutoff), log_floor = log(floor);
     for (int d = 0; d < s->max_depth; d++, mean *= later) {
@@ -28,7 +28,8 @@ static void main_chain(const World *w, const Constants *k, double price, Chain *
       }
       double shared = runs * s->draft.seconds[1] * ratio;
       double whole = runs * curve(&s->draft, MAX(s->size * drafted / MAX(runs, 1e-12), 1)) * ratio;
-      if (!d && s->traits.drafts_ahead) shared = whole = drafted = 0;
+      if (d ? s->draft.block : s->traits.drafts_ahead) shared = whole = drafted = 0;
+      if (s->draft.block && d >= s->draft.block) verified = accepted = 0;
       chain->verified[d + 1][c] = chain->verified[d][c] + verified,
                           chain->accepted[d + 1][c] = chain->accepted[d][c] + accepted;
       chain->own_seconds[d + 1][c] =

@@ -50,6 +50,7 @@ static void draft(const World *w, const Plan *plan, int64_t prompt_tokens, Recor
     const State *state = sequence(w, i);
     bool is_main = (r->drafters[i] = s->has_draft ? plan->drafters[i] : LOOKUP) == MAIN;
     int64_t room = is_main || s->traits.drafts_ahead ? rounds : depth;
+    if (is_main && s->draft.block) room = MIN(room, (int64_t)s->draft.block);
     int limit =
             !is_main && !w->match[i] ? 0 : MAX(MIN(MIN(plan->depths[i], room), state->tokens_left - 1), 0),
         d = 0;
@@ -135,11 +136,12 @@ static void step(World *w, const Plan *plan) {
     r.accepted[i] = MIN(hits, r.delivered[i]);
     verified += r.used[i], pairs += r.used[i] * state->context, deepest = MAX(deepest, r.used[i]);
     if (r.drafters[i] != MAIN || !r.drafted[i]) continue;
-    for (int d = 0; d < r.drafted[i]; d++) in_round[d]++;
+    int passes = s->draft.block ? 1 : r.drafted[i];
+    for (int d = 0; d < passes; d++) in_round[d]++;
     double own = catch_up_seconds(w, i), *first = s->first_catch_up + s->running[i];
     if (!*first) *first = own * s->drift.draft * noise;
-    drafting += r.drafted[i] * (s->draft.per_sequence + s->draft.per_context * state->context);
-    catching_up += own, draft_tokens += r.drafted[i] + w->lag[i];
+    drafting += passes * (s->draft.per_sequence + s->draft.per_context * state->context);
+    catching_up += own, draft_tokens += passes + w->lag[i];
     hidden->drafter_read = state->context - 1 + MIN(r.drafted[i], r.delivered[i]);
   }
   for (int d = 0; d < DEPTH_LIMIT && in_round[d]; d++) drafting += curve(&s->draft, in_round[d]);

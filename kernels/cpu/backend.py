@@ -10,7 +10,7 @@ from specrl.kernels.cpu import native
 from specrl.kernels.cpu.build import load_library
 from specrl.kernels.cpu.forms import fastest_form, working_forms
 from specrl.kernels.cpu.packing import Packer
-from specrl.kernels.layout import PAGE_SIZE, KVCache, Linear, RaggedBatch, Stack
+from specrl.kernels.layout import PAGE_SIZE, KVCache, Linear, RaggedBatch, Stack, Taps
 from specrl.kernels.reference import Backend
 
 
@@ -75,13 +75,15 @@ class CpuBackend(Backend):
             return super().attention(q, self._in_reference_order(keys), values, batch, scale, window, softcap)
         return native.attention(library, q, keys, values, batch, scale, window)
 
-    def run_stack(self, stack: Stack, x: Tensor, cache: KVCache, batch: RaggedBatch) -> Tensor:
+    def run_stack(
+        self, stack: Stack, x: Tensor, cache: KVCache, batch: RaggedBatch, taps: Taps | None = None
+    ) -> Tensor:
         library = self._attention_library(stack.head_dim)
         if library is None or not isinstance(stack.layers[0].qkv, native.NativeLinear):
-            return super().run_stack(stack, x, cache, batch)
+            return super().run_stack(stack, x, cache, batch, taps)
         if id(stack) not in self._stacks:
             self._stacks[id(stack)] = native.NativeStack(library, stack)
-        return self._stacks[id(stack)](x, cache, batch)
+        return self._stacks[id(stack)](x, cache, batch, taps)
 
     def packer(self, texts: Tensor, table: Tensor, cached: Tensor, vocab: int) -> Packer | None:
         return None if self._library is None else Packer(self._library, texts, table, cached, vocab)

@@ -18,6 +18,21 @@ typedef struct {
   float eps;
 } Stack;
 
+typedef struct {
+  const int32_t *layers;
+  float *states;  // [tokens, count, hidden]
+  int32_t count;
+} Taps;
+
+static void team_tap(const Stack *s, const Taps *taps, int layer, const float *x, int tokens) {
+  for (int tap = 0; tap < taps->count; tap++) {
+    if (taps->layers[tap] != layer) continue;
+#pragma omp for nowait
+    for (int64_t t = 0; t < tokens; t++)
+      memcpy(taps->states + (t * taps->count + tap) * s->hidden, x + t * s->hidden, s->hidden * sizeof(float));
+  }
+}
+
 static void rms_norm(const float *x, const float *weight, int size, float eps, float *out) {
   vec squares = splat(0);
   for (int i = 0; i < size; i += LANES) {
@@ -68,7 +83,7 @@ static void team_gated_activation(const float *gate_up, int tokens, int width, f
 // The whole decoder in one call: a small drafter would otherwise spend most of its step in Python.
 // `x` is overwritten. `wide` and `narrow` are scratch, for a matmul's output and its input.
 void run_stack(const Stack *s, const Batch *b, float *x, float *keys, float *values, int64_t layer_size,
-               float *wide, float *narrow, float *out, int threads) {
+               float *wide, float *narrow, float *out, const Taps *taps, int threads) {
   Team team = NEW_TEAM;
 #pragma omp parallel num_threads(threads)
   {
@@ -76,6 +91,7 @@ void run_stack(const Stack *s, const Batch *b, float *x, float *keys, float *val
       const Layer *layer = s->layers + index;
       Attention attention = {wide, keys + index * layer_size, values + index * layer_size, narrow, layer->qkv.outputs,
                              s->heads, s->kv_heads, s->head_dim, layer->window, 1 / sqrtf(s->head_dim)};
+      team_tap(s, taps, index, x, b->tokens);
       team_rms_norm(s, x, layer->attention_norm, b->tokens, out), team_wait(&team);
       team_matmul(&layer->qkv, out, b->tokens, wide, 0), team_wait(&team);
       team_rotate_and_store(s, layer, b, wide, attention.keys, attention.values), team_wait(&team);
@@ -86,6 +102,7 @@ void run_stack(const Stack *s, const Batch *b, float *x, float *keys, float *val
       team_gated_activation(wide, b->tokens, s->mlp_width, narrow), team_wait(&team);
       team_matmul(&layer->down, narrow, b->tokens, x, 1), team_wait(&team);
     }
+    team_tap(s, taps, s->num_layers, x, b->tokens);
     team_rms_norm(s, x, s->final_norm, b->tokens, out), team_wait(&team);
   }
 }

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from specrl.kernels.layout import KVCache, RaggedBatch, Stack
+from specrl.kernels.layout import KVCache, RaggedBatch, Stack, Taps
 
 _FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
 _MATRICES = ("qkv", "attention_out", "gate_up", "down")
@@ -29,6 +29,7 @@ _Stack = struct(
     (c_int32, "num_layers hidden heads kv_heads head_dim mlp_width"),
     (c_float, "eps"),
 )
+_Taps = struct((POINTER(c_int32), "layers"), (c_void_p, "states"), (c_int32, "count"))
 _Batch = struct(
     (c_void_p, "positions slots query_starts context_lengths page_table"),
     (c_int32, "tokens sequences max_pages max_query"),
@@ -126,16 +127,19 @@ class NativeStack:
         self._wide = max(2 * stack.mlp_width, (stack.num_heads + 2 * stack.num_kv_heads) * stack.head_dim)
         self._narrow = max(stack.mlp_width, stack.num_heads * stack.head_dim)
 
-    def __call__(self, x: Tensor, cache: KVCache, batch: RaggedBatch) -> Tensor:
+    def __call__(self, x: Tensor, cache: KVCache, batch: RaggedBatch, taps: Taps | None) -> Tensor:
         x = x.clone(memory_format=torch.contiguous_format)
         wide, narrow = x.new_empty(len(x), self._wide), x.new_empty(len(x), self._narrow)
-        out = torch.empty_like(x)
+        out, tapped = torch.empty_like(x), taps.layers if taps else ()
         self._library.run_stack(
             byref(self._struct),
             _describe(batch),
             *map(pointer, (x, cache.keys, cache.values)),
             c_int64(cache.keys.stride(0)),
             *map(pointer, (wide, narrow, out)),
+            byref(
+                _Taps((c_int32 * len(tapped))(*tapped), pointer(taps.states if taps else None), len(tapped))
+            ),
             torch.get_num_threads(),
         )
         return out

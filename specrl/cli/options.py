@@ -72,7 +72,7 @@ def engine_flags(
     ] = None,
     draft: Annotated[
         str | None,
-        _engine(f"Hub name, folder, or ngram for lookup alone. Default: the policy's, or {DEFAULT_DRAFT}."),
+        _engine(f"A model, a head, suffix or ngram. Default: the policy's, or {DEFAULT_DRAFT}."),
     ] = None,
     engine: Annotated[str | None, _engine("builtin (default) or vllm.")] = None,
     device: Annotated[str | None, _engine("auto (default), cpu, cuda or cuda:N.")] = None,

@@ -11,13 +11,26 @@ import typer
 
 from specrl.api import LLM
 from specrl.cli.options import ControllerName, engine_flags, with_flags
+from specrl.engine.config import SUFFIX
 from specrl.engine.control.rules import is_rule
+from specrl.engine.errors import InputError
 from specrl.server.config import ServerConfig
 from specrl.server.sockets import claim, is_loopback
 
 logger = logging.getLogger(__name__)
 
 API_KEY_VARIABLE = "SPECRL_API_KEY"
+
+
+def _check_sharing(about: dict[str, Any], is_asked_for: bool) -> None:
+    if is_asked_for and about["draft"] != SUFFIX:
+        raise InputError("--share-suffix is for --draft suffix. Leave it out.")
+    if about["draft"] == SUFFIX and not is_asked_for:
+        if about["engine"] == "vllm":
+            raise InputError(
+                "vLLM's suffix drafter always shares answers between clients. Add --share-suffix."
+            )
+        logger.warning("Without --share-suffix, suffix drafts from each request's own text only.")
 
 
 @with_flags(settings=engine_flags)
@@ -37,6 +50,10 @@ def serve(
     slo_tpot: Annotated[
         float | None, typer.Option(help="Seconds for each later token, for requests that name no target.")
     ] = None,
+    share_suffix: Annotated[
+        bool,
+        typer.Option("--share-suffix", help="Let --draft suffix use one client's answers for another."),
+    ] = False,
     max_queue: Annotated[
         int, typer.Option(help="Sequences that may wait beyond a full batch.")
     ] = ServerConfig.max_queue,
@@ -71,7 +88,8 @@ def serve(
             )
         if hasattr(signal, "SIGHUP"):  # an early reload must not kill a server that is still loading
             signal.signal(signal.SIGHUP, lambda *_: None)
-        llm = LLM(controller, **settings)
+        llm = LLM(controller, **settings, share_suffix=share_suffix)
+        _check_sharing(llm.engine.describe(), share_suffix)
         service = Service(llm.engine, llm.controller, config)
         service.obey_signals()
         service.run(listener)

@@ -155,12 +155,19 @@ def _replay(recordings: Sequence[Recording], depth: int, by_lookup: bool) -> Yie
         np.concatenate([getattr(recording, name) for recording in recordings])
         for name in ("hits", "lookup_match", "lookup_run")
     )
+    has_runs = all(recording.draft_run is not None for recording in recordings)
+    if has_runs and not by_lookup:
+        run = np.concatenate([recording.draft_run for recording in recordings])
     known = hits != UNKNOWN
     chances = np.resize(np.where(known, hits, hits[known].sum() / max(known.sum(), 1)), len(hits) + depth)
     visits = np.zeros(len(hits) + depth + 1)  # the chance that a step starts at each position
     visits[0], drafted, delivered = 1, 0.0, 0.0
     for position in range(len(hits)):
-        ahead = np.arange(depth) < run[position] if by_lookup else chances[position : position + depth]
+        ahead = (
+            np.arange(depth) < run[position]
+            if by_lookup or has_runs
+            else chances[position : position + depth]
+        )
         survival = np.array([1, *ahead.cumprod(), 0], float)
         visits[position + 1 : position + depth + 2] -= visits[position] * np.diff(survival)
         drafted += visits[position] * depth * (not by_lookup or match[position] > 0)
@@ -225,7 +232,7 @@ def analyse(
         return max(rate(sequences, step) for step in steps) / rate(sequences, steps[0]) >= WORTHWHILE
 
     def depth_row(step: Yield) -> DepthRow:
-        drafting = costs.draft.flops_per_token * step.drafted if costs.draft else 0
+        drafting = costs.draft.flops_per_token * costs.draft_passes(step.drafted) if costs.draft else 0
         work = (target.flops_per_token * (1 + step.drafted) + drafting) / step.delivered
         speedup = {size: rate(size, step) / rate(size, steps[0]) for size in sizes}
         return DepthRow(

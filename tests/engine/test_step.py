@@ -221,6 +221,8 @@ def test_a_floor_on_the_device_stops_where_the_calibration_says(as_on_gpu):
 class Echo(MainDrafter):
     """Guesses that the last token repeats."""
 
+    can_trace = True
+
     @staticmethod
     def claims(name):
         return name == "echo"

@@ -1,0 +1,82 @@
+"""`--draft suffix` over `--draft ngram` at batch 1, after 50 answers to the bundled prompts.
+
+    python -m benchmarks.suffix held-out.jsonl [--target MODEL]
+
+Both are `auto` on one engine; for ngram, the main drafter is hidden from it. They are compared in the twin on
+every scored text, and then live, in turns, on the first few.
+"""
+
+import argparse
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+
+os.environ.setdefault("GOMP_SPINCOUNT", "2000")  # as the command line does, before torch loads
+
+from specrl import SamplingParams
+from specrl.agents.evaluation.comparison import compare
+from specrl.engine.config import SUFFIX, EngineConfig
+from specrl.engine.control.rules import OFF
+from specrl.engine.control.slack import AUTO
+from specrl.engine.costs import Costs
+from specrl.engine.load import open_engine
+from specrl.engine.recordings import RecordingSet
+from specrl.envs.loads import Load
+from specrl.envs.twin import Machine, Twin, replay_request
+from specrl.inputs.requests import prompts_or_bundled, usable_requests
+
+EARLIER_ANSWERS, LONGEST_PROMPT = 50, 200
+
+
+class LookupAlone:
+    priors = None
+
+    def decide(self, seen):
+        return AUTO.decide(replace(seen, costs=Costs(seen.costs.target, None)))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("prompts", type=Path)
+    parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--max-tokens", type=int, default=96)
+    parser.add_argument("--scored", type=int, default=20)
+    parser.add_argument("--live-tokens", type=int, default=300)
+    parser.add_argument("--save", type=Path, help="a folder for the recordings")
+    args = parser.parse_args()
+    engine = open_engine(EngineConfig(args.target, SUFFIX, max_batch_size=16, max_model_len=512))
+    earlier, scored = (
+        [
+            request
+            for request in usable_requests(
+                prompts_or_bundled(path, None), engine, SamplingParams(args.max_tokens)
+            )
+            if len(request.prompt_ids) <= LONGEST_PROMPT
+        ][:count]
+        for path, count in ((None, EARLIER_ANSWERS), (args.prompts, args.scored))
+    )
+    costs = engine.profile(20)
+    known, unknown = (RecordingSet(list(engine.record(part).values()), costs) for part in (earlier, scored))
+    if args.save:
+        known.save(args.save / "recordings.safetensors")
+        unknown.save(args.save / "held-out.safetensors")
+    machine = Machine.of(known, 1, engine.max_depth)
+    engine.adopt(machine.priors)
+    controllers, replays = (
+        {"suffix": AUTO, "ngram": LookupAlone()},
+        list(map(replay_request, unknown.recordings)),
+    )
+    short = [replace(request, params=SamplingParams(args.max_tokens // 2)) for request in scored]
+    for name, runs_on, load, more in (
+        ("twin", Twin(machine), Load(replays, 1, sum(map(len, unknown.recordings))), {"off": OFF}),
+        ("live", engine, Load(short[: 2 + 2 * args.live_tokens // args.max_tokens], 1, args.live_tokens), {}),
+    ):
+        result = compare(runs_on, controllers | more, name, [load])
+        keys = ("speedup", "speedup_interval", "tokens_per_second", "differing_texts")
+        rows = {each: [result.row(each, "ngram")[key] for key in keys] for each in controllers | more}
+        print(json.dumps({name: rows}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

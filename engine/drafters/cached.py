@@ -1,0 +1,66 @@
+"""A drafter that runs a model with a paged cache of its own."""
+
+import numpy as np
+from torch import Tensor
+
+from specrl.engine.config import EngineConfig
+from specrl.engine.costs import Ints, PassCost
+from specrl.engine.drafters.base import MainDrafter
+from specrl.engine.errors import InputError
+from specrl.engine.models.base import PagedModel, Rows
+from specrl.engine.models.graphs import runner_for
+from specrl.engine.models.runner import Runner, Segments
+from specrl.engine.profiling import guess_pass
+from specrl.engine.sampling import Sampler
+from specrl.kernels.reference import Backend
+
+QUANTIZE_FROM = 20_000_000  # parameters; a smaller drafter is read from the CPU's cache anyway
+PASS_TOKENS = {"cpu": 256, "cuda": 4096}  # in catching up; they bound the activations' memory
+
+
+def wants_quantizing(config: EngineConfig, backend: Backend, num_parameters: int) -> bool:
+    if config.quantize_draft and not backend.can_quantize:
+        raise InputError(
+            f"--quantize-draft needs the compiled CPU kernels, and the back end here is {backend.name}. "
+            "Leave it out."
+        )
+    if config.quantize_draft is not None:
+        return config.quantize_draft
+    return backend.can_quantize and config.draft != config.target and num_parameters >= QUANTIZE_FROM
+
+
+def _read_only(rows: Rows) -> tuple[Tensor, ...]:
+    return ()
+
+
+class CachedDrafter(MainDrafter):
+    _model: PagedModel
+    _max_depth: int
+
+    def attach(self, target: Runner, sampler: Sampler) -> None:
+        self.runner = runner_for(self._model, target.texts, target.pages.pool.num_pages, rows_per_sequence=1)
+        self._texts, self._link, self._pages = target.texts, target.link, self.runner.pages
+        self._sampler = sampler
+
+    def guess_cost(self) -> PassCost:
+        return guess_pass(self._model)
+
+    def admit(self, slot: int) -> None:
+        self._pages.start(slot, self._pages.find_prefix(self._texts.of(slot)))
+
+    def release(self, slot: int) -> None:
+        self._pages.release(slot)
+
+    def _catch_up(self, slots: Ints, ends: Ints) -> Ints:
+        """Read towards `ends`, packed together, until the rest can ride in the next pass; returns its counts.
+
+        The lag that one step leaves always can.
+        """
+        counts: Ints = ends - self._pages.cached.host[slots]
+        limit = max(PASS_TOKENS[self._link.device.type], len(slots) * (self._max_depth + 2))
+        while counts.sum() > limit:
+            read = np.diff(np.minimum(np.maximum(counts - 1, 0).cumsum(), limit), prepend=0)
+            reading = read.nonzero()[0]
+            self.runner.run(Segments(slots[reading], read[reading], 0 * reading), _read_only)
+            counts = counts - read
+        return counts

@@ -1,0 +1,103 @@
+"""Lookup in earlier answers as well as in the text itself. Its signal is the likelier guess's chance."""
+
+from collections import deque
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from specrl.engine.config import SUFFIX, EngineConfig
+from specrl.engine.control.chances import Chances
+from specrl.engine.control.ledger import LOOKUP, MAIN
+from specrl.engine.control.observation import Outlook
+from specrl.engine.control.plan import DEPTH_LIMIT
+from specrl.engine.costs import Floats, Ints, PassCost
+from specrl.engine.drafters.base import MainDrafter, Order, Proposal
+from specrl.engine.lookup import find_matches
+from specrl.engine.models.checkpoints import Checkpoint
+from specrl.engine.models.runner import Runner
+from specrl.engine.sampling import Sampler
+from specrl.engine.suffix_store import SuffixStore, contexts_of
+from specrl.kernels.reference import Backend
+
+RECORDED_ANSWERS = 1024  # that are kept whole, so that the store can be built again without some
+NO_GUESS = 1e-3  # a chance
+
+
+class SuffixDrafter(MainDrafter):
+    """Until it serves, it learns only from what is recorded: a measurement must not teach it its own text."""
+
+    method = "suffix"
+
+    @staticmethod
+    def claims(name: str) -> bool:
+        return name == SUFFIX
+
+    def __init__(self, config: EngineConfig, target: Checkpoint, backend: Backend) -> None:
+        self._store, self._may_share, self._learns_live = SuffixStore(), config.share_suffix, False
+        self._recorded: deque[tuple[tuple[int, ...], Ints]] = deque(
+            maxlen=RECORDED_ANSWERS
+        )  # prompt and text
+        self._held_out: set[tuple[int, ...]] = set()
+
+    def attach(self, target: Runner, sampler: Sampler) -> None:
+        self._texts = target.texts
+
+    def guess_cost(self) -> PassCost:
+        return PassCost((1, 256), (2e-4, 1e-3))
+
+    def prepare_to_serve(self) -> None:
+        self._learns_live = self._may_share
+
+    def remember(self, text: Ints, prompt_length: int, *, is_recorded: bool) -> None:
+        if is_recorded:
+            self._recorded.append((tuple(text[:prompt_length].tolist()), text))
+        if is_recorded or self._learns_live:
+            self._store.add(text, prompt_length)
+
+    def hold_out(self, prompts: Collection[Sequence[int]]) -> None:
+        held_out = {prompt for prompt, _ in self._recorded} & set(map(tuple, prompts))
+        if held_out or self._held_out:
+            self._store, self._held_out = SuffixStore(), held_out
+            for prompt, text in self._recorded:
+                if prompt not in held_out:
+                    self._store.add(text, len(prompt))
+
+    def outlook(self, slots: Ints) -> Outlook:
+        return Outlook(0 * slots + DEPTH_LIMIT, 0 * slots, 0 * slots)
+
+    def keep(self, slots: Ints) -> None:
+        """It holds nothing of a running text."""
+
+    def _guess(self, slots: Ints, lengths: Ints, bands: Ints, chances: Chances) -> tuple[Ints, Floats]:
+        texts = self._texts.tokens.host
+        stored, stored_chance = self._store.guess(contexts_of(texts, slots, lengths))
+        sources, matches = find_matches(texts, slots, lengths)
+        own, own_chance = (
+            texts[slots, sources],
+            chances.survival(bands, LOOKUP, matches[:, None])[:, 0] * (matches > 0),
+        )
+        best, other = np.maximum(own_chance, stored_chance), np.minimum(own_chance, stored_chance)
+        # The two are far from independent, so agreement adds only part of what it would.
+        chance = np.where(own == stored, best + other * (1 - best) / 2, best * (1 - other / 2))
+        return np.where(own_chance >= stored_chance, own, stored), chance
+
+    def propose(self, order: Order) -> Proposal:
+        texts, slots = self._texts, order.slots
+        signals, survival = np.zeros((len(slots), order.depths.max())), np.ones(len(slots))
+        drafted, active = np.zeros(len(slots), np.int64), np.arange(len(slots))
+        for step in range(signals.shape[1]):
+            ends, bands = texts.lengths[slots[active]] + step, order.bands[active]
+            texts.tokens.host[slots[active], ends], chance = self._guess(
+                slots[active], ends, bands, order.chances
+            )
+            signals[active, step] = chance
+            drafted[active] += chance > NO_GUESS
+            survival[active] *= order.chances.survival(bands, MAIN, chance[:, None])[:, 0]
+            goes_on = (survival[active] >= order.floors[active]) & (
+                chance > max(NO_GUESS, order.min_confidence)
+            )
+            if not len(active := active[goes_on & (order.depths[active] > step + 1)]):
+                break
+        drafts = texts.after_ends(slots, signals.shape[1])
+        texts.tokens.put(drafts, texts.tokens.host[drafts])
+        return Proposal(drafted, lambda: signals)

@@ -1,0 +1,1 @@
+"""Drafting heads: small models that read the target's hidden states."""
