@@ -162,9 +162,8 @@ def test_a_draft_is_the_same_whatever_came_before(head, event):
     disturbed.share_prompts(event == "cached prefix")
     run(disturbed, [request if event == "cached prefix" else requests_of(2, 60)[1]])
     found, wanted = drafts(disturbed, True), drafts(engine_with(head), False)
-    assert len(shared := found.keys() & wanted.keys()) > 3 and disturbed.preemptions == (
-        event == "preemption"
-    )
+    shared = found.keys() & wanted.keys()
+    assert len(shared) > 3 and disturbed.preemptions == (event == "preemption")
     for position in shared:
         assert found[position] == pytest.approx(wanted[position], abs=1e-4)
 
