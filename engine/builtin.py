@@ -97,7 +97,7 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
 
     def hold_out(self, requests: Sequence[Request]) -> None:
         if self.drafter:
-            self.drafter.hold_out([request.prompt_ids for request in requests])
+            self.drafter.hold_out([request.original_prompt or request.prompt_ids for request in requests])
 
     def share_prompts(self, share: bool) -> None:
         self.target.pages.share_prefixes = share
@@ -252,8 +252,10 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
         target = PassTimer(self.target, size, 1 + self.max_depth)
         draft = self.drafter.timer(size) if self.drafter else None
         is_thin = take_turns({target: 0.8, draft: 0.2} if draft else {target: 1.0}, seconds)
-        guess = self.drafter.guess_cost() if self.drafter else None
-        return Costs(target.cost(), draft.cost() if draft else guess, is_thin)
+        if not self.drafter:
+            return Costs(target.cost(), None, is_thin)
+        drafting = self.drafter.describe(draft.cost()) if draft else self.drafter.guess_cost()
+        return Costs(target.cost(), drafting, is_thin)
 
     def record(
         self,

@@ -27,7 +27,7 @@ class EngineConfig:
     exact: bool = False  # batch-invariant arithmetic in the target
     random_weights: bool = False
     engine_args: dict[str, Any] = field(default_factory=dict)  # passed to vLLM
-    share_suffix: bool = True  # whether served answers are drafted from for other requests
+    share_suffix: bool = False  # whether served answers are drafted from for other requests
 
     def __post_init__(self) -> None:
         checks = {

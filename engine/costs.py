@@ -72,6 +72,7 @@ class PassCost:
     per_prefill_token: float = 0.0  # a token in a large pass that needs no logits
     flops_per_token: float = 0.0
     block: int = 0  # tokens that a drafter's one pass gives a sequence; 0 if it drafts in rounds
+    rereads: bool = False  # whether a drafter must catch up on its own accepted tokens too, as a head must
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "PassCost":
@@ -167,7 +168,11 @@ class Costs:
 
     def to_json(self) -> dict[str, Any]:
         def described(cost: PassCost) -> dict[str, Any]:
-            return {name: value for name, value in asdict(cost).items() if name != "block" or value}
+            return {
+                name: value
+                for name, value in asdict(cost).items()
+                if value or name not in ("block", "rereads")
+            }
 
         return {"target": described(self.target), "draft": self.draft and described(self.draft)}
 

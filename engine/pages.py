@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from specrl.engine.costs import Ints
 from specrl.engine.models.link import Mirror
@@ -119,6 +120,13 @@ class PageTables:
         room[short] += given * PAGE_SIZE
         self._room[slots] = room
         return room
+
+    def could_reserve(self, slots: Ints, lengths: Ints) -> NDArray[np.bool_]:
+        """Which slots can all have room for their `lengths` at once, the first slots first."""
+        wanted = pages_for(np.maximum(lengths - self._room[slots], 0))
+        fits_alone = wanted <= self.pool.num_free
+        fits: NDArray[np.bool_] = fits_alone & ((wanted * fits_alone).cumsum() <= self.pool.num_free)
+        return fits | (wanted == 0)
 
     def roll_back(self, slots: Ints) -> None:
         """Forget rejected drafts. Their pages are kept for the next."""

@@ -53,7 +53,15 @@ class PassTimer:
     `tail` ends its passes, if they do not end in plain sampling.
     """
 
-    def __init__(self, runner: Runner, max_sequences: int, width: int, tail: Tail | None = None) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        max_sequences: int,
+        width: int,
+        tail: Tail | None = None,
+        *,
+        has_stairs: bool = True,
+    ) -> None:
         self.runner, self._tail, self._width = runner, tail, width
         self.timings: dict[_Shape, list[float]] = {}
         max_length = runner.model.shape.max_length
@@ -62,7 +70,7 @@ class PassTimer:
         self._narrow, self._far = _Shape(batch, 1), _Shape(batch, 1, context)
         self._near_wide, self._far_wide = _Shape(batch, wide), _Shape(batch, wide, context)
         self._prefill = self._of_size(min(64, PROFILED_SEQUENCES * max_length), 32)._replace(logits=False)
-        stairs = runner.padded_sizes
+        stairs = self._stairs = runner.padded_sizes if has_stairs else ()
         sizes = [*stairs, *(size for size in SIZES if size > max(stairs, default=0))]
         self._by_size = {
             size: shape
@@ -131,9 +139,7 @@ class PassTimer:
         # Where it seems to, all of its timings met slow spells.
         curve = (np.ceil(np.divide.outer(sizes, sizes)) * curve).min(1)
         knots = dict(zip(sizes, curve.tolist(), strict=True))
-        knots |= {
-            below + 1: knots[size] for below, size in pairwise(sizes) if size in self.runner.padded_sizes
-        }
+        knots |= {below + 1: knots[size] for below, size in pairwise(sizes) if size in self._stairs}
         batch, wide, context, _ = self._far_wide
         reading = max(0.0, typical[self._far] - typical[self._narrow])
         return PassCost(

@@ -84,6 +84,7 @@ class Request:
     slo_tpot: float = math.inf  # mean seconds for each later token
     recording: Recording | None = None  # what the twin replays
     ends_after: int | None = None  # tokens, in the twin: an end of text that controllers cannot foresee
+    original_prompt: tuple[int, ...] | None = None  # what a load cut or repeated to make this one
 
 
 def check_request(request: Request, max_model_len: int, vocab_size: int) -> None:

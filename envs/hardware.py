@@ -211,6 +211,7 @@ def on_hardware(recorded: RecordingSet, hardware: str | None) -> RecordingSet:
     elif recorded.about.get("draft") == SUFFIX:  # which runs on the host, whatever the GPU
         costs = Costs(costs.target, recorded.costs.draft)
     elif costs.draft and isinstance(machine, Roofline):
-        costs = Costs(costs.target, replace(costs.draft, block=recorded.costs.draft.block))
+        kind = recorded.costs.draft
+        costs = Costs(costs.target, replace(costs.draft, block=kind.block, rereads=kind.rereads))
     about = assuming(recorded.about, "costs", *machine.assumptions())
     return RecordingSet(recorded.recordings, costs, about | {"hardware": f"{hardware} (simulated)"})

@@ -257,9 +257,8 @@ class Twin(SteppingEngine):
         if len(index := by_main.nonzero()[0]):
             catch_up = costs.catch_up_seconds(seen.context, seen.draft_lag)[index].sum()
             drafting = float(costs.drafting_seconds(seen.context, by_main) + catch_up)
-            self._hidden["drafter_read"][rows[index]] = (seen.context - 1 + np.minimum(drafted, delivered))[
-                index
-            ]
+            kept = 0 if costs.draft and costs.draft.rereads else np.minimum(drafted, delivered)
+            self._hidden["drafter_read"][rows[index]] = (seen.context - 1 + kept)[index]
         record = StepRecord(
             seen,
             *(plan.depths, drafters, drafted, used, np.minimum(hits, delivered), delivered),

@@ -45,6 +45,7 @@ def resized(request: Request, prompt_tokens: int | None = None, output_tokens: i
     if prompt_tokens is not None and isinstance(prompt, range):
         prompt = range(prompt_tokens)
     elif prompt_tokens is not None:
+        request = replace(request, original_prompt=request.original_prompt or tuple(prompt))
         prompt = (list(prompt) * (prompt_tokens // len(prompt) + 1))[-prompt_tokens:]
     if output_tokens is not None:
         params = replace(params, max_tokens=output_tokens, ignore_eos=True, stop=())

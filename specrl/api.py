@@ -159,7 +159,8 @@ class LLM:
         if isinstance(controller, str | os.PathLike):
             chosen = read_controller(controller, settings.get("max_depth") or EngineConfig.max_depth)
         config = config_for(
-            agent_limits(chosen) | settings, chosen.about if isinstance(chosen, Policy) else None
+            {"share_suffix": True} | agent_limits(chosen) | settings,
+            chosen.about if isinstance(chosen, Policy) else None,
         )
         if isinstance(chosen, RuleSpec) and chosen.name == "oracle":
             raise InputError("The oracle exists only in the twin. Use it with `specrl eval --simulate`.")

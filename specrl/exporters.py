@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from huggingface_hub import try_to_load_from_cache
 
-from specrl.engine.config import NGRAM
+from specrl.engine.config import NGRAM, SUFFIX
 from specrl.engine.control.policy import Policy
 from specrl.engine.errors import InputError
-from specrl.engine.vllm.command import serve_command, server_program, speculative_config
+from specrl.engine.vllm.command import SUFFIX_CACHE_KEY, serve_command, server_program, speculative_config
 from specrl.static_settings import Choice, Draft, Static, choose
 
 LONGEST_MATCH = 6  # for engines that try every n-gram length up to a limit, on the host
@@ -27,6 +27,10 @@ TENSORRT_KEYS = (
     "so the schedule has both ends of each range."
 )
 NO_GAIN = 1.005
+HOW_TO_SHARE = (
+    f"With {SUFFIX_CACHE_KEY} above 0, suffix drafts from earlier answers too. "
+    "That is faster, but lets one client time what another was sent."
+)
 ONLY_A_START = (
     "This was tuned on the costs of the engine that the policy was trained on, so it is only a start on "
     "another engine or machine: measure it there against plain decoding."
@@ -245,10 +249,12 @@ def export_policy(path: Path, engine: str) -> Export:
     path = path / "policy.safetensors" if path.is_dir() else path
     policy, form = Policy.load(path), FORMATS[engine]
     pair = _pair_of(policy)
+    sharing = [HOW_TO_SHARE] if pair.method == SUFFIX else []
     if engine == "vllm" and not policy.needs_logits:
         notes = [
             "This runs the policy itself, in vLLM's scheduler. Install specrl beside vLLM.",
             *([NEEDS_TARGETS] if policy.objective == "goodput" else []),
+            *sharing,
             ONLY_A_START,
         ]
         return Export(engine, serve_command(policy, path), notes, "policy", 1.0, simulated=False)
@@ -260,7 +266,7 @@ def export_policy(path: Path, engine: str) -> Export:
     config, usage = form.render(choice.static, pair)
     share, gain = _gain_kept(choice)
     verdict = [f"Nothing that {engine} can express beats plain decoding, so this turns speculation off."]
-    notes = [*(verdict if choice.static.is_off else []), gain, *usage, ONLY_A_START]
+    notes = [*(verdict if choice.static.is_off else []), gain, *usage, *sharing, ONLY_A_START]
     return Export(engine, config, notes, choice.rule, share, simulated=choice.speedup is not None)
 
 

@@ -96,6 +96,10 @@ class MainDrafter(Drafter):
         """For the profile, which otherwise takes the guess."""
         return None
 
+    def describe(self, cost: PassCost) -> PassCost:
+        """Adds to a pass's cost what timing cannot show."""
+        return cost
+
     def trace(self, slot: int, recording: Recording) -> None:
         """Fill in its hits and confidences along the slot's whole text, which is not being generated.
 

@@ -43,7 +43,7 @@ class CachedDrafter(MainDrafter):
         self._sampler = sampler
 
     def guess_cost(self) -> PassCost:
-        return guess_pass(self._model)
+        return self.describe(guess_pass(self._model))
 
     def admit(self, slot: int) -> None:
         self._pages.start(slot, self._pages.find_prefix(self._texts.of(slot)))

@@ -28,7 +28,10 @@ from specrl.kernels.reference import Backend
 
 
 class HeadDrafter(CachedDrafter):
-    """Its cache shares no prefixes: catching up from the target's features is a small part of a prefill."""
+    """Its cache shares no prefixes: catching up from the target's features is a small part of a prefill.
+
+    So it can fill before the target's, and a sequence that does not fit has no room to draft.
+    """
 
     _head_class: type[Head]
     _model: Head
@@ -50,6 +53,9 @@ class HeadDrafter(CachedDrafter):
     def attach(self, target: Runner, sampler: Sampler) -> None:
         self._model.attach(target)
         super().attach(target, sampler)
+
+    def describe(self, cost: PassCost) -> PassCost:
+        return replace(cost, rereads=True)
 
     def keep(self, slots: Ints) -> None:
         """Its drafts are gone already: even an accepted token is read again, with the target's feature."""
@@ -81,7 +87,10 @@ class Eagle3Drafter(HeadDrafter, RoundDrafter):
 
     def outlook(self, slots: Ints) -> Outlook:
         known = self._texts.lengths[slots] - 1
-        room = (self._model.shape.max_length - known) * (known > 0)
+        fits = self._pages.could_reserve(
+            slots, np.minimum(known + self._max_depth, self._model.shape.max_length)
+        )
+        room = (self._model.shape.max_length - known) * (known > 0) * fits
         return Outlook(room, np.maximum(known - 1 - self._pages.cached.host[slots], 0), 0 * known)
 
     def _kept(self, known: Ints) -> Ints:
@@ -95,7 +104,8 @@ class _BlockTimer(PassTimer):
     def __init__(
         self, runner: Runner, head: BlockHead, max_sequences: int, tail: partial[tuple[Tensor]]
     ) -> None:
-        super().__init__(runner, max_sequences, 1, tail)
+        # Its sizes count blocks, so the runner's padding, which counts tokens, does not show as stairs.
+        super().__init__(runner, max_sequences, 1, tail, has_stairs=False)
         self._head = head
 
     def _segments(self, slots: Ints, context: int, tokens: int, has_logits: bool) -> Segments:
@@ -103,13 +113,6 @@ class _BlockTimer(PassTimer):
         context = max(0, min(context, self._head.shape.max_length - tokens - size))
         self._head.known.put(slots, context + tokens)
         return super()._segments(slots, context, tokens + size, has_logits)
-
-    def cost(self) -> PassCost:
-        return _of_blocks(super().cost(), self._head)
-
-
-def _of_blocks(cost: PassCost, head: BlockHead) -> PassCost:
-    return replace(cost, block=head.depth, flops_per_token=cost.flops_per_token * head.block_size)
 
 
 class BlockDrafter(HeadDrafter):
@@ -126,8 +129,9 @@ class BlockDrafter(HeadDrafter):
         self._depth = min(self._model.depth, self._max_depth)
         self._tails = {is_greedy: partial(self._draw, is_greedy=is_greedy) for is_greedy in (True, False)}
 
-    def guess_cost(self) -> PassCost:
-        return _of_blocks(super().guess_cost(), self._model)
+    def describe(self, cost: PassCost) -> PassCost:
+        flops = cost.flops_per_token * self._model.block_size
+        return replace(super().describe(cost), block=self._model.depth, flops_per_token=flops)
 
     def timer(self, max_batch_size: int) -> PassTimer:
         return _BlockTimer(self.runner, self._model, max_batch_size, self._tails[True])
@@ -137,7 +141,8 @@ class BlockDrafter(HeadDrafter):
 
     def outlook(self, slots: Ints) -> Outlook:
         known = self._texts.lengths[slots] - 1
-        fits = known + self._model.block_size <= self._model.shape.max_length
+        ends = known + self._model.block_size
+        fits = (ends <= self._model.shape.max_length) & self._pages.could_reserve(slots, ends)
         return Outlook(self._model.depth * fits, known - self._pages.cached.host[slots], 0 * known)
 
     def _draw(self, blocks: Rows, *, is_greedy: bool, adjusted: Ints | None = None) -> tuple[Tensor]:

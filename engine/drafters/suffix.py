@@ -1,6 +1,6 @@
 """Lookup in earlier answers as well as in the text itself. Its signal is the likelier guess's chance."""
 
-from collections import deque
+from collections import Counter
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -34,10 +34,9 @@ class SuffixDrafter(MainDrafter):
 
     def __init__(self, config: EngineConfig, target: Checkpoint, backend: Backend) -> None:
         self._store, self._may_share, self._learns_live = SuffixStore(), config.share_suffix, False
-        self._recorded: deque[tuple[tuple[int, ...], Ints]] = deque(
-            maxlen=RECORDED_ANSWERS
-        )  # prompt and text
-        self._held_out: set[tuple[int, ...]] = set()
+        self._recorded: dict[tuple[int, ...], Ints] = {}  # whole texts, by prompt
+        self._repeated: set[tuple[int, ...]] = set()  # prompts whose answers must wait for the next load
+        self._differs = False  # whether the store holds other answers than those recorded
 
     def attach(self, target: Runner, sampler: Sampler) -> None:
         self._texts = target.texts
@@ -50,15 +49,24 @@ class SuffixDrafter(MainDrafter):
 
     def remember(self, text: Ints, prompt_length: int, *, is_recorded: bool) -> None:
         if is_recorded:
-            self._recorded.append((tuple(text[:prompt_length].tolist()), text))
+            prompt = tuple(text[:prompt_length].tolist())
+            self._recorded[prompt] = text
+            if len(self._recorded) > RECORDED_ANSWERS:
+                del self._recorded[next(iter(self._recorded))]
+                self._differs = True
+            if prompt in self._repeated:
+                self._differs = True
+                return
         if is_recorded or self._learns_live:
             self._store.add(text, prompt_length)
 
     def hold_out(self, prompts: Collection[Sequence[int]]) -> None:
-        held_out = {prompt for prompt, _ in self._recorded} & set(map(tuple, prompts))
-        if held_out or self._held_out:
-            self._store, self._held_out = SuffixStore(), held_out
-            for prompt, text in self._recorded:
+        counts = Counter(map(tuple, prompts))
+        self._repeated = {prompt for prompt, count in counts.items() if count > 1}
+        held_out = self._recorded.keys() & counts.keys()
+        if held_out or self._differs:
+            self._store, self._differs = SuffixStore(), bool(held_out)
+            for prompt, text in self._recorded.items():
                 if prompt not in held_out:
                     self._store.add(text, len(prompt))
 

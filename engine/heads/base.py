@@ -54,6 +54,8 @@ class Head(PagedModel):
         self._target_ids = (
             None if offsets is None else (torch.arange(len(offsets)) + offsets).to(backend.device)
         )
+        if self._target_ids is not None:
+            self._require_tokens("d2t", self._target_ids)
         self._take_own_weights()
         self.shape = ModelShape(
             config.vocab_size,
@@ -83,6 +85,12 @@ class Head(PagedModel):
     def _take_own_weights(self) -> None:
         """Those of its kind."""
 
+    def _require_tokens(self, name: str, ids: Tensor) -> None:
+        if not 0 <= ids.min() <= ids.max() < self._config.vocab_size:
+            raise InputError(
+                f"The {name} of {self._checkpoint.name} points outside its vocabulary. Download it again."
+            )
+
     def _take(self, name: str) -> Tensor:
         if name not in self._weights:
             raise InputError(f"The head {self._checkpoint.name} lacks the tensor {name}. Download it again.")
@@ -105,7 +113,14 @@ class Head(PagedModel):
         return linear
 
     def _take_layer(self, index: int) -> HeadLayer:
-        layer, kinds = f"layers.{index}", getattr(self._config, "layer_types", None)
+        layer, settings = f"layers.{index}", self._checkpoint.settings
+        slides = [kind == "sliding_attention" for kind in getattr(self._config, "layer_types", None) or ()]
+        has_window = slides[index] if any(slides) else settings.get("use_swa")
+        window = (
+            settings.get("swa_window_size")
+            or settings.get("sliding_window")
+            or getattr(self._config, "sliding_window", None)
+        )
         return HeadLayer(
             attention_norm=self._vector(f"{layer}.input_layernorm.weight"),
             query=self._pack(f"{layer}.self_attn.q_proj"),
@@ -116,7 +131,7 @@ class Head(PagedModel):
             mlp_norm=self._vector(f"{layer}.post_attention_layernorm.weight"),
             gate_up=self._pack(f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"),
             down=self._pack(f"{layer}.mlp.down_proj"),
-            window=(self._config.sliding_window or 0) if kinds and kinds[index] == "sliding_attention" else 0,
+            window=(window or 0) if has_window else 0,
         )
 
     @property

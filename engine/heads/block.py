@@ -30,8 +30,11 @@ class BlockHead(Head):
         self.block_size, self._mask_token = int(settings["block_size"]), int(settings["mask_token_id"])
         self._first_slot = 0 if settings.get("sample_from_anchor", self._checkpoint.kind == "dspark") else 1
         self.depth = self.block_size - self._first_slot  # tokens that a block drafts
-        self._is_causal = settings.get("causal")  # None: only in layers with a window
-        if settings.get("sliding_window_non_causal"):
+        self._require_tokens("mask_token_id", torch.tensor(self._mask_token))
+        stated = [settings[key] for key in ("is_causal", "causal") if settings.get(key) is not None]
+        self._is_causal = stated[0] if stated else None  # None: only in layers with a window
+        has_sliding_layers = "sliding_attention" in (getattr(self._config, "layer_types", None) or ())
+        if settings.get("sliding_window_non_causal") or not (stated or has_sliding_layers):
             self._is_causal = False
         self._context_norm = self._vector("hidden_norm.weight")
         self._markov_in = self._optional("markov_head.markov_w1.weight")

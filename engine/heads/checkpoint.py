@@ -19,6 +19,7 @@ from specrl.engine.models.decoder import FAMILIES, is_lean
 logger = logging.getLogger(__name__)
 
 KINDS = ("eagle3", "dspark", "dflash")  # also vLLM's names for them
+_ANY_ARCHITECTURE = ["LlamaForCausalLM"]  # some releases of speculators name it for every target
 _NESTED_SETTINGS = ("eagle_config", "dflash_config")
 
 
@@ -76,11 +77,12 @@ class HeadCheckpoint:
     def _require_fit(self, target: Checkpoint) -> None:
         ours, settings = target.config, self.settings
         verifier = (settings.get("speculators_config") or {}).get("verifier") or {}
+        named = verifier.get("architectures")
         theirs = {
             "hidden size": (settings.get("target_hidden_size") or self.config.hidden_size, ours.hidden_size),
             "vocabulary size": (self.config.vocab_size, ours.vocab_size),
             "number of layers": (settings.get("num_target_layers"), ours.num_hidden_layers),
-            "architecture": (verifier.get("architectures"), ours.architectures),
+            "architecture": (named != _ANY_ARCHITECTURE and named, ours.architectures),
         }
         misfits = [
             f"its {what} is {own}, not {wanted}"
@@ -121,7 +123,8 @@ class HeadCheckpoint:
                 name.removeprefix("model.").replace("midlayer.", "layers.0."): weight
                 for file in self.files
                 for name, weight in load_file(file).items()
-                if name != "t2d" and not name.startswith("verifier_")  # these are for training
+                # These are for training, or placeholders.
+                if not (name.endswith(("t2d", "mask_embedding")) or name.startswith("verifier_"))
             }
 
 

@@ -23,6 +23,7 @@ TABLE_KEY = "num_speculative_tokens_per_batch_size"
 LAST_RANGE_END = 1024  # vLLM carries the last range's depth on to larger batches
 LISTED_BATCH = 128  # the smallest of vLLM's own limits on the batch
 METRICS_SETTING = "PROMETHEUS_MULTIPROC_DIR=$(mktemp -d)"
+SUFFIX_CACHE_KEY = "suffix_decoding_max_cached_requests"  # earlier answers that vLLM drafts from
 _BARE_SPECULATIVE_KEYS = ("method", "prompt_lookup_min", "prompt_lookup_max")
 
 
@@ -34,6 +35,8 @@ def speculative_config(about: dict[str, Any], depth_by_batch_size: dict[int, int
     config: dict[str, Any] = {"method": method}
     if is_lookup(method):  # as the built-in lookup: the longest match, down to a single token
         config |= {"prompt_lookup_min": 1, "prompt_lookup_max": MAX_MATCH}
+        if method == SUFFIX and not about.get("share_suffix"):
+            config[SUFFIX_CACHE_KEY] = 0
     elif about["draft"] != NGRAM and (method == "draft_model" or about["draft"] != about.get("target")):
         config["model"] = about["draft"]  # multi-token prediction finds its weights in the target
     ranges = _ranges(depth_by_batch_size)

@@ -49,6 +49,7 @@ def live_arguments(config: EngineConfig) -> dict[str, Any]:
         "target": config.target,
         "draft": config.draft,
         "engine_args": config.engine_args,
+        "share_suffix": config.share_suffix,
     }
     about["draft_method"] = head_kind(config.draft)
     given = engine_arguments(about)

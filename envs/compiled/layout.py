@@ -38,7 +38,10 @@ CURVE = np.dtype(
     [
         *_pointers(seconds="double"),
         ("last", np.int64),
-        *((name, float) for name in (*RATES, "flops_per_token", "knee_tokens", "per_prompt_token", "block")),
+        *(
+            (name, float)
+            for name in (*RATES, "flops_per_token", "knee_tokens", "per_prompt_token", "block", "rereads")
+        ),
     ]
 )
 # Absent values (None in Python) are negative; an absent `ema_lead` is NaN.

@@ -142,7 +142,7 @@ static void step(World *w, const Plan *plan) {
     if (!*first) *first = own * s->drift.draft * noise;
     drafting += passes * (s->draft.per_sequence + s->draft.per_context * state->context);
     catching_up += own, draft_tokens += passes + w->lag[i];
-    hidden->drafter_read = state->context - 1 + MIN(r.drafted[i], r.delivered[i]);
+    hidden->drafter_read = state->context - 1 + (s->draft.rereads ? 0 : MIN(r.drafted[i], r.delivered[i]));
   }
   for (int d = 0; d < DEPTH_LIMIT && in_round[d]; d++) drafting += curve(&s->draft, in_round[d]);
   bool is_ragged = false;

@@ -137,7 +137,7 @@ class CompiledWorld:
         for name, cost in self._curves.items():
             seconds, facts = (
                 self._seconds[name],
-                (cost.flops_per_token, cost.knee_tokens, cost.per_prompt_token, cost.block),
+                (cost.flops_per_token, cost.knee_tokens, cost.per_prompt_token, cost.block, cost.rereads),
             )
             shared[name] = seconds.ctypes.data, len(seconds) - 1, *cost.rates, *facts
         hit_rate, chances = self.priors.calibration.hit_rate, self.priors.chances.at_knots

@@ -23,13 +23,10 @@ API_KEY_VARIABLE = "SPECRL_API_KEY"
 
 
 def _check_sharing(about: dict[str, Any], is_asked_for: bool) -> None:
-    if is_asked_for and about["draft"] != SUFFIX:
+    is_suffix = about.get("draft_method") == SUFFIX
+    if is_asked_for and not is_suffix:
         raise InputError("--share-suffix is for --draft suffix. Leave it out.")
-    if about["draft"] == SUFFIX and not is_asked_for:
-        if about["engine"] == "vllm":
-            raise InputError(
-                "vLLM's suffix drafter always shares answers between clients. Add --share-suffix."
-            )
+    if is_suffix and not is_asked_for:
         logger.warning("Without --share-suffix, suffix drafts from each request's own text only.")
 
 

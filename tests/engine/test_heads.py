@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from specrl.engine.control.ledger import MAIN
 from specrl.engine.control.plan import Plan, trim
 from specrl.engine.control.rules import OFF, Rule, Setting
 from specrl.engine.errors import InputError
@@ -179,8 +180,30 @@ def test_the_twin_replays_a_head_step_by_step(head, tmp_path):
     replays = [replace(replay_request(r), params=SamplingParams(32)) for r in recorded.recordings]
     live, replayed = run(engine, requests, DEEP, fill=True)[1], run(twin, replays, DEEP, False, True)[1]
     assert [record.accepted.tolist() for record in replayed] == [record.accepted.tolist() for record in live]
+    assert [r.observation.draft_lag.tolist() for r in replayed[1:]] == [
+        r.observation.draft_lag.tolist() for r in live[1:]
+    ]
     shallow, deep = (recorded.costs.drafting_seconds(np.array([50]), np.array([depth])) for depth in (1, 4))
     assert (shallow == deep) == (head != "eagle3")
+
+
+@each_head
+def test_a_head_whose_cache_is_full_says_so_and_holds_nothing_in_vain(head):
+    engine, shared = engine_with(head, kv_cache_tokens=320), requests_of(1, 130)[0]
+    engine.prepare_to_serve()
+    run(engine, [shared])
+    _, records = run(engine, [shared] * 4, DEEP, fill=True)
+    first = records[0]
+    assert (first.observation.outlook.room[MAIN] > 0).tolist() == [True, True, False, False]
+    assert first.drafted.tolist() == [4, 4, 0, 0]
+
+
+def test_a_head_that_names_llama_for_every_target_is_taken(tmp_path):
+    folder = shutil.copytree(SAMPLES / "dflash", tmp_path / "head")
+    settings = json.loads((folder / "config.json").read_text())
+    settings["speculators_config"]["verifier"]["architectures"] = ["LlamaForCausalLM"]
+    (folder / "config.json").write_text(json.dumps(settings))
+    assert_drafts_as_the_reference(engine_with(folder), "dflash")
 
 
 def test_dsparks_confidence_decides_the_trim():
@@ -230,6 +253,7 @@ def test_a_head_for_another_target_is_refused(tmp_path, changes, cause):
         ("missing", "lacks the tensor fc"),
         ("pickle", "safetensors"),
         ("kind", "is a peagle head"),
+        ("ids", "d2t .* points outside"),
     ],
 )
 def test_a_head_that_cannot_run_says_why(tmp_path, damage, cause):
@@ -238,6 +262,8 @@ def test_a_head_that_cannot_run_says_why(tmp_path, damage, cause):
     weights = {
         name: w.clone() for name, w in load_file(file).items() if damage != "missing" or name != "fc.weight"
     }
+    if damage == "ids":
+        weights["d2t"] += 1000
     save_file(weights | ({"conv.weight": torch.ones(1)} if damage == "extra" else {}), file)
     if damage == "pickle":
         file.rename(folder / "pytorch_model.bin")

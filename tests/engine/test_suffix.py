@@ -8,9 +8,11 @@ import pytest
 from specrl.agents.evaluation.runs import run_alone
 from specrl.engine import suffix_store
 from specrl.engine.control.rules import Rule, Setting
+from specrl.engine.drafters import suffix
 from specrl.engine.requests import Request, SamplingParams
 from specrl.engine.suffix_store import SuffixStore, contexts_of
 from specrl.envs.loads import Load
+from specrl.envs.workloads import resized
 from tests.engine.test_heads import TARGET
 from tests.tiny import GraphBackend, open_tiny, run
 from tests.toy_language import KEYS
@@ -82,3 +84,16 @@ def test_a_measurement_never_drafts_from_a_scored_prompts_own_answer():
     first, second = (engine.record([request])[0] for request in (FIRST, SECOND))
     assert first.hits.mean() == 0 < 0.4 < second.hits.mean()
     assert steps(FIRST) > 1.5 * steps(replace(FIRST, prompt_ids=[KEYS[0], 71, 70]))
+
+
+def test_nor_from_one_that_was_repeated_resized_or_evicted(monkeypatch):
+    engine = open_tiny(TARGET, "suffix", max_batch_size=1)
+    assert [made.hits.mean() for made in engine.record([FIRST, FIRST]).values()] == [0, 0]
+    engine.hold_out([SECOND])
+    assert accepted(engine, FIRST) > 30
+    engine.hold_out([resized(FIRST, 9)])
+    assert accepted(engine, FIRST) == 0
+    monkeypatch.setattr(suffix, "RECORDED_ANSWERS", 0)
+    engine.record([FIRST])
+    engine.hold_out([FIRST])
+    assert accepted(engine, FIRST) == 0

@@ -136,3 +136,10 @@ def test_a_missing_vllm_names_the_remedy(monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     with pytest.raises(InputError, match="pip install"):
         prepare_environment({})
+
+
+@pytest.mark.parametrize("shares", [False, True])
+def test_vllms_suffix_keeps_earlier_answers_only_if_asked(shares):
+    config = live_arguments(EngineConfig("big", "suffix", "vllm", share_suffix=shares))["speculative_config"]
+    assert config["method"] == "suffix" and "model" not in config
+    assert config.get("suffix_decoding_max_cached_requests") == (None if shares else 0)

@@ -31,7 +31,7 @@ MACHINES = {
     "small cache": {"cache_tokens": 300},
     "ragged charge": {"traits": Traits(ragged_charge=0.14)},
     "vllm": {"traits": replace(VLLM, ragged_charge=0.14)},
-    "blocks": {"draft": replace(COSTS.draft, block=4)},
+    "blocks": {"draft": replace(COSTS.draft, block=4, rereads=True)},
     "lookup alone": {"draft": None},
     "vllm with lookup": {"traits": VLLM, "draft": None},
 }
