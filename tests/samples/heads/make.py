@@ -160,6 +160,7 @@ def make_head(target, name, kind, family, layer_settings, settings, steps):
     with torch.no_grad():
         drafts = [draft(target, head.eval(), vocabulary, prompt) for prompt in PROMPTS]
     head.bfloat16().save_pretrained(name)
+    Path(name, "config.py").unlink()  # a copy of the library's own source
     return drafts
 
 
