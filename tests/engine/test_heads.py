@@ -107,6 +107,22 @@ def test_its_authors_format_drafts_the_same(head, tmp_path):
     assert_drafts_as_the_reference(engine_with(as_its_authors_save_it(head, tmp_path)), head)
 
 
+def test_a_blocks_window_and_causality_follow_its_configuration(tmp_path):
+    path = as_its_authors_save_it("dspark", tmp_path) / "config.json"
+    saved = json.loads(path.read_text())
+
+    def confidences(**changes):
+        path.write_text(json.dumps(saved | changes))
+        drafts = first_drafts(engine_with(tmp_path), REFERENCE["prompts"][-3:])
+        return np.concatenate([draft.signals for draft in drafts]).tolist()
+
+    whole, windowed = confidences(), confidences(use_swa=True, swa_window_size=2)
+    assert windowed != pytest.approx(whole, abs=1e-4)
+    assert confidences(use_swa=True, swa_window_size=400) == pytest.approx(whole, abs=1e-5)
+    assert confidences(swa_window_size=2) == confidences(is_causal=False) == whole
+    assert confidences(is_causal=True) != pytest.approx(whole, abs=1e-4)
+
+
 @each_head
 @pytest.mark.parametrize("backend", ["cpu", "graphs"])
 def test_no_plan_changes_the_text(head, backend):
