@@ -126,7 +126,8 @@ class PageTables:
         wanted = pages_for(np.maximum(lengths - self._room[slots], 0))
         fits_alone = wanted <= self.pool.num_free
         fits: NDArray[np.bool_] = fits_alone & ((wanted * fits_alone).cumsum() <= self.pool.num_free)
-        return fits | (wanted == 0)
+        fits |= wanted == 0
+        return fits
 
     def roll_back(self, slots: Ints) -> None:
         """Forget rejected drafts. Their pages are kept for the next."""

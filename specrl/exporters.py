@@ -8,8 +8,6 @@ from itertools import accumulate
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
-from huggingface_hub import try_to_load_from_cache
-
 from specrl.engine.config import NGRAM, SUFFIX
 from specrl.engine.control.policy import Policy
 from specrl.engine.errors import InputError
@@ -71,6 +69,8 @@ def _first_draft(static: Static) -> Draft:
 
 def _vocabulary_size(name: str) -> int | None:
     """From a folder or the hub's cache: exporting needs no network."""
+    from huggingface_hub import try_to_load_from_cache  # slow, and every command imports this module
+
     try:
         file = (
             Path(name, "config.json") if Path(name).is_dir() else try_to_load_from_cache(name, "config.json")

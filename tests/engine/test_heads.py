@@ -128,7 +128,7 @@ def test_a_blocks_window_and_causality_follow_its_configuration(tmp_path):
 def test_no_plan_changes_the_text(head, backend):
     engine, rng = engine_with(head, BACKENDS[backend](), kv_cache_tokens=176), np.random.default_rng(0)
     requests = [
-        *requests_of(2),
+        *requests_of(3, max_tokens=80),  # together they outgrow the cache
         *requests_of(2, 40, temperature=1.5, top_p=0.95),
         *requests_of(1, temperature=0.7, repetition_penalty=1.5, logit_bias={70: 3}),
         Request([70], SamplingParams(20)),
