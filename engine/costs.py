@@ -16,6 +16,7 @@ Bools = NDArray[np.bool_]
 KNEE_STRETCH = 1.3  # a pass at the knee takes this many one-token passes
 FALSE_KNEE = 8  # times: how much cheaper a token of the largest pass must be to show one
 RATES = ("per_sequence", "per_context", "per_pair", "per_prefill_token")
+USUAL_CPU, USUAL_GPU = (3e10, 1.5e11), (2e12, 4e14)  # bytes/s and FLOP/s, to guess by before any profile
 
 
 class Prefill(NamedTuple):
@@ -25,6 +26,16 @@ class Prefill(NamedTuple):
     chunks: int = 0
     context: float = 0.0  # cached tokens that they read
     pairs: float = 0.0  # of a new token and one that it attends to
+
+    @classmethod
+    def of(cls, counts: Ints, cached: Ints) -> "Prefill":
+        """Each chunk has `counts` new tokens, after `cached` ones. An empty chunk reads nothing."""
+        return cls(
+            int(counts.sum()),
+            int(np.count_nonzero(counts)),
+            float(cached @ (counts > 0)),
+            float(counts @ (cached + counts / 2)),
+        )
 
 
 NO_PREFILL = Prefill()

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from specrl.engine.clock import Stopwatch
-from specrl.engine.costs import Ints, PassCost, roofline
+from specrl.engine.costs import USUAL_CPU, USUAL_GPU, Ints, PassCost, roofline
 from specrl.engine.models.base import PagedModel
 from specrl.engine.models.link import Download
 from specrl.engine.models.runner import Runner, Segments, Tail
@@ -37,7 +37,7 @@ class _Shape(NamedTuple):
 
 def guess_pass(model: PagedModel) -> PassCost:
     """A stand-in until there is a profile: a roofline with ordinary figures for the kind of device."""
-    bandwidth, flops = (2e12, 4e14) if model.backend.device.type == "cuda" else (3e10, 1.5e11)
+    bandwidth, flops = USUAL_GPU if model.backend.device.type == "cuda" else USUAL_CPU
     shape = model.shape
     return roofline(shape.num_parameters, shape.weight_bytes, model.page_bytes / PAGE_SIZE, bandwidth, flops)
 

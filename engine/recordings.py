@@ -16,7 +16,7 @@ from specrl.engine.lookup import MAX_MATCH, trace_lookup
 from specrl.engine.storage import open_arrays, save_arrays
 
 FORMAT_VERSION = 2
-UNKNOWN = -1  # the draft model was never asked at this position
+UNKNOWN = -1  # the main drafter was never asked at this position
 AFTER_MISS = 4  # confidences kept of a draft that has gone astray
 WHOLE_DRAFT = 16  # signals kept of a whole draft: the largest --max-depth
 _DRAFT_ARRAYS = ("draft_run", "draft_signals")
@@ -29,8 +29,8 @@ class Recording:
 
     prompt_tokens: int
     temperature: float
-    hits: Ints  # 1 if the draft model, given the true prefix, picks this token; 0; or UNKNOWN
-    confidence: Floats  # the draft model's, in its pick; 0 if unknown
+    hits: Ints  # 1 if the main drafter, given the true prefix, picks this token; 0; or UNKNOWN
+    confidence: Floats  # the main drafter's, in its pick; 0 if unknown
     after_miss: Floats  # [tokens, AFTER_MISS]: its confidences as it follows a wrong pick; 0 if unknown
     target_confidence: Floats
     lookup_match: Ints
@@ -63,7 +63,7 @@ class Recording:
 
 @dataclass
 class RecordingSet:
-    """All that the twin needs: texts, and the costs of the machine that made them."""
+    """All that the twin needs: recordings, and the costs of the machine that made them."""
 
     recordings: list[Recording]
     costs: Costs

@@ -127,13 +127,7 @@ class Scheduler:
             budget -= chosen[row]
         rows, counts = np.array([list(chosen), list(chosen.values())], np.int64)
         cached_before = ledger["context"][rows] - 1 - ledger["unread"][rows]
-        prefill = Prefill(
-            int(counts.sum()),
-            int(np.count_nonzero(counts)),
-            float(cached_before @ (counts > 0)),
-            float(counts @ (cached_before + counts / 2)),
-        )
-        return Chunks(rows, counts, prefill)
+        return Chunks(rows, counts, Prefill.of(counts, cached_before))
 
     def _eligible(self, queue: Ints, allowance: float) -> Ints:
         """Those that are being read, and those that may be admitted within `allowance` tokens of cache."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from specrl.engine.control.actions import UNTRIMMED
 from specrl.engine.control.ledger import MAIN
 from specrl.engine.control.observation import Observation, Priors
 from specrl.engine.control.plan import Controller, Plan, idle_plan
@@ -53,7 +54,7 @@ class Explorer:
             is_exploring=True,
             min_confidence=0.0,
             floors=np.where(chosen, 0.0, plan.floors),
-            worths=None if plan.worths is None else np.where(chosen, 1e3, plan.worths),
+            worths=None if plan.worths is None else np.where(chosen, UNTRIMMED, plan.worths),
         )
 
 
@@ -67,7 +68,7 @@ class _Trace:
 
 
 class Recorder:
-    """Pass it every step's record. Positions that the draft model never tried stay unknown."""
+    """Pass it every step's record. Positions that the main drafter never tried stay unknown."""
 
     def __init__(self, about: dict[str, Any]) -> None:
         self.about = about

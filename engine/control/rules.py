@@ -46,7 +46,7 @@ def at_batch_size(table: Mapping[int, Entry], batch_size: int) -> Entry:
 
 @dataclass(frozen=True)
 class Setting:
-    depth: int = 0  # of the draft model
+    depth: int = 0  # of the main drafter
     floor: float = 0.0
     trim: bool = False
     lookup_from: int = 0  # use lookup instead when its match is at least this long; 0 for never
@@ -124,13 +124,13 @@ class Rule:
         return [{"from_batch_size": size, **asdict(s)} for size, s in sorted(self.settings.items())]
 
     @classmethod
-    def from_json(cls, rows: list[dict[str, Any]], priors: Priors | None = None) -> "Rule":
+    def from_json(cls, rows: list[dict[str, Any]]) -> "Rule":
         settings = {
             row["from_batch_size"]: {k: v for k, v in row.items() if k != "from_batch_size"} for row in rows
         }
         if not settings:
             raise ValueError("its rule is empty")
-        return cls({int(size): Setting(**values) for size, values in settings.items()}, priors)
+        return cls({int(size): Setting(**values) for size, values in settings.items()})
 
 
 OFF = Rule({1: Setting()})
@@ -155,9 +155,9 @@ class RuleSpec:
         if self.name == "disable-above" and len(given) == 2:
             return Rule({1: Setting(given["depth"]), given["above"] + 1: Setting()})
         if self.name in ("fixed", "confidence") and "depth" in given:
-            return Rule({1: replace(Setting(), **given)})
+            return Rule({1: Setting(**given)})
         if self.name in ("lookup", "chunked") and len(given) == 2:
-            return Rule({1: replace(Setting(), **given)})
+            return Rule({1: Setting(**given)})
         return None
 
 

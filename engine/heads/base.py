@@ -10,7 +10,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from specrl.engine.errors import InputError
 from specrl.engine.heads.checkpoint import HeadCheckpoint
 from specrl.engine.models.base import ModelShape, PagedModel
-from specrl.engine.models.decoder import Decoder
+from specrl.engine.models.decoder import Decoder, rotary_tables
 from specrl.engine.models.link import Mirror
 from specrl.engine.models.runner import Runner, lazy_zeros
 from specrl.kernels.layout import PAGE_SIZE, Linear
@@ -67,11 +67,8 @@ class Head(PagedModel):
             self._weight_bytes,
         )
         self._fc = self._pack("fc")  # it runs in the target's pass, and so is not in the shape
-        positions = torch.arange(max_length)[None]
-        tables = LlamaRotaryEmbedding(config)(positions.float(), positions)
-        self._cos, self._sin = (
-            x[0, :, : self._head_dim // 2].contiguous().to(backend.device) for x in tables
-        )
+        rotary = LlamaRotaryEmbedding(config)
+        self._cos, self._sin = rotary_tables(rotary, max_length, self._head_dim, backend.device)
         rotated = (getattr(config, "rope_parameters", None) or {}).get("partial_rotary_factor", 1)
         if self._weights or config.hidden_act != "silu" or rotated != 1:
             unknown = (

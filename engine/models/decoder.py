@@ -25,6 +25,13 @@ def _window(config: Any, layer: int) -> int:
     return (config.sliding_window or 0) if slides else 0
 
 
+def rotary_tables(rotary: Any, max_length: int, head_dim: int, device: torch.device) -> list[Tensor]:
+    """Cosines and sines [max_length, head_dim / 2]. transformers' own module knows every scaling scheme."""
+    positions = torch.arange(max_length, device=rotary.inv_freq.device)[None]
+    tables = rotary(positions.float(), positions)
+    return [table[0, :, : head_dim // 2].contiguous().to(device) for table in tables]
+
+
 class Decoder(Model):
     """Takes its weights out of a transformers model, which is left empty."""
 
@@ -40,12 +47,7 @@ class Decoder(Model):
         self.head = self._pack(source.lm_head, is_head=True)
         layers = [self._take_layer(layer, _window(config, index)) for index, layer in enumerate(body.layers)]
         head_dim = body.layers[0].self_attn.head_dim
-        # transformers' own module knows every rotary scaling scheme.
-        positions = torch.arange(max_length, device=body.rotary_emb.inv_freq.device)[None]
-        cos, sin = (
-            table[0, :, : head_dim // 2].contiguous().to(backend.device)
-            for table in body.rotary_emb(positions.float(), positions)
-        )
+        cos, sin = rotary_tables(body.rotary_emb, max_length, head_dim, backend.device)
         self.stack = Stack(
             layers=layers,
             final_norm=self._vector(body.norm),

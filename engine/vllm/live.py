@@ -89,10 +89,6 @@ class VllmEngine(LiveEngine):
     def describe(self) -> dict[str, Any]:
         return dict(self._about)
 
-    def close(self) -> None:
-        """Stop vLLM's workers now, rather than at exit."""
-        self._vllm.engine_core.shutdown()
-
     def check(self, request: Request) -> None:
         check_request(request, self.max_model_len, self._vocab_size)
         if not (request.params.is_greedy or self._can_sample):

@@ -6,7 +6,7 @@ from typing import Any
 
 from specrl.engine.config import NGRAM, SUFFIX
 from specrl.engine.control.observation import Traits
-from specrl.engine.costs import Costs, PassCost, roofline
+from specrl.engine.costs import USUAL_CPU, USUAL_GPU, Costs, PassCost, roofline
 from specrl.engine.errors import InputError
 from specrl.engine.vllm.command import drafts_in_rounds, is_lookup
 
@@ -118,7 +118,7 @@ def _guess_pass(model_config: Any, is_cpu: bool) -> PassCost:
         getattr(text, "intermediate_size", None) or 4 * width,
     )
     parameters = width * (layers * (3 * width + 3 * inner) + model_config.get_vocab_size())
-    bandwidth, flops = (3e10, 1.5e11) if is_cpu else (2e12, 4e14)
+    bandwidth, flops = USUAL_CPU if is_cpu else USUAL_GPU
     itemsize = model_config.dtype.itemsize
     ideal = roofline(parameters, parameters * itemsize, layers * width * itemsize, bandwidth, flops)
     # Real passes have no sharp knee.

@@ -79,8 +79,7 @@ class Step:
             counts, ends = np.array(
                 [(scheduled[t.request.request_id], t.request.num_computed_tokens) for t in self.reading]
             ).T
-            pairs = float(counts @ (ends - counts / 2))
-            self.prefill = Prefill(int(counts.sum()), len(counts), float((ends - counts).sum()), pairs)
+            self.prefill = Prefill.of(counts, ends - counts)
         if len(scheduled) == len(self.tracked) + len(self.reading):
             return
         # A request that had to wait is decided afresh; else its draft could only ever shrink.

@@ -1,4 +1,4 @@
-"""The CUDA back end: Triton for everything but the matmuls."""
+"""The CUDA back end: Triton for everything but the matmuls, and for those too when exact."""
 
 import torch
 from torch import Tensor
