@@ -80,7 +80,7 @@ def test_both_models_reuse_a_prefix(tiny_target):
     engine.reset()
     (output,), records = run(engine, [request], rule)
     assert output.token_ids == expected
-    assert 1 == records[0].observation.draft_lag[0] == 1
+    assert records[0].observation.draft_lag[0] == 1
     assert all((record.accepted == record.used).all() for record in records)
 
 

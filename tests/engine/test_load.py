@@ -84,7 +84,7 @@ def test_other_kinds_of_model_are_refused(model_type, tmp_path):
         open_tiny(str(tmp_path), "ngram")
 
 
-def test_fault_06_a_shuffled_vocabulary_is_refused(tiny_target, folder):
+def test_a_shuffled_vocabulary_is_refused(tiny_target, folder):
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     tokenizer["model"]["vocab"] = {token: 255 - i for token, i in tokenizer["model"]["vocab"].items()}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))

@@ -81,7 +81,7 @@ def test_version_2_recordings_and_checkpoints_open_whole():
     )
 
 
-def test_fault_18_a_moved_policy_decides_the_same_in_a_new_process(tmp_path):
+def test_a_moved_policy_decides_the_same_in_a_new_process(tmp_path):
     policy = Policy.load(POLICY)
     policy.save(tmp_path / "saved.safetensors")
     moved = shutil.move(tmp_path / "saved.safetensors", tmp_path / "moved")
@@ -95,7 +95,7 @@ def test_fault_18_a_moved_policy_decides_the_same_in_a_new_process(tmp_path):
     assert json.loads(printed) == [policy.controller.choose(ROWS).tolist()] * 2
 
 
-def test_fault_17_a_policy_with_nan_cannot_exist():
+def test_a_policy_with_nan_cannot_exist():
     old, new = (Policy.load(folder / POLICY.name).controller for folder in (SAMPLES, VERSION_2))
     with pytest.raises(ValueError, match="not finite"):
         replace(old, layers=[(weight * np.nan, bias) for weight, bias in old.layers])
