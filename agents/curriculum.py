@@ -9,7 +9,7 @@ import numpy as np
 
 from specrl.agents.course import Course
 from specrl.agents.evaluation.capacity import ATTAINMENT, first_guess
-from specrl.agents.evaluation.preparation import USUAL_TTFT_STEPS, effort_for
+from specrl.agents.evaluation.preparation import effort_for, targets_in_plain_steps
 from specrl.agents.run import TrainingRun
 from specrl.engine.control.plan import Controller
 from specrl.engine.costs import Costs
@@ -18,7 +18,7 @@ from specrl.engine.requests import Request
 from specrl.envs.randomisation import PROMPT_FACTORS
 from specrl.envs.scenario import EPISODE_ARRIVALS, Scenario
 from specrl.envs.twin import Machine, replay_request
-from specrl.envs.workloads import Targets, answer_length, is_held_out, resized
+from specrl.envs.workloads import answer_length, is_held_out, resized
 
 logger = logging.getLogger(__name__)
 
@@ -51,9 +51,9 @@ class Curriculum:
         self.minutes = run.recipe.first_minutes or run.recipe.minutes
         self.scenario = scenario = run.recipe.scenario
         if scenario.objective == "goodput":
-            plain, targets = costs.target.seconds[0], scenario.targets
+            targets = scenario.targets
             if not scenario.has_targets(requests):
-                targets = Targets((USUAL_TTFT_STEPS * plain,), tuple(steps * plain for steps in TPOT_STEPS))
+                targets = targets_in_plain_steps(costs, TPOT_STEPS)
             self.scenario = replace(scenario, targets=targets, pattern=None if scenario.trace else "poisson")
 
     def scaled(self, per_minute: float, least: int, most: int) -> int:

@@ -16,6 +16,7 @@ from specrl.engine.errors import InputError
 from specrl.envs.twin import OracleSetting
 
 NEED_LOGITS = ("confidence", "dspark", "best-rule", "lookup")
+OF_ONE_DEPTH = ("fixed", "disable-above")  # the same at every batch size that drafts
 PATIENCE = 2  # steps along an axis that may fail to improve before the search turns back
 FLOORS = (0.0, 0.05, 0.1, 0.15, 0.2, 0.3, 0.45, 0.6)
 CATCH_UP_LIMITS = (0.003, 0.01, 0.03, 0.06, 0.1, 0.2, 0.4, 0.8, 0.0)
@@ -47,7 +48,7 @@ class Tuner:
             )
         if spec.name == "chunked":
             return self._chunked(spec)
-        one_depth = spec.name in ("fixed", "disable-above")
+        one_depth = spec.name in OF_ONE_DEPTH
         rule = Rule(self._with_one_depth(spec) if one_depth else self._per_size(spec))
         is_open = self.course.scenario.is_open and self.course.objective != "throughput"
         return self.refine(spec, rule) if is_open else rule
@@ -188,7 +189,7 @@ class Tuner:
             return score(*{**settings, size: setting}.items())
 
         settings = dict(rule.settings)
-        one_depth = spec.name in ("fixed", "disable-above")
+        one_depth = spec.name in OF_ONE_DEPTH
         axes: Axes = {"depth": range(1, self.machine.max_depth + 1)} if one_depth else self._space(spec)[1]
         for size in [1] if one_depth else sorted(settings):
             starts = dict.fromkeys([settings[size], *([] if one_depth else settings.values())])

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib import resources
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,10 +13,17 @@ from specrl.engine.costs import Floats
 from specrl.engine.requests import Request
 
 HELD_OUT_EVERY = 5  # coprime with the six kinds of bundled prompt
+Item = TypeVar("Item")
 
 
 def is_held_out(index: int) -> bool:
     return index % HELD_OUT_EVERY == 1
+
+
+def split_held_out(items: Sequence[Item]) -> tuple[list[Item], list[Item]]:
+    """Those to learn from, and those held out."""
+    kept = [item for index, item in enumerate(items) if not is_held_out(index)]
+    return kept, [item for index, item in enumerate(items) if is_held_out(index)]
 
 
 def bundled_prompts() -> list[str]:

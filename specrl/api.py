@@ -35,6 +35,11 @@ class Completion:
     error: str | None = None
 
 
+def policy_file(path: Path) -> Path:
+    """`path` is a policy file, or the run folder that holds it."""
+    return path / "policy.safetensors" if path.is_dir() else path
+
+
 def read_controller(name: str | os.PathLike[str], max_depth: int) -> Policy | RuleSpec:
     """A rule, or a policy file (or the run folder that holds it). It loads no model."""
     if isinstance(name, str) and is_rule(name):
@@ -42,7 +47,7 @@ def read_controller(name: str | os.PathLike[str], max_depth: int) -> Policy | Ru
     path = Path(name)
     if not path.exists() and not path.suffix and len(path.parts) == 1:
         raise InputError(f"The controller {str(name)!r} is neither a policy file nor a rule ({RULE_FORMS}).")
-    return Policy.load(path / "policy.safetensors" if path.is_dir() else path)
+    return Policy.load(policy_file(path))
 
 
 def agent_limits(controller: Any) -> dict[str, int]:

@@ -1,6 +1,5 @@
 """What `gymnasium.make` builds, and specrl's own controllers as baselines in it. See docs/python.md."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -31,9 +30,8 @@ from specrl.envs.twin import Drift, Machine, Twin, replay_request
 from specrl.envs.version0 import DepthEnv
 from specrl.envs.workloads import Targets, bundled_prompts
 from specrl.envs.world import EngineWorld
-from specrl.scenarios import scenario_for
+from specrl.scenarios import Place, scenario_for
 
-Place = str | os.PathLike[str]
 Numbers = float | Sequence[float]
 
 

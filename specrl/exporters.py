@@ -8,6 +8,7 @@ from itertools import accumulate
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
+from specrl.api import policy_file
 from specrl.engine.config import NGRAM, SUFFIX
 from specrl.engine.control.policy import Policy
 from specrl.engine.errors import InputError
@@ -246,7 +247,7 @@ def export_policy(path: Path, engine: str) -> Export:
     """`path` is a policy file or the run folder that holds it. No model is loaded."""
     if engine not in FORMATS:
         raise InputError(f"--to must be one of {', '.join(FORMATS)}, not {engine!r}.")
-    path = path / "policy.safetensors" if path.is_dir() else path
+    path = policy_file(path)
     policy, form = Policy.load(path), FORMATS[engine]
     pair = _pair_of(policy)
     sharing = [HOW_TO_SHARE] if pair.method == SUFFIX else []

@@ -30,16 +30,15 @@ from specrl.envs.acceptance import BUNDLED, bundled_recordings, is_redrawn
 from specrl.envs.compiled.world import twin_world
 from specrl.envs.scenario import Scenario
 from specrl.envs.twin import Machine, Twin, replay_request
-from specrl.envs.workloads import Targets, is_held_out
+from specrl.envs.workloads import Targets, split_held_out
 from specrl.inputs.prompts import Prompt
 from specrl.inputs.requests import prompts_or_bundled, usable_requests
 from specrl.reports.evaluation import evaluation_page
-from specrl.scenarios import scenario_for
+from specrl.scenarios import Place, scenario_for
 from specrl.simulating import require_simulable, simulation_of
 
 logger = logging.getLogger(__name__)
 
-Place = str | os.PathLike[str]
 MEASURING_SECONDS = 60.0  # for tuning, when no run has recordings of this pair
 MAX_PROMPTS = 2000
 EARLIER_ANSWERS = 50
@@ -276,9 +275,7 @@ def _split_recordings(recorded: RecordingSet, folder: RunFolder) -> tuple[list[R
     if folder.held_out.exists():
         tuning, scored = recorded.recordings, RecordingSet.load(folder.held_out).recordings
     else:
-        tuning, scored = (
-            [r for i, r in enumerate(recorded.recordings) if is_held_out(i) == held] for held in (0, 1)
-        )
+        tuning, scored = split_held_out(recorded.recordings)
     if not scored:
         raise InputError(f"{folder.path} has only one recording, so none is left to score. Record more.")
     return tuning, scored
@@ -286,10 +283,7 @@ def _split_recordings(recorded: RecordingSet, folder: RunFolder) -> tuple[list[R
 
 def _split_prompts(path: Path | None, field: str | None) -> tuple[list[Prompt], list[Prompt]]:
     """Those to score, and those to tune on. A file is scored whole, and tuning uses the bundled prompts."""
-    bundled = prompts_or_bundled(None, None)
-    held_out, tuning = (
-        [p for i, p in enumerate(bundled) if is_held_out(i) == held] for held in (True, False)
-    )
+    tuning, held_out = split_held_out(prompts_or_bundled(None, None))
     if path is None:
         return held_out, tuning
     scored = prompts_or_bundled(path, field)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from specrl.engine.config import NGRAM
 from specrl.engine.control.policy import Policy
-from specrl.engine.control.rules import Rule, Setting
+from specrl.engine.control.rules import Rule, Setting, at_batch_size
 from specrl.engine.errors import InputError
 
 # Where an engine forces a setting that the twin never ran, this share of the gain counts in the choice.
@@ -29,9 +29,7 @@ class Static:
     drafts: dict[int, Draft]
 
     def at(self, batch_size: int) -> Draft:
-        return self.drafts[
-            max((size for size in self.drafts if size <= batch_size), default=min(self.drafts))
-        ]
+        return at_batch_size(self.drafts, batch_size)
 
     def changed(self, change: Callable[[Draft], Draft]) -> "Static":
         drafts = {size: change(draft) for size, draft in self.drafts.items()}

@@ -10,6 +10,7 @@ from specrl.agents.tuning import Tuner
 from specrl.engine.control.observation import Priors
 from specrl.engine.control.plan import Controller
 from specrl.engine.control.rules import SCHEDULING_RULES, RuleSpec
+from specrl.engine.costs import Costs
 from specrl.engine.interface import LiveEngine
 from specrl.engine.recordings import RecordingSet
 from specrl.engine.requests import Request
@@ -21,7 +22,13 @@ logger = logging.getLogger(__name__)
 
 MOST_EFFORT = 6000
 FEWEST_TUNING_ROWS = 50
+ON_THE_SPOT_SECONDS = 20.0  # of measuring
 USUAL_TTFT_STEPS, USUAL_TPOT_STEPS = 75, (1.5, 4.0)  # latency targets, in plain steps at batch 1
+
+
+def targets_in_plain_steps(costs: Costs, tpot_steps: Sequence[float]) -> Targets:
+    plain = costs.target.seconds[0]
+    return Targets((USUAL_TTFT_STEPS * plain,), tuple(steps * plain for steps in tpot_steps))
 
 
 def effort_for(texts: Sequence[Request]) -> int:
@@ -39,15 +46,13 @@ def measure_for_tuning(engine: LiveEngine, requests: Sequence[Request], seconds:
     )
 
 
-def tune_on_the_spot(
-    engine: LiveEngine, spec: RuleSpec, scenario: Scenario | None = None, seconds: float = 20.0
-) -> Controller:
+def tune_on_the_spot(engine: LiveEngine, spec: RuleSpec, scenario: Scenario | None = None) -> Controller:
     """For a rule with parameters left out, where there is no run."""
     logger.info("Tuning the rule %s for this machine. `auto` and a trained policy start at once.", spec.name)
     room = engine.max_model_len // 2
     requests = [Request(engine.tokenizer.encode_prompt(text)[-room:]) for text in bundled_prompts()[:12]]
     recorded = measure_for_tuning(
-        engine, [replace(r, params=replace(r.params, max_tokens=48)) for r in requests], seconds
+        engine, [replace(r, params=replace(r.params, max_tokens=48)) for r in requests], ON_THE_SPOT_SECONDS
     )
     machine = Machine.of(recorded, engine.max_batch_size, engine.max_depth)
     texts = [replay_request(recording) for recording in recorded.recordings]
@@ -55,8 +60,7 @@ def tune_on_the_spot(
         machine, texts, scenario or Scenario(max_batch_size=engine.max_batch_size), effort_for(texts)
     )
     if not scenario and spec.name in SCHEDULING_RULES:  # a held load has no prompts to schedule
-        plain = recorded.costs.target.seconds[0]
-        targets = Targets((USUAL_TTFT_STEPS * plain,), tuple(steps * plain for steps in USUAL_TPOT_STEPS))
+        targets = targets_in_plain_steps(recorded.costs, USUAL_TPOT_STEPS)
         arrivals = replace(course.scenario, pattern="poisson", objective="goodput", targets=targets)
         course = replace(course, scenario=arrivals, attainment=ATTAINMENT).within_reach()
     rule = Tuner(course).tune(spec)

@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from specrl.cli.options import PromptField
 from specrl.inputs.arrivals import COLUMN_ADVICE, Arrival, arrivals_from_records, names_arrival
 from specrl.inputs.fields import Record, fold
 from specrl.inputs.prompts import FIELD_ADVICE, Prompt, names_prompt, prompts_from_records
@@ -21,9 +22,7 @@ _SHOWN_CHARS = 80
 def workload(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A file of prompts or of arrivals.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print every request, in one JSON object.")] = False,
-    prompt_field: Annotated[
-        str | None, typer.Option(help="The field or column that holds the prompt.")
-    ] = None,
+    prompt_field: PromptField = None,
 ) -> None:
     """Show how a prompt or arrival file is read. Loads no model.
 

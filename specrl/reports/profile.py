@@ -10,6 +10,7 @@ import numpy as np
 from specrl.engine.costs import Costs, PassCost
 from specrl.engine.recordings import UNKNOWN, Recording
 from specrl.envs.assumptions import assumed
+from specrl.envs.workloads import batch_sizes
 from specrl.reports.page import render
 
 WORTHWHILE = 1.03  # a smaller speed-up is within the noise of a profile
@@ -223,7 +224,7 @@ def analyse(
         else Yield(depth, depth, sum(acceptance**position for position in range(depth + 1)))
         for depth in range(max_depth + 1)
     ]
-    sizes = sorted({2**power for power in range(max_batch_size.bit_length())} | {max_batch_size})
+    sizes = batch_sizes(max_batch_size)
 
     def rate(sequences: int, step: Yield) -> float:
         return _tokens_per_second(costs, mean_context, sequences, step)

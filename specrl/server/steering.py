@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from specrl.api import check_fit
+from specrl.api import check_fit, policy_file
 from specrl.engine.control.guard import Guard
 from specrl.engine.control.plan import Controller
 from specrl.engine.control.policy import Policy
@@ -44,7 +44,7 @@ class Steering:
             logger.warning("There is nothing to reload: the controller is a rule, not a policy file.")
             return
         try:
-            policy = Policy.load(path / "policy.safetensors" if path.is_dir() else path)
+            policy = Policy.load(policy_file(path))
             check_fit(policy, engine)
         except Exception as error:  # whatever is wrong with the file, the service goes on
             logger.error("The old policy keeps running. %s", error)
