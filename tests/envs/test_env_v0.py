@@ -93,7 +93,7 @@ def test_load_varies_within_and_between_episodes():
     assert np.min(episodes) == 1 and np.max(episodes) >= 14
 
 
-def test_fault_04_info_counts_only_delivered_tokens(live):
+def test_info_counts_only_delivered_tokens(live):
     env = live(max_tokens=3, num_requests=5)
     env.reset(seed=0)
     total, terminated = 0, False
@@ -104,13 +104,13 @@ def test_fault_04_info_counts_only_delivered_tokens(live):
 
 
 @pytest.mark.parametrize(("choice", "depth"), [(0, 2), (3, 5)])
-def test_fault_19_depths_that_do_not_start_at_zero(live, choice, depth):
+def test_an_action_counts_depths_from_min_depth(live, choice, depth):
     env = live(min_depth=2, max_depth=5)
     env.reset(seed=0)
     assert set(env.step(np.full(4, choice))[4]["depths"]) == {depth}
 
 
-def test_fault_20_empty_slots_and_last_tokens_get_no_draft(live):
+def test_empty_slots_and_last_tokens_get_no_draft(live):
     env = live(max_tokens=1, num_requests=1)
     env.reset(seed=0)
     assert env.step(np.full(4, 8))[4]["depths"].tolist() == [0]
@@ -119,7 +119,7 @@ def test_fault_20_empty_slots_and_last_tokens_get_no_draft(live):
         env.step(np.full(4, 9))
 
 
-def test_fault_22_a_step_limit_truncates_and_a_drained_workload_terminates():
+def test_a_step_limit_truncates_and_a_drained_workload_terminates():
     def last_info(**options):
         envs = DummyVecEnv([lambda: twin(**options)])
         envs.reset()

@@ -193,7 +193,7 @@ def test_lookup_alone_trains_for_goodput(tiny_target, tmp_path):
     assert Policy.load(tmp_path / "policy.safetensors").objective == "goodput"
 
 
-def test_fault_21_the_seed_decides_the_weights(recordings, tmp_path):
+def test_the_seed_decides_the_weights(recordings, tmp_path):
     for index, seed in enumerate((3, 3, 4)):
         simulate_training(recordings, tmp_path / str(index), "--seed", seed)
     first, again, other = (
@@ -341,7 +341,7 @@ def test_eval_runs_live_under_held_and_open_loads(trained, tmp_path):
 
 
 @pytest.mark.parametrize(("choice", "depth"), [(0, 2), (3, 5)])
-def test_fault_19_evaluation_uses_the_depth_meant(recordings, tmp_path, choice, depth):
+def test_evaluation_uses_the_depth_meant(recordings, tmp_path, choice, depth):
     path = tmp_path / "<b>policy.safetensors"
     pinned_policy(machine_and_requests()[0].priors, {}, choice, DepthActions(5, 2, depth_only=True)).save(
         path

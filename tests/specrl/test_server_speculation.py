@@ -1,4 +1,4 @@
-"""Faults that other engines shipped, as a client of the server would meet them."""
+"""What a client gets while the server speculates: stops, sampling, logprobs, and freed sequences."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -46,7 +46,7 @@ def streamed(chunks):
     return "".join(chunk.choices[0].text for chunk in chunks), chunks[-1].choices[0].finish_reason
 
 
-def test_fault_01_an_eos_inside_a_step_ends_the_text(server, plain):
+def test_an_eos_inside_a_step_ends_the_text(server, plain):
     tokens, tokenizer = plain(PROMPT, max_tokens=8).token_ids, server.engine.tokenizer
     set_depth(server, 5)
     for token in tokens:
@@ -65,7 +65,7 @@ def stop_case(plain):
                 return prompt, stop, text[:start]
 
 
-def test_fault_02_a_stop_string_is_seen_at_every_depth(server, stop_case):
+def test_a_stop_string_is_seen_at_every_depth(server, stop_case):
     prompt, stop, wanted = stop_case
     for depth in range(9):
         set_depth(server, depth)
@@ -74,7 +74,7 @@ def test_fault_02_a_stop_string_is_seen_at_every_depth(server, stop_case):
         assert streamed(server.complete(prompt, stop=[stop], stream=True)) == (wanted, "stop")
 
 
-def test_fault_03_tokens_and_logprobs_end_with_the_text(server, plain, stop_case):
+def test_tokens_and_logprobs_end_with_the_text(server, plain, stop_case):
     prompt, stop, _ = stop_case
     wanted = plain(prompt, stop=stop, logprobs=2)
     spellings = set()
@@ -91,7 +91,7 @@ def test_fault_03_tokens_and_logprobs_end_with_the_text(server, plain, stop_case
     assert len(spellings) == 1
 
 
-def test_fault_04_metrics_count_nothing_past_the_end(server, plain):
+def test_metrics_count_nothing_past_the_end(server, plain):
     tokens = plain(PROMPT, max_tokens=3).token_ids
     server.engine.tokenizer.eos_ids = frozenset([tokens[2]])
     set_depth(server, 7)
@@ -101,7 +101,7 @@ def test_fault_04_metrics_count_nothing_past_the_end(server, plain):
     assert server.metric("accepted_tokens_total") - accepted <= 3
 
 
-def test_fault_09_a_seed_holds_among_any_neighbours(server, plain):
+def test_a_seed_holds_among_any_neighbours(server, plain):
     seeded, greedy = {"seed": 7, "temperature": 1}, {"temperature": 0}
     crowd = [seeded, greedy, {"temperature": 1}, {"seed": 8, "temperature": 1}] * 2
     wanted = [plain(PROMPT, max_tokens=16, **settings).text for settings in (seeded, greedy)]
@@ -117,7 +117,7 @@ def test_fault_09_a_seed_holds_among_any_neighbours(server, plain):
 @pytest.mark.parametrize(
     "penalty", [{"frequency_penalty": 1.5}, {"repetition_penalty": 1.3}, {"presence_penalty": 1.5}]
 )
-def test_fault_10_penalties_apply_to_every_token(server, plain, penalty):
+def test_penalties_apply_to_every_token(server, plain, penalty):
     wanted = plain("go go go go", max_tokens=60, **penalty).text
     assert wanted != plain("go go go go", max_tokens=60).text
     for depth in (0, 1, 6):
@@ -126,7 +126,7 @@ def test_fault_10_penalties_apply_to_every_token(server, plain, penalty):
 
 
 @pytest.mark.parametrize("alternatives", [0, 3])
-def test_fault_11_logprobs_are_the_targets(server, plain, alternatives):
+def test_logprobs_are_the_targets(server, plain, alternatives):
     wanted = plain("<user>Hello\n<assistant>", max_tokens=16, logprobs=alternatives).logprobs
     set_depth(server, 4)
     content = server.chat("Hello", logprobs=True, top_logprobs=alternatives).choices[0].logprobs.content
@@ -135,7 +135,7 @@ def test_fault_11_logprobs_are_the_targets(server, plain, alternatives):
         assert [one.logprob for one in entry.top_logprobs] == pytest.approx([v for _, v in top], abs=1e-4)
 
 
-def test_fault_14_a_full_cache_preempts(tiny_target, tiny_draft, plain):
+def test_a_full_cache_preempts(tiny_target, tiny_draft, plain):
     engine = open_tiny(tiny_target, tiny_draft, kv_cache_tokens=256)
     prompts = [f"{number}" * 30 for number in range(8)]
     with serving(engine, Scripted(lambda observation: [8] * len(observation))) as server:
@@ -150,7 +150,7 @@ def test_fault_14_a_full_cache_preempts(tiny_target, tiny_draft, plain):
     assert engine.scheduler.preemptions
 
 
-def test_fault_16_a_client_that_leaves_frees_its_sequence(tiny_target, tiny_draft, plain):
+def test_a_client_that_leaves_frees_its_sequence(tiny_target, tiny_draft, plain):
     engine = open_tiny(tiny_target, tiny_draft, max_batch_size=1)
     long = {"prompt": "a", "max_tokens": 2000}
     with serving(engine, Scripted(lambda observation: [1] * len(observation))) as server:
@@ -175,7 +175,7 @@ def test_fault_16_a_client_that_leaves_frees_its_sequence(tiny_target, tiny_draf
 
 
 @pytest.mark.parametrize(("action", "depth"), [(0, 2), (-1, 5)])
-def test_fault_19_actions_map_to_depths(tiny_target, action, depth):
+def test_actions_map_to_depths(tiny_target, action, depth):
     engine = open_tiny(tiny_target, tiny_target)
     policy = pinned_policy(engine.priors, {}, action, DepthActions(min_depth=2, max_depth=5, depth_only=True))
     with serving(engine, policy) as server:
