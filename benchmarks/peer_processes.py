@@ -1,17 +1,23 @@
-"""The engines that `peers.py` compares: finding them, and running each in a process of its own."""
+"""The engines that `peers.py` compares: finding them, and running them in turns, each in its own process."""
 
 import contextlib
 import json
 import os
+import select
 import shutil
 import signal
 import subprocess
 import tempfile
+import time
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from workers.protocol import Job, Result, Setup
+from workers.protocol import Job, Result, Setup, Span, Tokens
+
+TURN_SECONDS = 1.0
+ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "CI": "true"}  # in CI, OpenVINO's tools send no usage statistics
 
 
 @dataclass(frozen=True)
@@ -19,15 +25,18 @@ class Peer:
     script: str
     modules: tuple[str, ...]  # what its Python must have
     python_option: str | None = None  # the option that names that Python; None for this one
+    modes: tuple[str, ...] = ("plain", "lookup", "draft")
     speculates_in_batches: bool = True
     stops_on_confidence: bool = True
     fixed_at_start: bool = False  # other speculation settings need a restart
 
 
-SPECRL = Peer("specrl_worker.py", ())
+SPECRL = Peer("specrl_worker.py", (), modes=("plain", "policy"))
 PEERS = {
     "llama.cpp": Peer("llama_worker.py", ("llama_cpp", "gguf"), "llama_python"),
     "llama-server": Peer("llama_server_worker.py", ("gguf",), "llama_python", fixed_at_start=True),
+    "openvino": Peer("openvino_worker.py", ("openvino_genai", "optimum"), "openvino_python"),
+    "release": SPECRL,
     "transformers": Peer("transformers_worker.py", ("transformers",), speculates_in_batches=False),
     "vllm": Peer("vllm_worker.py", ("vllm",), "vllm_python", stops_on_confidence=False, fixed_at_start=True),
 }
@@ -49,22 +58,32 @@ def why_missing(name: str, python: str, setup: Setup) -> str | None:
     return f"name a Python that has {modules} with --{flag} or {option.upper()}"
 
 
-class Worker:
-    """Suspended between runs, with all its children, so that an idle engine takes no processor time."""
+class Run(NamedTuple):
+    outputs: list[Tokens]
+    tokens: int
+    seconds: float  # of its own turns
 
-    def __init__(self, peer: Peer, python: str, setup: Setup) -> None:
+    @property
+    def rate(self) -> float:
+        return self.tokens / self.seconds
+
+
+class Worker:
+    """Suspended between turns, with all its children, so that an idle engine takes no processor time."""
+
+    def __init__(self, peer: Peer, python: str, setup: Setup, **environment: str) -> None:
         self.peer = peer
         self._command = [
             python,
             str(Path(__file__).parent / "workers" / peer.script),
             json.dumps(asdict(setup)),
         ]
-        self._environment = os.environ | {"OMP_NUM_THREADS": str(setup.threads), "HF_HUB_OFFLINE": "1"}
+        self._environment = os.environ | ENVIRONMENT | {"OMP_NUM_THREADS": str(setup.threads)} | environment
         self._process: subprocess.Popen[str] | None = None
         self._started_for: tuple[str, dict[str, Any]] | None = None
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the worker)
 
-    def run(self, job: Job) -> Result:
+    def begin(self, job: Job) -> None:
         if self.peer.fixed_at_start and self._started_for != (job.mode, job.setting):
             self.close()
         if self._process is None:
@@ -77,21 +96,37 @@ class Worker:
                 text=True,
                 process_group=0,
             )
+        if self._started_for != (job.mode, job.setting):
+            self._send(Job(job.mode, job.setting, [job.prompts[0][:4]], 4))  # warm-up
+            self.turn(None)
             self._started_for = job.mode, job.setting
-            self._ask(Job(job.mode, job.setting, [job.prompts[0][:4]], 4))  # warm-up
-        return self._ask(job)
+        self._send(job)
 
-    def _ask(self, job: Job) -> Result:
-        assert self._process and self._process.stdin and self._process.stdout
-        self._signal(signal.SIGCONT)
+    def _send(self, job: Job) -> None:
+        """A job fits the pipe's buffer, so a suspended worker need not read it yet."""
+        assert self._process and self._process.stdin
+        self._turns: list[Span] = []
         with contextlib.suppress(BrokenPipeError):
             print(json.dumps(asdict(job)), file=self._process.stdin, flush=True)
-        if not (reply := self._process.stdout.readline()):
+
+    def turn(self, seconds: float | None) -> Run | None:
+        """Lets it run for so long, or until the job is done."""
+        assert self._process and self._process.stdout
+        started = time.monotonic()
+        self._signal(signal.SIGCONT)
+        is_done = select.select([self._process.stdout], [], [], seconds)[0]
+        reply = self._process.stdout.readline() if is_done else None
+        self._signal(signal.SIGSTOP)
+        self._turns.append((started, time.monotonic()))
+        if reply is None:
+            return None
+        if not reply:
             self.close()
             self._log.seek(0)
             raise WorkerError("\n".join(self._log.read().decode(errors="replace").splitlines()[-12:]))
-        self._signal(signal.SIGSTOP)
-        return Result(**json.loads(reply))
+        result = Result(**json.loads(reply))
+        overlaps = (min(a[1], b[1]) - max(a[0], b[0]) for a in result.spans for b in self._turns)
+        return Run(result.outputs, result.timed_tokens, sum(max(0, overlap) for overlap in overlaps))
 
     def _signal(self, number: int) -> None:
         if self._process:
@@ -105,4 +140,17 @@ class Worker:
                 self._process.communicate(timeout=3)  # the end of its input tells it to leave
             self._signal(signal.SIGKILL)
             self._process.wait()
-            self._process = None
+            self._process = self._started_for = None
+
+
+def race(entries: Sequence[tuple[Worker, Job]], paces: Sequence[float] = ()) -> list[Run]:
+    """Runs the jobs in turns. A slower pace gets longer turns, so that all cover the same stretch of time."""
+    paces = paces or [1.0] * len(entries)
+    runs: dict[int, Run] = {}
+    for worker, job in entries:
+        worker.begin(job)
+    while len(runs) < len(entries):
+        for index, (worker, _) in enumerate(entries):
+            if index not in runs and (run := worker.turn(TURN_SECONDS * min(paces) / paces[index])):
+                runs[index] = run
+    return [runs[index] for index in range(len(entries))]

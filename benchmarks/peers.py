@@ -1,8 +1,8 @@
-"""specrl beside llama.cpp, transformers and vLLM on the CPU: greedy decode tokens per second.
+"""specrl beside other engines on the CPU: greedy decoding, and reading a prompt.
 
-Every engine gets the same token ids, output length and threads. A peer's speculation settings are
-tuned at each batch size on prompts that are not measured. Its runs then alternate with specrl's, each
-round on the next prompts, and a ratio compares runs of one round. One peer is in memory at a time.
+Every engine gets the same token ids, output length and threads, and a peer gets the processor's fastest
+arithmetic. Its speculation is tuned at each batch size on prompts that are not measured. It then takes turns of
+a second with specrl, each round on the next prompts, until the interval is narrow or the time is up.
 """
 
 import argparse
@@ -10,28 +10,34 @@ import json
 import os
 import signal
 import sys
-from contextlib import closing
-from dataclasses import dataclass
-from importlib import resources
+import time
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from itertools import chain, count
 from pathlib import Path
-from statistics import geometric_mean
 from typing import Any
 
+import numpy as np
 import torch
 from huggingface_hub import snapshot_download
-from peer_processes import PEERS, SPECRL, Worker, WorkerError, why_missing
-from workers.protocol import Job, Result, Setup, Tokens
+from peer_processes import PEERS, SPECRL, Run, Worker, WorkerError, race, why_missing
+from releases import RELEASE, source_of
+from scipy import stats
+from workers.protocol import Job, Setup, Tokens
 
+from specrl.cli.main import OPENMP_DEFAULTS
 from specrl.engine.config import DEFAULT_DRAFT, DEFAULT_TARGET
 from specrl.engine.control.policy import Policy
 from specrl.engine.errors import InputError
 from specrl.engine.hardware import hardware_name
 from specrl.engine.models import checkpoints
-from specrl.inputs.prompts import read_prompts
-from specrl.kernels.cpu.build import cache_folder
+from specrl.inputs.requests import prompts_or_bundled
+from specrl.kernels.cpu.build import cache_folder, processor_info
 
-MODES = ("plain", "lookup", "draft")
 CONFIDENCE = 0.4  # transformers' default; tried beside the fixed depths, with the deepest
+STILL_CLOSE = 0.95  # deeper drafts are tried while the last is within this of the best so far
+FEWEST_ROUNDS = 3
+DTYPES = ("float32", "bfloat16")
 Setting = dict[str, Any]
 
 
@@ -52,18 +58,25 @@ def parse_arguments() -> argparse.Namespace:
     add("--draft", help=f"default: the policy's, or {DEFAULT_DRAFT}")
     add("--policy", help="a policy file; without one, specrl only decodes plainly")
     add("--prompts", type=Path, help="default: the bundled prompts, which a policy may have trained on")
-    add("--peers", nargs="+", choices=PEERS, default=list(PEERS))
-    add("--modes", nargs="+", choices=MODES, default=MODES, help="of the peers")
-    add("--llama-python", default=os.environ.get("LLAMA_PYTHON") or sys.executable, help="or LLAMA_PYTHON")
-    add("--vllm-python", default=os.environ.get("VLLM_PYTHON") or sys.executable, help="or VLLM_PYTHON")
+    add("--peers", nargs="+", choices=PEERS, default=[name for name in PEERS if name != "release"])
+    add("--modes", nargs="+", choices=("plain", "lookup", "draft", "policy"), help="of the peers; default: all")
+    add("--dtypes", nargs="+", choices=DTYPES, default=DTYPES[:1], help="of specrl's arithmetic")
+    for name in ("llama", "openvino", "vllm"):
+        variable = f"{name.upper()}_PYTHON"
+        add(f"--{name}-python", default=os.environ.get(variable) or sys.executable, help=f"or {variable}")
     add("--llama-server", default=os.environ.get("LLAMA_SERVER"), help="the program, or LLAMA_SERVER")
+    add("--release-policy", help=f"one that commit {RELEASE} trained, for the peer `release`")
     add("--batch-sizes", type=_counts, default=[1, 4, 16])
     add("--speculate-up-to", type=_count, default=16, help="at larger batches, peers only decode plainly")
-    add("--depths", type=_counts, default=[2, 3, 5], help="tried in tuning")
-    add("--rounds", type=_count, default=3)
-    add("--max-tokens", type=_count, default=64)
-    add("--max-prompt-tokens", type=_count, default=96, help="longer prompts are skipped")
-    add("--min-prompts", type=_count, default=2, help="in a run; smaller batches are run one after another")
+    add("--depths", type=_counts, default=[1, 2, 3, 5, 8], help="tried in tuning")
+    add("--rounds", type=_count, default=40, help="at most, for one comparison")
+    add("--minutes", type=float, default=3, help="after which a comparison starts no more rounds")
+    add("--within", type=float, default=0.03, help="an interval this close to its ratio ends a comparison")
+    add("--max-tokens", type=_count, default=128)
+    add("--tuning-tokens", type=_count, default=48, help="of an answer in tuning")
+    add("--max-prompt-tokens", type=_count, default=128, help="longer prompts are skipped")
+    add("--read-tokens", type=int, default=512, help="of the prompt whose reading is timed; 0 for none")
+    add("--min-prompts", type=_count, default=3, help="in tuning; smaller batches run one after another")
     add("--threads", type=_count, default=torch.get_num_threads())
     add("--json", action="store_true", help="print a JSON line for each result")
     return parser.parse_args()
@@ -79,124 +92,120 @@ def local_folder(name: str) -> str:
 
 def encode_prompts(arguments: argparse.Namespace, target: str) -> list[Tokens]:
     tokenizer = checkpoints.load_tokenizer(target, checkpoints.load_config(target))
-    path = arguments.prompts or Path(str(resources.files("specrl.envs") / "prompts.jsonl"))
-    encoded = (
-        tokenizer.encode_chat(prompt.messages)
-        if prompt.messages
-        else tokenizer.encode_prompt(prompt.text or "")
-        for prompt in read_prompts(path)
+    return [
+        tokenizer.encode_chat(prompt.messages) if prompt.messages else tokenizer.encode_prompt(prompt.text or "")
+        for prompt in prompts_or_bundled(arguments.prompts, None)
         if not prompt.error
-    )
-    prompts = [ids for ids in encoded if len(ids) <= arguments.max_prompt_tokens]
-    if len(prompts) < 2:
-        raise InputError(f"Fewer than two prompts of {path} are short enough. Raise --max-prompt-tokens.")
-    return prompts
+    ]
 
 
-def _rate(result: Result) -> float:
-    return result.timed_tokens / result.seconds
+def _rate(runs: list[Run]) -> float:
+    return sum(run.tokens for run in runs) / sum(run.seconds for run in runs)
 
 
-def _spread(values: list[float]) -> dict[str, float]:
-    return {"mean": geometric_mean(values), "min": min(values), "max": max(values)}
+def speedup(ours: list[Run], theirs: list[Run]) -> list[float]:
+    """The ratio of total times for equal work, and its 95% interval over the paired rounds."""
+    a, b = (np.array([1 / run.rate for run in runs]) for runs in (ours, theirs))
+    ratio = b.sum() / a.sum()
+    reach = stats.t.ppf(0.975, len(a) - 1) * stats.sem(b - ratio * a) / a.mean() if len(a) > 1 else np.inf
+    return [ratio, ratio - reach, ratio + reach]
 
 
-def _shown(spread: dict[str, float]) -> str:
-    return "{mean:.2f} ({min:.2f} to {max:.2f})".format(**spread)
+def _label(mode: str, setting: Setting) -> str:
+    return " ".join([mode, *(f"{key}={value}" for key, value in setting.items() if value)])
 
 
 @dataclass
 class Bench:
     arguments: argparse.Namespace
-    specrl: Worker
+    specrl: dict[str, Worker]  # by dtype
     tuning_prompts: list[Tokens]
     prompts: list[Tokens]
+    long_prompts: list[Tokens]
 
     def report(self, text: str, **facts: Any) -> None:
         print(json.dumps(facts) if self.arguments.json else text, flush=True)
 
-    def run(self, worker: Worker, mode: str, setting: Setting, size: int, turn: int | None) -> Result:
-        """Batches of `size`: on the tuning prompts, or with a `turn` on that round's."""
-        pool = self.tuning_prompts if turn is None else self.prompts
-        count = size * -(-self.arguments.min_prompts // size)
-        prompts = [pool[((turn or 0) * count + index) % len(pool)] for index in range(count)]
-        parts = [
-            worker.run(Job(mode, setting, prompts[start : start + size], self.arguments.max_tokens))
-            for start in range(0, count, size)
-        ]
-        result = Result(
-            [output for part in parts for output in part.outputs],
-            sum(part.timed_tokens for part in parts),
-            sum(part.seconds for part in parts),
-            sum(part.excluded_seconds for part in parts),
-        )
-        if not result.timed_tokens or any(len(o) != self.arguments.max_tokens for o in result.outputs):
-            raise WorkerError(
-                "Its answers have the wrong length, or are too short to time. Raise --max-tokens."
-            )
-        return result
+    def try_out(self, worker: Worker, mode: str, setting: Setting, size: int) -> float:
+        pool, starts = self.tuning_prompts, range(0, self.arguments.min_prompts, size)
+        batches = [[pool[(start + index) % len(pool)] for index in range(size)] for start in starts]
+        return _rate([race([(worker, Job(mode, setting, b, self.arguments.tuning_tokens))])[0] for b in batches])
 
-    def tune(self, worker: Worker, mode: str, sizes: list[int]) -> dict[int, Setting]:
-        """The fastest setting for each batch size at which the peer runs this mode."""
-        if mode == "plain":
-            return {size: {} for size in sizes}
-        largest = self.arguments.speculate_up_to if worker.peer.speculates_in_batches else 1
-        sizes = [size for size in sizes if size <= largest]
-        settings: list[Setting] = [{"depth": depth} for depth in self.arguments.depths]
-        if mode == "draft" and worker.peer.stops_on_confidence:
-            settings = [setting | {"confidence": 0.0} for setting in settings]
-            settings.append({"depth": max(self.arguments.depths), "confidence": CONFIDENCE})
-        if len(settings) == 1:
-            return dict.fromkeys(sizes, settings[0])
-        rates = [{n: _rate(self.run(worker, mode, setting, n, None)) for n in sizes} for setting in settings]
-        return {n: max(zip(rates, settings, strict=True), key=lambda pair: pair[0][n])[1] for n in sizes}
+    def tune(self, name: str, worker: Worker, size: int) -> tuple[str, Setting]:
+        """The peer's fastest mode and setting."""
+        peer, depths = worker.peer, self.arguments.depths
+        largest = self.arguments.speculate_up_to if peer.speculates_in_batches else 1
+        modes = [mode for mode in peer.modes if mode in (self.arguments.modes or peer.modes)]
+        if size > largest or (peer is SPECRL and not self.arguments.release_policy):
+            modes = ["plain"]
+        if len(modes) == 1 and modes[0] in SPECRL.modes:
+            return modes[0], {}
+        tried: list[tuple[float, str, Setting]] = []
+        for mode in modes:
+            settings = [{}] if mode in SPECRL.modes else [{"depth": d, "confidence": 0.0} for d in depths]
+            rates: list[float] = []
+            for setting in settings:
+                rates.append(self.try_out(worker, mode, setting, size))
+                tried.append((rates[-1], mode, setting))
+                if rates[-1] < STILL_CLOSE * max(rates):
+                    break
+            if mode == "draft" and peer.stops_on_confidence:
+                setting = {"depth": max(depths), "confidence": CONFIDENCE}
+                tried.append((self.try_out(worker, mode, setting, size), mode, setting))
+        by_label = {_label(mode, setting): round(rate, 1) for rate, mode, setting in tried}
+        self.report(f"{name}, batch {size}, tokens/s in tuning: {by_label}", engine=name, batch=size, tuning=by_label)
+        return max(tried, key=lambda one: one[0])[1:]
 
-    def compare(self, name: str, worker: Worker, size: int, settings: dict[str, Setting]) -> None:
-        ours = ["plain", "policy"] if self.arguments.policy else ["plain"]
-        entrants = [("specrl", self.specrl, mode, {}) for mode in ours]
-        entrants += [(name, worker, mode, setting) for mode, setting in settings.items()]
-        runs: dict[tuple[str, str], list[Result]] = {(engine, mode): [] for engine, _, mode, _ in entrants}
-        for turn in range(self.arguments.rounds):
-            for engine, runner, mode, setting in entrants[:: -1 if turn % 2 else 1]:
-                runs[engine, mode].append(self.run(runner, mode, setting, size, turn))
-                rate = _rate(runs[engine, mode][-1])
-                print(f"  batch {size}, round {turn + 1}: {engine} {mode} {rate:.2f}", file=sys.stderr)
-
-        expected = [output for run in runs["specrl", "plain"] for output in run.outputs]
-        for engine, _, mode, setting in entrants:
-            results = runs[engine, mode]
-            speed = _spread([_rate(result) for result in results])
-            ratios = {
-                own: _spread([_rate(a) / _rate(b) for a, b in zip(runs["specrl", own], results, strict=True)])
-                for own in ours
-                if engine != "specrl" or (own, mode) == ("policy", "plain")
-            }
-            same = sum(a == b for a, b in zip(expected, (o for r in results for o in r.outputs), strict=True))
-            excluded = sum(r.excluded_seconds for r in results) / sum(r.seconds for r in results)
-            label = " ".join([engine, mode, *(f"{key}={value}" for key, value in setting.items() if value)])
-            notes = [f"specrl {own} is {_shown(ratio)} times this" for own, ratio in ratios.items()]
-            notes.append(f"same text {same}/{len(expected)}")
-            notes += [f"{excluded:.1%} of Python left out"] if excluded else []
+    def compare(self, name: str, worker: Worker, job: Job, own_mode: str, size: int) -> None:
+        """`job` holds the pool of prompts."""
+        runs: list[list[Run]] = [[] for _ in range(1 + len(self.specrl))]
+        deadline = time.monotonic() + 60 * self.arguments.minutes
+        for done in count(1):
+            prompts = [job.prompts[((done - 1) * size + index) % len(job.prompts)] for index in range(size)]
+            own = Job(own_mode, {}, prompts, job.max_tokens)
+            entries = [(worker, replace(job, prompts=prompts)), *((w, own) for w in self.specrl.values())]
+            for sofar, run in zip(runs, race(entries, [_rate(r) for r in runs if r]), strict=True):
+                if not run.tokens or any(len(output) != job.max_tokens for output in run.outputs):
+                    raise WorkerError("Its answers have the wrong length, or are too short to time.")
+                sofar.append(run)
+            ratios = [speedup(ours, runs[0]) for ours in runs[1:]]
+            is_narrow = all(high <= ratio * (1 + self.arguments.within) for ratio, _, high in ratios)
+            is_over = done >= FEWEST_ROUNDS and (is_narrow or time.monotonic() > deadline)
+            if is_over or done == self.arguments.rounds:
+                break
+        load = f"batch {size}" if job.max_tokens > 1 else f"reading {len(job.prompts[0])} tokens"
+        for dtype, ours, (ratio, low, high) in zip(self.specrl, runs[1:], ratios, strict=True):
+            texts = ([output for run in side for output in run.outputs] for side in (ours, runs[0]))
+            same = [a == b for a, b in zip(*texts, strict=True)]
             self.report(
-                f"batch {size:<3}{label:<44}{_shown(speed)} tokens/s; {'; '.join(notes)}",
-                beside=name,
-                batch_size=size,
-                engine=engine,
-                mode=mode,
-                setting=setting,
-                tokens_per_second=speed,
-                specrl_over_this=ratios,
-                same_text=same / len(expected),
-                excluded_share=excluded,
+                f"{load}: specrl {own_mode} in {dtype} {_rate(ours):.1f} tokens/s, "
+                f"{name} {_label(job.mode, job.setting)} {_rate(runs[0]):.1f}; "
+                f"{ratio:.2f} times ({low:.2f} to {high:.2f}), {done} rounds, same text {sum(same)}/{len(same)}",
+                load=load,
+                specrl={"mode": own_mode, "dtype": dtype, "tokens_per_second": _rate(ours)},
+                peer={"engine": name, "mode": job.mode, "setting": job.setting, "tokens_per_second": _rate(runs[0])},
+                speedup=[ratio, low, high],
+                rounds=done,
+                same_text=sum(same) / len(same),
             )
 
     def measure(self, name: str, worker: Worker) -> None:
-        modes, sizes = self.arguments.modes, self.arguments.batch_sizes
-        for group in [[mode] for mode in modes] if worker.peer.fixed_at_start else [modes]:
-            tuned = {mode: self.tune(worker, mode, sizes) for mode in group}
-            for size in sizes:
-                if settings := {mode: by_size[size] for mode, by_size in tuned.items() if size in by_size}:
-                    self.compare(name, worker, size, settings)
+        if self.long_prompts:
+            self.compare(name, worker, Job("plain", {}, self.long_prompts, 1), "plain", 1)
+        own_mode = "policy" if self.arguments.policy else "plain"
+        for size in self.arguments.batch_sizes:
+            plain = Job("plain", {}, self.prompts, self.arguments.max_tokens)
+            mode, setting = self.tune(name, worker, size)
+            self.compare(name, worker, replace(plain, mode=mode, setting=setting), own_mode, size)
+            if size == 1 and {mode, own_mode} != {"plain"}:
+                self.compare(name, worker, plain, "plain", size)
+
+
+def _open_peer(stack: ExitStack, name: str, python: str, setup: Setup, release_policy: str | None) -> Worker:
+    if name == "release":
+        setup = replace(setup, dtype="float32", policy=release_policy)
+        return Worker(SPECRL, python, setup, PYTHONPATH=stack.enter_context(source_of(RELEASE)))
+    return Worker(PEERS[name], python, setup)
 
 
 def main() -> int:
@@ -207,24 +216,33 @@ def main() -> int:
     target = arguments.target or trained_on.get("target", DEFAULT_TARGET)
     draft = arguments.draft or trained_on.get("draft", DEFAULT_DRAFT)
     checkpoints.load_config(draft)  # the peers need a draft model
-    prompts = encode_prompts(arguments, target)
-    largest = max(*arguments.batch_sizes, arguments.min_prompts)
+    every, length = encode_prompts(arguments, target), arguments.read_tokens
+    prompts = [ids for ids in every if len(ids) <= arguments.max_prompt_tokens]
+    if len(prompts) < 2:
+        raise InputError("Fewer than two prompts are short enough. Raise --max-prompt-tokens.")
+    text = list(chain(*every))
+    long_prompts = [text[end - length : end] for end in range(length, len(text), length)] if length else []
+    longest = arguments.max_prompt_tokens + max(arguments.max_tokens, arguments.tuning_tokens)
     setup = Setup(
         local_folder(target),
         local_folder(draft),
         arguments.threads,
         max(arguments.batch_sizes),
-        arguments.max_prompt_tokens + arguments.max_tokens + max(arguments.depths) + 1,
-        str(cache_folder() / "gguf"),
+        max(longest, length) + max(arguments.depths) + 1,
+        str(cache_folder() / "peers"),
+        "bfloat16" if "avx512_bf16" in processor_info()["flags"] else "float32",
         arguments.policy,
         arguments.llama_server,
     )
-    # A small pool, so that large batches reuse their prefill from round to round.
-    held_out = min(largest, len(prompts) // 2)
-    measured = prompts[held_out:][: max(largest, arguments.rounds * arguments.min_prompts)]
-    failed = False
-    with closing(Worker(SPECRL, sys.executable, setup)) as specrl:
-        bench = Bench(arguments, specrl, prompts[:held_out], measured)
+    held_out, failed = min(max(*arguments.batch_sizes, arguments.min_prompts), len(prompts) // 2), False
+    with ExitStack() as outer:
+        specrl = {
+            dtype: outer.enter_context(
+                closing(Worker(SPECRL, sys.executable, replace(setup, dtype=dtype), **OPENMP_DEFAULTS))
+            )
+            for dtype in arguments.dtypes
+        }
+        bench = Bench(arguments, specrl, prompts[:held_out], prompts[held_out:], long_prompts)
         hardware = hardware_name(torch.device("cpu"))
         bench.report(f"{target} with {draft} on {hardware}", target=target, draft=draft, hardware=hardware)
         for name in arguments.peers:
@@ -233,13 +251,12 @@ def main() -> int:
             if reason := why_missing(name, python, setup):
                 bench.report(f"{name} was not found: {reason}.", engine=name, missing=reason)
                 continue
-            with closing(Worker(PEERS[name], python, setup)) as worker:
+            with ExitStack() as stack:
+                worker = _open_peer(stack, name, python, setup, arguments.release_policy)
                 try:
-                    bench.measure(name, worker)
+                    bench.measure(name, stack.enter_context(closing(worker)))
                 except WorkerError as error:
-                    bench.report(
-                        f"The comparison with {name} failed:\n{error}", engine=name, error=str(error)
-                    )
+                    bench.report(f"The comparison with {name} failed:\n{error}", engine=name, error=str(error))
                     failed = True
     return int(failed)
 

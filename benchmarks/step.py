@@ -2,7 +2,6 @@
 
 python -m benchmarks.step host                    # host time, with models that cost nothing
 python -m benchmarks.step shared                  # two engines on the same cores
-python -m benchmarks.step decode --policy RUN/policy.safetensors
 python -m benchmarks.step capacity --run RUN --trace azure_conv.csv    # simulated; the release alone
 python -m benchmarks.step fit --run RUN           # simulated; this checkout alone
 """
@@ -22,7 +21,7 @@ from pathlib import Path
 
 import numpy as np
 
-from specrl import Policy
+from benchmarks.releases import RELEASE, ROOT, source_of
 from specrl.cli.main import OPENMP_DEFAULTS
 from specrl.engine.config import DEFAULT_TARGET
 from specrl.engine.control.observation import Priors
@@ -32,9 +31,6 @@ from specrl.engine.storage import open_arrays, save_arrays
 from specrl.envs.hardware import on_hardware
 from specrl.envs.twin import Drift, Machine, Twin, replay_request
 from specrl.envs.workloads import resized
-
-ROOT = Path(__file__).parents[1]
-RELEASE = "02cc17e"
 
 
 @contextmanager
@@ -55,9 +51,7 @@ def worker(root):
 def both_sides(commit):
     """The release's worker, and this checkout's."""
     with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        archive = subprocess.run(["git", "-C", ROOT, "archive", commit], check=True, capture_output=True)
-        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+        folder = stack.enter_context(source_of(commit))
         yield [stack.enter_context(worker(root)) for root in (folder, ROOT)]
 
 
@@ -93,25 +87,6 @@ def host(args):
             results = interleaved(sides, 3 if batch > 1 else 10, 4, 16, batch=batch, setting=setting)
             before, after = 1e3 * results[..., 0].mean(0) / 16
             print(f"{name}, batch {batch}: {before:.2f} ms, now {after:.2f}; {speedup(results)} times less")
-
-
-def decode(args):
-    target = Policy.load(args.policy).about["target"]
-    with both_sides(args.release) as sides:
-        for batch, (name, setting) in product(args.batch, {"plain": {}, "policy": str(args.policy)}.items()):
-            steps = max(1, 4 // batch)
-            results = interleaved(
-                sides,
-                2 if batch < 4 else 1,
-                32 // steps + 4,
-                steps,
-                batch=batch,
-                setting=setting,
-                target=target,
-            )
-            print(
-                f"batch {batch}, {name}: {speedup(results)} times the release's tokens a second", flush=True
-            )
 
 
 def shared(args):
@@ -186,7 +161,7 @@ def _fit_error(machine, texts, profile, drift, seed):
 
 
 def main():
-    studies = {study.__name__: study for study in (host, decode, shared, capacity, fit)}
+    studies = {study.__name__: study for study in (host, shared, capacity, fit)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -194,7 +169,6 @@ def main():
     for name, needs in {
         "host": (),
         "shared": (),
-        "decode": ("policy",),
         "capacity": ("run", "trace"),
         "fit": ("run",),
     }.items():
@@ -203,8 +177,6 @@ def main():
             command.add_argument(f"--{flag}", type=lambda text: Path(text).resolve(), required=True)
         if name != "fit":
             command.add_argument("--release", default=RELEASE, help="the commit to compare with")
-        if name == "decode":
-            command.add_argument("--batch", type=int, nargs="+", default=[1, 2, 4, 8, 16, 32])
     args = parser.parse_args()
     studies[args.study](args)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from scripted_models import script
 
-from specrl import LLM, Policy, SamplingParams
+from specrl import LLM, SamplingParams
 from specrl.engine.control.rules import Rule, Setting
 from specrl.engine.recordings import RecordingSet
 from specrl.engine.requests import Request
@@ -25,7 +25,7 @@ SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def controller_of(setting):
-    return Policy.load(setting) if isinstance(setting, str) else Rule({1: Setting(**setting)})
+    return Rule({1: Setting(**setting)})
 
 
 class Session:

@@ -71,11 +71,12 @@ class LlamaServer:
     def __call__(self, job: Job) -> Result:
         if not self.url:
             self._start(job)
-        self._complete(job, 1)  # so that no slot's decoding waits for another's prefill
-        answers = self._complete(job, job.max_tokens)
+        if job.max_tokens > 1:
+            self._complete(job, 1)  # so that no slot's decoding waits for another's prefill
+        answers, ended = self._complete(job, job.max_tokens), time.monotonic()
         seconds = max(answer["timings"]["predicted_ms"] for answer in answers) / 1e3
-        # Its clock starts at the first token.
-        return Result([answer["tokens"] for answer in answers], len(answers) * (job.max_tokens - 1), seconds)
+        timed = len(answers) * (job.max_tokens - 1)  # its clock starts at the first token
+        return Result([answer["tokens"] for answer in answers], timed, [(ended - seconds, ended)])
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import numpy as np
 from gguf_writer import converted
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 from numpy.typing import NDArray
-from protocol import Job, Result, Setup, Tokens, serve
+from protocol import Job, Result, Setup, Span, Tokens, serve
 
 Logits = NDArray[np.float32]
 
@@ -39,7 +39,7 @@ class _Model:
         self._vocab_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
         self._prefilled: dict[tuple[int, ...], Any] = {}
         self._read: dict[int, int] = {}
-        self.seconds = 0.0
+        self.spans: list[Span] = []
 
     def clear(self) -> None:
         llama.llama_memory_clear(self._memory, False)
@@ -78,11 +78,11 @@ class _Model:
                 size += 1
             self._read[slot] = len(text)
         batch.n_tokens = size
-        started = time.perf_counter()
+        started = time.monotonic()
         if status := llama.llama_decode(self._context, batch):
             raise RuntimeError(f"llama_decode returned {status}.")
         pointer = llama.llama_get_logits(self._context)
-        self.seconds += time.perf_counter() - started
+        self.spans.append((started, time.monotonic()))
         ends = np.cumsum([wanted for _, wanted in texts.values()])
         logits = np.ctypeslib.as_array(pointer, (ends[-1], self._vocab_size))
         return dict(zip(texts, np.split(logits, ends[:-1]), strict=True))
@@ -108,10 +108,9 @@ class LlamaCpp:
         return drafts
 
     def __call__(self, job: Job) -> Result:
-        self.target.prefill(job.prompts)
+        self.target.prefill(job.prompts if job.max_tokens > 1 else [])
         self.draft.clear()
-        self.target.seconds = self.draft.seconds = 0.0
-        started = time.perf_counter()
+        self.target.spans = self.draft.spans = []
         outputs: list[Tokens] = [[] for _ in job.prompts]
         while left := {slot: n for slot, output in enumerate(outputs) if (n := job.max_tokens - len(output))}:
             texts = {slot: job.prompts[slot] + outputs[slot] for slot in left}
@@ -125,10 +124,7 @@ class LlamaCpp:
                 outputs[slot] += picks[: accepted + 1]
                 for model in (self.target, self.draft):
                     model.forget_after(slot, len(texts[slot]) + accepted)
-        seconds = self.target.seconds + self.draft.seconds
-        return Result(
-            outputs, len(outputs) * job.max_tokens, seconds, time.perf_counter() - started - seconds
-        )
+        return Result(outputs, len(outputs) * job.max_tokens, self.target.spans)
 
 
 if __name__ == "__main__":

@@ -6,11 +6,13 @@ A worker runs in its peer's environment, so it imports only that peer and its ne
 import json
 import os
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
 Tokens = list[int]
+Span = tuple[float, float]  # on `time.monotonic`, which all processes share
 
 
 @dataclass(frozen=True)
@@ -21,13 +23,17 @@ class Setup:
     max_batch_size: int
     max_length: int  # of a prompt with its answer
     cache: str  # a folder for converted models
+    dtype: str  # of the arithmetic, where the engine offers a choice
     policy: str | None = None
     llama_server: str | None = None
 
 
 @dataclass(frozen=True)
 class Job:
-    """Greedily add `max_tokens` to every prompt, all in one batch, going on past the end of the text."""
+    """Greedily add `max_tokens` to every prompt, all in one batch, going on past the end of the text.
+
+    With one token, reading the prompts is what is timed. Otherwise the target's reading is left out.
+    """
 
     mode: str
     setting: dict[str, Any]
@@ -38,9 +44,8 @@ class Job:
 @dataclass(frozen=True)
 class Result:
     outputs: list[Tokens]
-    timed_tokens: int  # those decoded within `seconds`
-    seconds: float  # without the target's prefill
-    excluded_seconds: float = 0.0  # the benchmark's own Python, already taken out of `seconds`
+    timed_tokens: int  # those decoded within `spans`
+    spans: list[Span]
 
 
 def serve(start: Callable[[Setup], Callable[[Job], Result]]) -> None:
@@ -48,4 +53,8 @@ def serve(start: Callable[[Setup], Callable[[Job], Result]]) -> None:
     os.dup2(2, 1)  # whatever the peer prints goes to the log
     run = start(Setup(**json.loads(sys.argv[1])))
     for line in sys.stdin:
-        print(json.dumps(asdict(run(Job(**json.loads(line))))), file=replies, flush=True)
+        job, started = Job(**json.loads(line)), time.monotonic()
+        result = run(job)
+        if job.max_tokens == 1:
+            result = Result(result.outputs, sum(map(len, job.prompts)), [(started, time.monotonic())])
+        print(json.dumps(asdict(result)), file=replies, flush=True)

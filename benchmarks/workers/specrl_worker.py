@@ -1,4 +1,4 @@
-"""specrl, plain or with a policy. The clock covers all of the drafter's work, its prefill too."""
+"""specrl or its first release, plain or with a policy. The clock covers the drafter's prefill too."""
 
 import time
 
@@ -15,26 +15,30 @@ from specrl.engine.requests import Request, SamplingParams
 class Specrl:
     def __init__(self, setup: Setup) -> None:
         torch.set_num_threads(setup.threads)
-        self.policy = Policy.load(setup.policy) if setup.policy else None
+        policy = Policy.load(setup.policy) if setup.policy else None
+        self.controllers = {"plain": OFF, "policy": policy}
         config = EngineConfig(
             setup.target,
             setup.draft,
             device="cpu",
+            dtype=setup.dtype,
+            max_model_len=setup.max_length,
             max_batch_size=setup.max_batch_size,
-            max_depth=self.policy.max_depth if self.policy else EngineConfig.max_depth,
+            max_depth=policy.max_depth if policy else EngineConfig.max_depth,
         )
         self.engine = load_engine(config)
 
     def __call__(self, job: Job) -> Result:
         params = SamplingParams(job.max_tokens, ignore_eos=True)
         outputs: dict[int, Tokens] = {self.engine.submit(Request(p, params)): [] for p in job.prompts}
-        self.engine.fill()
-        started = time.perf_counter()
+        if job.max_tokens > 1:
+            self.engine.fill() if hasattr(self.engine, "fill") else self.engine.observe(fill=True)
+        started = time.monotonic()
         while self.engine.num_requests:
-            record = self.engine.advance(self.policy if self.policy and job.mode == "policy" else OFF)
+            record = self.engine.advance(self.controllers[job.mode])
             for output in record.outputs:
                 outputs[output.id] += output.token_ids
-        return Result(list(outputs.values()), len(outputs) * job.max_tokens, time.perf_counter() - started)
+        return Result(list(outputs.values()), len(outputs) * job.max_tokens, [(started, time.monotonic())])
 
 
 if __name__ == "__main__":

@@ -15,14 +15,14 @@ class _StepClock:
         self.steps: list[tuple[float, int]] = []
 
     def put(self, tokens: torch.Tensor) -> None:
-        self.steps.append((time.perf_counter(), tokens.numel()))
+        self.steps.append((time.monotonic(), tokens.numel()))
 
     def end(self) -> None:
         pass
 
 
-def _load(folder: str) -> Any:
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+def _load(folder: str, dtype: str) -> Any:
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     model.generation_config.update(eos_token_id=None, pad_token_id=0, do_sample=False, repetition_penalty=1.0)
     return model
 
@@ -30,7 +30,7 @@ def _load(folder: str) -> Any:
 class Transformers:
     def __init__(self, setup: Setup) -> None:
         torch.set_num_threads(setup.threads)
-        self.target, self.draft = _load(setup.target), _load(setup.draft)
+        self.target, self.draft = _load(setup.target, setup.dtype), _load(setup.draft, setup.dtype)
 
     def __call__(self, job: Job) -> Result:
         options: dict[str, Any] = {}
@@ -54,7 +54,7 @@ class Transformers:
         )
         _, (started, _), *timed = clock.steps
         outputs = texts[:, width : width + job.max_tokens].tolist()
-        return Result(outputs, sum(count for _, count in timed), clock.steps[-1][0] - started)
+        return Result(outputs, sum(count for _, count in timed), [(started, clock.steps[-1][0])])
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ class Vllm:
         speculation = methods.get(job.mode)
         return LLM(
             self.setup.target,
-            dtype="float32",
+            dtype=self.setup.dtype,
             enforce_eager=True,
             async_scheduling=False,
             max_model_len=self.setup.max_length,
@@ -60,11 +60,11 @@ class Vllm:
 
         while not all(outputs.values()):
             step()
-        started, untimed = time.perf_counter(), sum(map(len, outputs.values()))
+        started, untimed = time.monotonic(), sum(map(len, outputs.values()))
         while self.engine.has_unfinished_requests():
             step()
         timed = sum(map(len, outputs.values())) - untimed
-        return Result(list(outputs.values()), timed, time.perf_counter() - started)
+        return Result(list(outputs.values()), timed, [(started, time.monotonic())])
 
 
 if __name__ == "__main__":
