@@ -146,7 +146,7 @@ class Training:
 
     def _score_rules(self) -> None:
         self._status("Scoring the rules on held-out texts")
-        if self.curriculum.scenario.is_open:
+        if self.curriculum.course.scenario.is_open:
             self.curriculum.centre_on(self.rules["slack"])
         self.selection = Selection(self._run, self.curriculum.held_out)
         scored = {candidate["label"] for candidate in self.state.candidates}

@@ -1,8 +1,8 @@
 """specrl beside other engines on the CPU: greedy decoding, and reading a prompt.
 
 Every engine gets the same token ids, output length and threads, and a peer gets the processor's fastest
-arithmetic. Its speculation is tuned at each batch size on prompts that are not measured. It then takes turns of
-a second with specrl, each round on the next prompts, until the interval is narrow or the time is up.
+arithmetic. Its speculation is tuned at each batch size on prompts that are not measured. It then takes
+turns of a second with specrl, each round on the next prompts, until the interval is narrow or the time is up.
 """
 
 import argparse
@@ -59,7 +59,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--policy", help="a policy file; without one, specrl only decodes plainly")
     add("--prompts", type=Path, help="default: the bundled prompts, which a policy may have trained on")
     add("--peers", nargs="+", choices=PEERS, default=[name for name in PEERS if name != "release"])
-    add("--modes", nargs="+", choices=("plain", "lookup", "draft", "policy"), help="of the peers; default: all")
+    add(
+        "--modes",
+        nargs="+",
+        choices=("plain", "lookup", "draft", "policy"),
+        help="of the peers; default: all",
+    )
     add("--dtypes", nargs="+", choices=DTYPES, default=DTYPES[:1], help="of specrl's arithmetic")
     for name in ("llama", "openvino", "vllm"):
         variable = f"{name.upper()}_PYTHON"
@@ -93,7 +98,9 @@ def local_folder(name: str) -> str:
 def encode_prompts(arguments: argparse.Namespace, target: str) -> list[Tokens]:
     tokenizer = checkpoints.load_tokenizer(target, checkpoints.load_config(target))
     return [
-        tokenizer.encode_chat(prompt.messages) if prompt.messages else tokenizer.encode_prompt(prompt.text or "")
+        tokenizer.encode_chat(prompt.messages)
+        if prompt.messages
+        else tokenizer.encode_prompt(prompt.text or "")
         for prompt in prompts_or_bundled(arguments.prompts, None)
         if not prompt.error
     ]
@@ -129,7 +136,9 @@ class Bench:
     def try_out(self, worker: Worker, mode: str, setting: Setting, size: int) -> float:
         pool, starts = self.tuning_prompts, range(0, self.arguments.min_prompts, size)
         batches = [[pool[(start + index) % len(pool)] for index in range(size)] for start in starts]
-        return _rate([race([(worker, Job(mode, setting, b, self.arguments.tuning_tokens))])[0] for b in batches])
+        return _rate(
+            [race([(worker, Job(mode, setting, b, self.arguments.tuning_tokens))])[0] for b in batches]
+        )
 
     def tune(self, name: str, worker: Worker, size: int) -> tuple[str, Setting]:
         """The peer's fastest mode and setting."""
@@ -153,7 +162,9 @@ class Bench:
                 setting = {"depth": max(depths), "confidence": CONFIDENCE}
                 tried.append((self.try_out(worker, mode, setting, size), mode, setting))
         by_label = {_label(mode, setting): round(rate, 1) for rate, mode, setting in tried}
-        self.report(f"{name}, batch {size}, tokens/s in tuning: {by_label}", engine=name, batch=size, tuning=by_label)
+        self.report(
+            f"{name}, batch {size}, tokens/s in tuning: {by_label}", engine=name, batch=size, tuning=by_label
+        )
         return max(tried, key=lambda one: one[0])[1:]
 
     def compare(self, name: str, worker: Worker, job: Job, own_mode: str, size: int) -> None:
@@ -180,10 +191,16 @@ class Bench:
             self.report(
                 f"{load}: specrl {own_mode} in {dtype} {_rate(ours):.1f} tokens/s, "
                 f"{name} {_label(job.mode, job.setting)} {_rate(runs[0]):.1f}; "
-                f"{ratio:.2f} times ({low:.2f} to {high:.2f}), {done} rounds, same text {sum(same)}/{len(same)}",
+                f"{ratio:.2f} times ({low:.2f} to {high:.2f}), {done} rounds, "
+                f"same text {sum(same)}/{len(same)}",
                 load=load,
                 specrl={"mode": own_mode, "dtype": dtype, "tokens_per_second": _rate(ours)},
-                peer={"engine": name, "mode": job.mode, "setting": job.setting, "tokens_per_second": _rate(runs[0])},
+                peer={
+                    "engine": name,
+                    "mode": job.mode,
+                    "setting": job.setting,
+                    "tokens_per_second": _rate(runs[0]),
+                },
                 speedup=[ratio, low, high],
                 rounds=done,
                 same_text=sum(same) / len(same),
@@ -256,7 +273,9 @@ def main() -> int:
                 try:
                     bench.measure(name, stack.enter_context(closing(worker)))
                 except WorkerError as error:
-                    bench.report(f"The comparison with {name} failed:\n{error}", engine=name, error=str(error))
+                    bench.report(
+                        f"The comparison with {name} failed:\n{error}", engine=name, error=str(error)
+                    )
                     failed = True
     return int(failed)
 

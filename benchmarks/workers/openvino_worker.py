@@ -52,7 +52,10 @@ class OpenVino:
             draft = converted(setup.draft, Path(setup.cache))
             properties["draft_model"] = genai.draft_model(draft, "CPU", **properties)
         target = converted(setup.target, Path(setup.cache))
-        self.pipeline, self.mode = genai.ContinuousBatchingPipeline(target, scheduler, "CPU", properties), mode
+        self.pipeline, self.mode = (
+            genai.ContinuousBatchingPipeline(target, scheduler, "CPU", properties),
+            mode,
+        )
 
     def __call__(self, job: Job) -> Result:
         if job.mode != self.mode:

@@ -91,7 +91,7 @@ def engine_flags(
         bool | None,
         Option(
             "--quantize-draft/--no-quantize-draft",
-            help="8-bit draft weights. Default: on.",
+            help="8-bit draft weights. Default: from 20M parameters.",
             rich_help_panel="Engine, on a CPU",  # the pair of names would squeeze the other flags' help
             show_default=False,
         ),

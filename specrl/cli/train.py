@@ -100,13 +100,13 @@ def train(
         "simulate": simulate,
         "hardware": hardware,
         "hide_lengths": hide_lengths,
-        "ragged_charge": ragged_charge,
         **{name: path and str(path.resolve()) for name, path in paths.items()},
     }
+    may_be_zero = {"acceptance": acceptance, "ragged_charge": ragged_charge}
     options = {
         "flags": {name: value for name, value in flags.items() if value}
         | {name: x for name, x in (("input_scale", input_scale), ("output_scale", output_scale)) if x != 1}
-        | ({} if acceptance is None else {"acceptance": acceptance}),
+        | {name: x for name, x in may_be_zero.items() if x is not None},
         "engine": with_whole_paths(settings),
         "sampling": {
             k: v for k, v in (asdict(params) | {"stop": list(params.stop)}).items() if v != _DEFAULTS[k]
@@ -138,12 +138,14 @@ def train(
 
 
 def _require_same_options(given: dict[str, Any], stored: dict[str, Any], path: Path) -> None:
+    from specrl.simulating import flag_of
+
     for group, values in given.items():
         for name, value in values.items():
             if stored[group].get(name) != value:
-                flag = "--" + name.replace("_", "-")
                 raise InputError(
-                    f"The run in {path} was started with another {flag}. Leave it out, or start a new run."
+                    f"The run in {path} was started with another {flag_of(name)}. "
+                    "Leave it out, or start a new run."
                 )
 
 

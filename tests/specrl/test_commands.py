@@ -141,6 +141,14 @@ def test_training_from_a_policy_of_either_version(tmp_path, version):
         assert network_of(tmp_path)["mlp_extractor.actor.trunk_in.weight"] == pytest.approx(weights, abs=0.03)
 
 
+def test_a_trace_gives_only_lengths_to_training_for_throughput(recordings, tmp_path):
+    trace = tmp_path / "trace.csv"
+    trace.write_text("time,prompt_tokens,output_tokens\n" + "".join(f"{i},{30 + i},12\n" for i in range(40)))
+    flags = ("--arrivals", trace, "--objective", "throughput", "--ragged-charge", 0)
+    assert simulate_training(recordings, tmp_path / "run", *flags).objective == "throughput"
+    assert RunFolder(tmp_path / "run").load_checkpoint().options["flags"]["ragged_charge"] == 0
+
+
 def test_training_on_a_trace_and_finding_each_controllers_capacity(recordings, tmp_path):
     trace, rng = tmp_path / "trace.csv", np.random.default_rng(0)
     rows = zip(
