@@ -3,82 +3,71 @@
 // Every output is one chain of multiply-adds in input order, whatever the number of rows or
 // threads. A token's logits are therefore the same bits alone, in a batch, or inside a draft.
 #pragma once
-#include <omp.h>
+#include <stdlib.h>
 
-#include "vector.h"
+#include "activations.h"
+#include "team.h"
 
-#define PANEL (2 * LANES)                 // output columns stored together
-#define MAX_ROWS (LANES == 16 ? 12 : 6)   // two accumulators a row fill the register file
-#define STREAM_AHEAD 2048                 // bytes
-
-enum { FLOAT32, BFLOAT16, FLOAT16, INT8 };
-
-typedef struct {
-  const char *data;    // [panels (even), inputs, PANEL]; bfloat16 interleaves the panel's halves
-  const float *scale;  // [panels * PANEL], int8 only
-  const float *bias;   // [panels * PANEL], or null
-  int32_t inputs, outputs, format;
-} Matrix;
-
-INLINE int line_bytes(int format) { return PANEL * (format == FLOAT32 ? 4 : format == INT8 ? 1 : 2); }
-
-INLINE void load_line(const char *p, const int format, vec *low, vec *high) {
-  if (format == BFLOAT16) {
-    uvec pairs = *(const uvec *)p;
-    *low = (vec)(pairs << 16), *high = (vec)(pairs & 0xffff0000u);
-  } else if (format == INT8) {
-    *low = load_int8(p), *high = load_int8(p + LANES);
-  } else if (format == FLOAT16) {
-    *low = load_half(p), *high = load_half(p + 2 * LANES);
-  } else {
-    *low = *(const vec *)p, *high = *(const vec *)(p + 4 * LANES);
-  }
-}
+// With several tiles, a thread takes GROUP panels and crosses them CHUNK blocks at a time. So a tile's activations
+// stay in the first-level cache from panel to panel, and the weights in the second from tile to tile.
+#define GROUP 4
+#define CHUNK 32
+#define STREAM_AHEAD 512  // bytes, in each plane
 
 typedef struct {
-  const Matrix *w;
-  const float *x;
-  float *out;
-  int panel, add;
-  const char *ahead;  // weights to prefetch, `ahead_step` bytes further for each input
+  const char *x, *line;  // the first block of packed activations, and of weights
+  vec *sums;             // [rows, GROUP * 2], carried from chunk to chunk
+  int64_t panel_bytes, plane_bytes;
+  int blocks, is_first;
+  const char *ahead;     // weights for the second-level cache, `ahead_step` bytes further for each line of a plane
   int ahead_step;
 } Tile;
 
-INLINE void multiply_tile(const Tile *t, const int format, const int rows, const int panels) {
-  const Matrix *w = t->w;
-  const int64_t inputs = w->inputs, panel_bytes = inputs * line_bytes(format), step = t->ahead_step;
-  const char *line = w->data + t->panel * panel_bytes, *ahead = t->ahead;
-  vec sums[MAX_ROWS][4];
-  UNROLL for (int r = 0; r < rows; r++) UNROLL for (int c = 0; c < 2 * panels; c++) sums[r][c] = splat(0);
+#define EACH_SUM UNROLL for (int r = 0; r < rows; r++) UNROLL for (int c = 0; c < 2 * panels; c++)
 
-  for (const float *x = t->x, *end = x + inputs; x < end; x++, line += line_bytes(format), ahead += step) {
-    UNROLL for (int p = 0; p < panels; p++) {
-      vec low, high;
-      if (panels == 1) __builtin_prefetch(ahead);  // with two streams, the hardware alone is 15% faster
-      load_line(line + p * panel_bytes, format, &low, &high);
-      UNROLL for (int r = 0; r < rows; r++) {
-        vec value = splat(x[r * inputs]);
-        sums[r][2 * p] += value * low;
-        sums[r][2 * p + 1] += value * high;
-      }
-    }
+INLINE void multiply_tile(const Tile *t, const int format, const int rows, const int panels) {
+  const int64_t panel_bytes = t->panel_bytes, plane_bytes = t->plane_bytes, step = t->ahead_step;
+  const int may_be_one_of_several = 2 * rows >= max_rows(format);
+  const char *line = t->line, *ahead = t->ahead, *x = t->x;
+  vec sums[MAX_ROWS][4];
+  ivec dots[MAX_ROWS][4];
+  EACH_SUM sums[r][c] = t->is_first ? splat(0) : t->sums[r * GROUP * 2 + c];
+
+  for (int block = t->blocks; block; block--, x += rows * packed_bytes(format)) {
+    const Floats *floats = (const Floats *)x;
+    const Bytes *integers = (const Bytes *)x;
+    if (format == INT8_DOT) EACH_SUM dots[r][c] = integers[r].start + (ivec){0};
+    for (int first = 0; first < BLOCK; first += PLANES, line += line_bytes(format), ahead += step)
+      UNROLL for (int plane = 0; plane < PLANES; plane++)
+        UNROLL for (int p = 0; p < panels; p++) {
+          const int64_t place = plane * plane_bytes + p * panel_bytes;
+          UNROLL for (int byte = 0; byte < line_bytes(format); byte += CACHE_LINE) {
+            __builtin_prefetch(line + place + byte + STREAM_AHEAD);
+            if (may_be_one_of_several && !byte) __builtin_prefetch(ahead + place, 0, 2);
+          }
+          vec low, high;
+          load_line(line + place, format, &low, &high);
+          UNROLL for (int r = 0; r < rows; r++)
+            if (format == INT8_DOT) {
+              const int32_t word = integers[r].words[first + plane];
+              dots[r][2 * p] = add_dots(dots[r][2 * p], (uvec)low, word);
+              dots[r][2 * p + 1] = add_dots(dots[r][2 * p + 1], (uvec)high, word);
+            } else {
+              const vec value = splat(floats[r].words[first + plane]);
+              sums[r][2 * p] = multiply_add(sums[r][2 * p], value, low);
+              sums[r][2 * p + 1] = multiply_add(sums[r][2 * p + 1], value, high);
+            }
+        }
+    if (format == INT8_DOT)
+      EACH_SUM sums[r][c] = multiply_add(sums[r][c], __builtin_convertvector(dots[r][c], vec), splat(integers[r].scale));
   }
-  vec results[MAX_ROWS][4];  // a copy, so that the loops below do not pull `sums` out of registers
-  UNROLL for (int r = 0; r < rows; r++) UNROLL for (int c = 0; c < 2 * panels; c++) results[r][c] = sums[r][c];
-  for (int r = 0; r < rows; r++)
-    for (int c = 0; c < 2 * panels; c++) {
-      int column = t->panel * PANEL + c * LANES, count = w->outputs - column;
-      float *out = t->out + (int64_t)r * w->outputs + column;
-      vec y = results[r][c];
-      if (format == INT8) y *= *(const vec *)(w->scale + column);
-      if (w->bias) y += *(const vec *)(w->bias + column);
-      if (t->add) y += load_some(out, count, 0);
-      store_some(out, count, y);
-    }
+  EACH_SUM t->sums[r * GROUP * 2 + c] = sums[r][c];
 }
 
 // One or two rows take two panels at once, or there would be too few sums to hide the FMA latency.
-#define ROWS_CASE(n) case n: if (n <= MAX_ROWS) multiply_tile(t, format, MIN(n, MAX_ROWS), n <= 2 ? 2 : 1); break;
+INLINE int panels_at_once(int rows) { return rows <= 2 ? 2 : 1; }
+
+#define ROWS_CASE(n) case n: if (n <= max_rows(format)) multiply_tile(t, format, MIN(n, MAX_ROWS), panels_at_once(n)); break;
 INLINE void multiply_rows(const Tile *t, const int format, int rows) {
   switch (rows) {
     ROWS_CASE(1) ROWS_CASE(2) ROWS_CASE(3) ROWS_CASE(4) ROWS_CASE(5) ROWS_CASE(6)
@@ -86,30 +75,55 @@ INLINE void multiply_rows(const Tile *t, const int format, int rows) {
   }
 }
 
-static __attribute__((noinline)) void multiply(const Tile *t, int rows) {
-  switch (t->w->format) {
+static __attribute__((noinline)) void multiply(const Tile *t, int format, int rows) {
+  switch (format) {
     case FLOAT32: multiply_rows(t, FLOAT32, rows); break;
     case BFLOAT16: multiply_rows(t, BFLOAT16, rows); break;
     case FLOAT16: multiply_rows(t, FLOAT16, rows); break;
-    default: multiply_rows(t, INT8, rows);
+    default: multiply_rows(t, HAS_INTEGER_DOTS ? INT8_DOT : INT8, rows);
   }
 }
 
-// out [rows, outputs] = x [rows, inputs] times w, plus out if `add`. Every thread of a team calls it, then waits.
-static void team_matmul(const Matrix *w, const float *x, int rows, float *out, int add) {
-  const int line = line_bytes(w->format), tiles = (rows + MAX_ROWS - 1) / MAX_ROWS;
-  const int64_t panel_bytes = (int64_t)w->inputs * line;
-  const int panels = (w->outputs + PANEL - 1) / PANEL, stride = rows <= 2 ? 2 : 1;
-#pragma omp for schedule(guided, 2) nowait  // a thread that shares its core takes less
-  for (int panel = 0; panel < panels; panel += stride)
-    for (int index = 0, row = 0; index < tiles; index++) {
-      int count = (rows - row) / (tiles - index);  // even tiles: 7 rows are 3 + 4, never 6 + 1
-      Tile tile = {w, x + (int64_t)row * w->inputs, out + (int64_t)row * w->outputs, panel, add};
-      // Each pass over this panel fetches its share of the next, so memory and arithmetic overlap.
-      tile.ahead_step = (line + tiles - 1) / tiles;
-      tile.ahead = w->data + panel * panel_bytes
-                   + (tiles == 1 ? STREAM_AHEAD : panel_bytes + index * panel_bytes / tiles);
-      multiply(&tile, count);
-      row += count;
+static void write_columns(const Matrix *w, const vec *sums, int rows, int first, int end, float *out, int add) {
+  for (int64_t r = 0; r < rows; r++)
+    for (int column = first, c = 0; column < MIN(end, w->outputs); column += LANES, c++) {
+      float *place = out + r * w->outputs + column;
+      vec y = sums[r * GROUP * 2 + c];
+      if (w->scale) y *= *(const vec *)(w->scale + column);
+      if (w->bias) y += *(const vec *)(w->bias + column);
+      if (add) y += load_some(place, w->outputs - column, 0);
+      store_some(place, w->outputs - column, y);
     }
+}
+
+// out [rows, outputs] = x [rows, inputs] times w, plus out if `add`. Every thread of a team calls it, then waits.
+static void team_matmul(Team *team, const Matrix *w, const float *x, int rows, char *packed, float *out, int add) {
+  const int format = w->format, line = line_bytes(format), blocks = blocks_of(w);
+  const int tiles = CEIL_DIV(rows, max_rows(format)), panels = CEIL_DIV(w->outputs, PANEL);
+  const int chunk = tiles == 1 ? blocks : CEIL_DIV(blocks, CEIL_DIV(blocks, CHUNK)), group = tiles == 1 ? 2 : GROUP;
+  const int64_t block_bytes = BLOCK / PLANES * line, panel_bytes = blocks * block_bytes;  // in one plane
+  vec *sums = aligned_alloc(sizeof(vec), sizeof(vec) * rows * GROUP * 2);
+  team_pack(w, x, rows, packed), team_wait(team);
+#pragma omp for schedule(guided) nowait  // a thread that shares its core takes less
+  for (int first = 0; first < panels; first += group) {
+    const int end = MIN(first + group, panels);
+    for (int block = 0; block < blocks; block += chunk) {
+      const int length = MIN(chunk, blocks - block);
+      const int64_t to_next = block + length < blocks ? length * block_bytes : group * panel_bytes - block * block_bytes;
+      for (int index = 0; index < tiles; index++) {
+        const int64_t row = first_row(index, tiles, rows), count = first_row(index + 1, tiles, rows) - row;
+        for (int panel = first; panel < end; panel += panels_at_once(count)) {
+          Tile tile = {packed + (row * blocks + block * count) * packed_bytes(format),
+                       w->data + panel * panel_bytes + block * block_bytes,
+                       sums + (row * GROUP + panel - first) * 2, panel_bytes, w->plane_bytes, length, block == 0};
+          // Each of several tiles fetches its share of the next chunk, so that memory and arithmetic overlap.
+          tile.ahead = tiles == 1 ? tile.line : tile.line + to_next + index * chunk * block_bytes / tiles;
+          tile.ahead_step = tiles == 1 ? 0 : CEIL_DIV(line, tiles);
+          multiply(&tile, format, count);
+        }
+      }
+    }
+    write_columns(w, sums, rows, first * PANEL, end * PANEL, out, add);
+  }
+  free(sums);
 }

@@ -85,6 +85,7 @@ static void team_gated_activation(const float *gate_up, int tokens, int width, f
 void run_stack(const Stack *s, const Batch *b, float *x, float *keys, float *values, int64_t layer_size,
                float *wide, float *narrow, float *out, const Taps *taps, int threads) {
   Team team = NEW_TEAM;
+  char *packed = new_packed(b->tokens, MAX(s->hidden, MAX(s->mlp_width, s->heads * s->head_dim)));
 #pragma omp parallel num_threads(threads)
   {
     for (int index = 0; index < s->num_layers; index++) {
@@ -93,24 +94,28 @@ void run_stack(const Stack *s, const Batch *b, float *x, float *keys, float *val
                              s->heads, s->kv_heads, s->head_dim, layer->window, 1 / sqrtf(s->head_dim)};
       team_tap(s, taps, index, x, b->tokens);
       team_rms_norm(s, x, layer->attention_norm, b->tokens, out), team_wait(&team);
-      team_matmul(&layer->qkv, out, b->tokens, wide, 0), team_wait(&team);
+      team_matmul(&team, &layer->qkv, out, b->tokens, packed, wide, 0), team_wait(&team);
       team_rotate_and_store(s, layer, b, wide, attention.keys, attention.values), team_wait(&team);
       team_attention(&attention, b), team_wait(&team);
-      team_matmul(&layer->attention_out, narrow, b->tokens, x, 1), team_wait(&team);
+      team_matmul(&team, &layer->attention_out, narrow, b->tokens, packed, x, 1), team_wait(&team);
       team_rms_norm(s, x, layer->mlp_norm, b->tokens, out), team_wait(&team);
-      team_matmul(&layer->gate_up, out, b->tokens, wide, 0), team_wait(&team);
+      team_matmul(&team, &layer->gate_up, out, b->tokens, packed, wide, 0), team_wait(&team);
       team_gated_activation(wide, b->tokens, s->mlp_width, narrow), team_wait(&team);
-      team_matmul(&layer->down, narrow, b->tokens, x, 1), team_wait(&team);
+      team_matmul(&team, &layer->down, narrow, b->tokens, packed, x, 1), team_wait(&team);
     }
     team_tap(s, taps, s->num_layers, x, b->tokens);
     team_rms_norm(s, x, s->final_norm, b->tokens, out), team_wait(&team);
   }
+  free(packed);
 }
 
 void matmul(const Matrix *w, const float *x, int rows, float *out, int threads) {
+  if (!rows) return;
   Team team = NEW_TEAM;
+  char *packed = new_packed(rows, w->inputs);
 #pragma omp parallel num_threads(threads)
-  team_matmul(w, x, rows, out, 0), team_wait(&team);
+  team_matmul(&team, w, x, rows, packed, out, 0), team_wait(&team);
+  free(packed);
 }
 
 void attention(const Attention *a, const Batch *b, int threads) {
@@ -167,3 +172,4 @@ void keep_likeliest(float *scores, int64_t stride, int rows, int vocab, const in
 }
 
 int lanes(void) { return LANES; }
+int has_integer_dots(void) { return HAS_INTEGER_DOTS; }

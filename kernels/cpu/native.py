@@ -9,9 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from specrl.kernels.cpu.huge_pages import empty_on_huge_pages
 from specrl.kernels.layout import KVCache, RaggedBatch, Stack, Taps
 
-_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
+_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3, torch.uint8: 4}
+_BLOCK, _PLANES = 16, 8
+_PLANE_GAP = 576  # bytes; or all planes would compete for the same sets of the caches
 _MATRICES = ("qkv", "attention_out", "gate_up", "down")
 _NORMS = ("attention_norm", "mlp_norm", "query_norm", "key_norm")
 
@@ -21,7 +24,7 @@ def struct(*groups: tuple[Any, str]) -> type[ctypes.Structure]:
     return type("Struct", (ctypes.Structure,), {"_fields_": fields})
 
 
-_Matrix = struct((c_void_p, "data scale bias"), (c_int32, "inputs outputs format"))
+_Matrix = struct((c_void_p, "data scale bias"), (c_int64, "plane_bytes"), (c_int32, "inputs outputs format"))
 _Layer = struct((_Matrix, " ".join(_MATRICES)), (c_void_p, " ".join(_NORMS)), (c_int32, "window"))
 _Stack = struct(
     (POINTER(_Layer), "layers"),
@@ -61,8 +64,20 @@ def narrowest(weight: Tensor) -> Tensor:
     return weight.float()
 
 
+def _in_planes(weight: Tensor, lanes: int, inputs_per_line: int) -> Tensor:
+    """[planes, the rest], as matrix.h describes it. The outputs fill whole panels already."""
+    if padding := -weight.shape[1] % (_BLOCK * inputs_per_line):
+        weight = F.pad(weight, (0, padding))
+    lines = weight.reshape(len(weight) // (2 * lanes), 2, lanes, -1, _PLANES, inputs_per_line)
+    dealt = lines.permute(4, 0, 3, *((2, 1) if weight.dtype == torch.bfloat16 else (1, 2)), 5)
+    size = dealt[0].numel()
+    planes = empty_on_huge_pages((_PLANES, size + _PLANE_GAP // weight.itemsize), weight.dtype)[:, :size]
+    planes.view(dealt.shape).copy_(dealt)
+    return planes
+
+
 class NativeLinear:
-    """Weights in panels of output columns, as matmul.h reads them."""
+    """A matrix for matmul.h."""
 
     def __init__(self, library: ctypes.CDLL, weight: Tensor, bias: Tensor | None, quantize: bool) -> None:
         self._library = library
@@ -73,18 +88,19 @@ class NativeLinear:
         if quantize:
             scale = weight.abs().amax(1).float().clamp(min=1e-30) / 127
             weight = (weight / scale[:, None]).round_().to(torch.int8)
+            if library.has_integer_dots():
+                weight = weight.view(torch.uint8).bitwise_xor_(128)
         else:
             weight = narrowest(weight)
         if padding:
             weight = F.pad(weight, (0, 0, 0, padding))
-        halves = weight.reshape(-1, 2, lanes, self._inputs)
-        order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
-        self._data = halves.permute(order).contiguous()
+        self._data = _in_planes(weight, lanes, 4 if weight.dtype == torch.uint8 else 1)
         self._scale, self._bias = (
             None if x is None else F.pad(x.float(), (0, padding)) for x in (scale, bias)
         )
         pointers = map(pointer, (self._data, self._scale, self._bias))
-        self.matrix = _Matrix(*pointers, self._inputs, self._outputs, _FORMATS[weight.dtype])
+        plane_bytes = self._data.stride(0) * weight.itemsize
+        self.matrix = _Matrix(*pointers, plane_bytes, self._inputs, self._outputs, _FORMATS[weight.dtype])
 
     @property
     def nbytes(self) -> int:

@@ -20,13 +20,26 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int8_t bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
 
 INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+
+// In place: left to choose the instruction's form, gcc shuffles a tile's sums among registers at every step.
+INLINE vec multiply_add(vec sum, vec a, vec b) {
+#if (LANES == 16 && defined(__AVX512F__)) || (LANES == 8 && defined(__FMA__))
+  __asm__("vfmadd231ps %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return sum + a * b;
+#endif
+}
 
 INLINE float sum_lanes(vec x) {
   float total = 0;
@@ -59,10 +72,25 @@ INLINE vec load_int8(const char *p) {
 #elif LANES == 8 && defined(__AVX2__)
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)p)));
 #else
-  typedef int8_t bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
   return __builtin_convertvector(__builtin_convertvector(*(const bytes *)p, ivec), vec);
 #endif
 }
+
+// To each lane, the dot product of its four unsigned bytes with the four signed ones of `word`.
+#if LANES == 16 && defined(__AVX512VNNI__)
+#define HAS_INTEGER_DOTS 1
+INLINE ivec add_dots(ivec sums, uvec lanes, int32_t word) {
+  return (ivec)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)lanes, _mm512_set1_epi32(word));
+}
+#elif LANES == 8 && (defined(__AVXVNNI__) || (defined(__AVX512VNNI__) && defined(__AVX512VL__)))
+#define HAS_INTEGER_DOTS 1
+INLINE ivec add_dots(ivec sums, uvec lanes, int32_t word) {
+  return (ivec)_mm256_dpbusd_epi32((__m256i)sums, (__m256i)lanes, _mm256_set1_epi32(word));
+}
+#else
+#define HAS_INTEGER_DOTS 0
+ivec add_dots(ivec sums, uvec lanes, int32_t word);  // only dead code names it
+#endif
 
 INLINE vec load_half(const char *p) {
 #if LANES == 16 && defined(__AVX512F__)

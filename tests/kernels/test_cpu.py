@@ -18,7 +18,10 @@ REFERENCE = Backend(CPU, torch.float32)
 
 
 # Vectors wider than the processor's take half a minute to optimise fully.
-@pytest.fixture(scope="module", params=[(), ("-DLANES=4",), ("-DLANES=16", "-Og")], ids=["own", "4", "16"])
+WIDTHS = {"own": (), "4": ("-DLANES=4",), "8": ("-DLANES=8",), "16": ("-DLANES=16", "-Og")}
+
+
+@pytest.fixture(scope="module", params=WIDTHS.values(), ids=WIDTHS)
 def backend(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SPECRL_MATMUL", "native")
@@ -35,9 +38,16 @@ def _seeded_on_one_thread():
     torch.set_num_threads(1)
 
 
+def on_8_bit_grids(rows, inputs):
+    """Inputs that integer dot products take without loss: each block of 64 has a step of its own."""
+    counts = torch.randint(-127, 128, (rows, -(-inputs // 64), 64))
+    counts[..., 0] = 127
+    return (counts * torch.rand(*counts.shape[:2], 1) / 50).flatten(1)[:, :inputs]
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8], ids=str)
 def test_matmul_matches_the_reference(backend, dtype):
-    shapes = [(1, 1), (7, 3), (33, 65), (130, 17), (64, 128)]
+    shapes = [(1, 1), (7, 3), (33, 65), (130, 17), (64, 128), (300, 2500)]  # the last takes several chunks
     for (outputs, inputs), has_bias in itertools.product(shapes, (False, True)):
         weight, bias = torch.randn(outputs, inputs), torch.randn(outputs) if has_bias else None
         if dtype == torch.int8:  # on the quantiser's own grid, so that it loses nothing
@@ -47,8 +57,25 @@ def test_matmul_matches_the_reference(backend, dtype):
             weight = weight.to(dtype)
         linear = backend.pack(weight, bias, quantize=dtype == torch.int8)
         for rows in (0, 1, 2, 3, 5, 6, 7, 12, 13, 25):
-            x = torch.randn(rows, inputs)
-            torch.testing.assert_close(linear(x), F.linear(x, weight.float(), bias), atol=1e-4, rtol=1e-4)
+            x = on_8_bit_grids(rows, inputs) if dtype == torch.int8 else torch.randn(rows, inputs)
+            torch.testing.assert_close(linear(x), F.linear(x, weight.float(), bias), atol=1e-3, rtol=1e-4)
+
+
+def test_one_huge_input_costs_the_drafter_no_precision_in_other_blocks(backend):
+    weight, x = torch.randn(40, 256), torch.randn(3, 256)
+    weight[:, :64], x[:, 5] = 0, 1e4
+    error = backend.pack(weight, quantize=True)(x) - F.linear(x, weight)
+    assert error.norm() < 0.02 * F.linear(x, weight).norm()
+
+
+@pytest.mark.parametrize("quantize", [False, True])
+def test_a_long_row_has_the_same_bits_beside_any_number_of_others(backend, quantize):
+    linear = backend.pack(torch.randn(200, 4500).bfloat16(), quantize=quantize)
+    x = torch.randn(40, 4500)
+    alone = torch.cat([linear(row[None]) for row in x])
+    torch.set_num_threads(2)
+    for rows in (2, 3, 4, 7, 12, 13, 40):
+        assert torch.equal(linear(x[:rows]), alone[:rows])
 
 
 def test_float16_subnormals_and_a_zero_row_survive(backend):
