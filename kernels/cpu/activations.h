@@ -32,6 +32,13 @@ INLINE int max_rows(int format) { return format == INT8_DOT ? MAX_ROWS / 2 : MAX
 // Tiles are even: 7 rows are 3 + 4, never 6 + 1.
 INLINE int first_row(int tile, int tiles, int rows) { return (int64_t)tile * rows / tiles; }
 
+// Where a tile's rows of a block begin.
+INLINE char *packed_at(const Matrix *w, char *packed, int rows, int tile, int block) {
+  const int tiles = CEIL_DIV(rows, max_rows(w->format));
+  const int64_t first = first_row(tile, tiles, rows), count = first_row(tile + 1, tiles, rows) - first;
+  return packed + (first * blocks_of(w) + block * count) * packed_bytes(w->format);
+}
+
 static void pack_floats(const float *x, int count, Floats *out) {
   for (int i = 0; i < BLOCK; i += LANES) *(vec *)(out->words + i) = load_some(x + i, count - i, 0);
 }
@@ -62,11 +69,11 @@ static void team_pack(const Matrix *w, const float *x, int rows, char *packed) {
   for (int tile = 0; tile < tiles; tile++)
     for (int block = 0; block < blocks; block++) {
       const int64_t first = first_row(tile, tiles, rows), count = first_row(tile + 1, tiles, rows) - first;
+      char *place = packed_at(w, packed, rows, tile, block);
       for (int r = 0; r < count; r++) {
         const float *from = x + (first + r) * w->inputs + block * width;
-        const int64_t place = first * blocks + block * count + r;
-        if (w->format == INT8_DOT) pack_bytes(from, w->inputs - block * width, (Bytes *)packed + place);
-        else pack_floats(from, w->inputs - block * width, (Floats *)packed + place);
+        if (w->format == INT8_DOT) pack_bytes(from, w->inputs - block * width, (Bytes *)place + r);
+        else pack_floats(from, w->inputs - block * width, (Floats *)place + r);
       }
     }
 }

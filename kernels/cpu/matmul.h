@@ -19,16 +19,21 @@ typedef struct {
   vec *sums;             // [rows, GROUP * 2], carried from chunk to chunk
   int64_t panel_bytes, plane_bytes;
   int blocks, is_first;
-  const char *ahead;     // weights for the second-level cache, `ahead_step` bytes further for each line of a plane
-  int ahead_step;
+  // For the second-level cache: weights, `ahead` bytes on and `ahead_step` more for each line of a plane; and activations
+  int64_t ahead, ahead_step;
+  const char *next_x;
 } Tile;
+
+INLINE int share_of_block(int rows) { return CEIL_DIV(rows, GROUP) * CACHE_LINE; }  // for each panel to fetch
 
 #define EACH_SUM UNROLL for (int r = 0; r < rows; r++) UNROLL for (int c = 0; c < 2 * panels; c++)
 
 INLINE void multiply_tile(const Tile *t, const int format, const int rows, const int panels) {
   const int64_t panel_bytes = t->panel_bytes, plane_bytes = t->plane_bytes, step = t->ahead_step;
+  const int width = line_bytes(format);
   const int may_be_one_of_several = 2 * rows >= max_rows(format);
-  const char *line = t->line, *ahead = t->ahead, *x = t->x;
+  const char *line = t->line, *x = t->x, *next_x = t->next_x;
+  int64_t ahead = t->ahead;
   vec sums[MAX_ROWS][4];
   ivec dots[MAX_ROWS][4];
   EACH_SUM sums[r][c] = t->is_first ? splat(0) : t->sums[r * GROUP * 2 + c];
@@ -37,16 +42,17 @@ INLINE void multiply_tile(const Tile *t, const int format, const int rows, const
     const Floats *floats = (const Floats *)x;
     const Bytes *integers = (const Bytes *)x;
     if (format == INT8_DOT) EACH_SUM dots[r][c] = integers[r].start + (ivec){0};
-    for (int first = 0; first < BLOCK; first += PLANES, line += line_bytes(format), ahead += step)
-      UNROLL for (int plane = 0; plane < PLANES; plane++)
+    if (may_be_one_of_several)
+      UNROLL for (int i = 0; i < share_of_block(rows); i += CACHE_LINE, next_x += CACHE_LINE) __builtin_prefetch(next_x, 0, 2);
+    for (int first = 0; first < BLOCK; first += PLANES, line += width - PLANES * plane_bytes, ahead += step - width)
+      UNROLL for (int plane = 0; plane < PLANES; plane++, line += plane_bytes)
         UNROLL for (int p = 0; p < panels; p++) {
-          const int64_t place = plane * plane_bytes + p * panel_bytes;
-          UNROLL for (int byte = 0; byte < line_bytes(format); byte += CACHE_LINE) {
-            __builtin_prefetch(line + place + byte + STREAM_AHEAD);
-            if (may_be_one_of_several && !byte) __builtin_prefetch(ahead + place, 0, 2);
-          }
+          __asm__ volatile("" : "+r"(line));  // or gcc issues all the planes' prefetches in one burst, which stalls
+          const char *place = line + p * panel_bytes;
+          UNROLL for (int byte = 0; byte < width; byte += CACHE_LINE) __builtin_prefetch(place + byte + STREAM_AHEAD);
+          if (may_be_one_of_several) __builtin_prefetch(place + ahead, 0, 2);
           vec low, high;
-          load_line(line + place, format, &low, &high);
+          load_line(place, format, &low, &high);
           UNROLL for (int r = 0; r < rows; r++)
             if (format == INT8_DOT) {
               const int32_t word = integers[r].words[first + plane];
@@ -104,7 +110,8 @@ static void team_matmul(Team *team, const Matrix *w, const float *x, int rows, c
   const int64_t block_bytes = BLOCK / PLANES * line, panel_bytes = blocks * block_bytes;  // in one plane
   vec *sums = aligned_alloc(sizeof(vec), sizeof(vec) * rows * GROUP * 2);
   team_pack(w, x, rows, packed), team_wait(team);
-#pragma omp for schedule(guided) nowait  // a thread that shares its core takes less
+  // In small shares, so that a thread that shares its core takes less.
+#pragma omp for schedule(dynamic, CEIL_DIV(panels, 8 * group * omp_get_num_threads())) nowait
   for (int first = 0; first < panels; first += group) {
     const int end = MIN(first + group, panels);
     for (int block = 0; block < blocks; block += chunk) {
@@ -112,13 +119,15 @@ static void team_matmul(Team *team, const Matrix *w, const float *x, int rows, c
       const int64_t to_next = block + length < blocks ? length * block_bytes : group * panel_bytes - block * block_bytes;
       for (int index = 0; index < tiles; index++) {
         const int64_t row = first_row(index, tiles, rows), count = first_row(index + 1, tiles, rows) - row;
+        const char *own_x = packed_at(w, packed, rows, index, block);
+        const char *next_x = packed_at(w, packed, rows, (index + 1) % tiles, index + 1 < tiles ? block : (block + length) % blocks);
         for (int panel = first; panel < end; panel += panels_at_once(count)) {
-          Tile tile = {packed + (row * blocks + block * count) * packed_bytes(format),
-                       w->data + panel * panel_bytes + block * block_bytes,
-                       sums + (row * GROUP + panel - first) * 2, panel_bytes, w->plane_bytes, length, block == 0};
+          Tile tile = {own_x, w->data + panel * panel_bytes + block * block_bytes, sums + (row * GROUP + panel - first) * 2,
+                       panel_bytes, w->plane_bytes, length, block == 0};
           // Each of several tiles fetches its share of the next chunk, so that memory and arithmetic overlap.
-          tile.ahead = tiles == 1 ? tile.line : tile.line + to_next + index * chunk * block_bytes / tiles;
-          tile.ahead_step = tiles == 1 ? 0 : CEIL_DIV(line, tiles);
+          tile.ahead = tiles == 1 ? 0 : to_next + index * chunk * block_bytes / tiles;
+          tile.ahead_step = tiles == 1 ? line : CEIL_DIV(line, tiles);
+          tile.next_x = next_x + (panel - first) * length * share_of_block(count);
           multiply(&tile, format, count);
         }
       }

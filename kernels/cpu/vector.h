@@ -34,7 +34,7 @@ INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) 
 // In place: left to choose the instruction's form, gcc shuffles a tile's sums among registers at every step.
 INLINE vec multiply_add(vec sum, vec a, vec b) {
 #if (LANES == 16 && defined(__AVX512F__)) || (LANES == 8 && defined(__FMA__))
-  __asm__("vfmadd231ps %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
+  __asm__ volatile("vfmadd231ps %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 #else
   return sum + a * b;
