@@ -1,6 +1,6 @@
 """A pass on the CPU, over the slower of streaming its weights and multiplying at torch's float32 rate.
 
-    python -m benchmarks.roofline [--target MODEL] [--draft MODEL]
+    python -m benchmarks.roofline [--target MODEL] [--draft MODEL] [--dtype bfloat16]
 
 Each round measures both rates and then every pass, so a ratio compares moments that are seconds apart. Every
 token of a pass gets logits, as in verifying a draft.
@@ -42,9 +42,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--draft", default=DEFAULT_DRAFT)
+    parser.add_argument("--dtype", default="float32", choices=("float32", "bfloat16"))
     parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
-    engine = load_engine(EngineConfig(args.target, args.draft, device="cpu", kv_cache_tokens=2048))
+    engine = load_engine(
+        EngineConfig(args.target, args.draft, device="cpu", dtype=args.dtype, kv_cache_tokens=2048)
+    )
     target, drafter = engine.target, engine.drafter.runner
     shape = target.model.shape
     block = empty_on_huge_pages((1 << 28,), torch.float32).fill_(1)

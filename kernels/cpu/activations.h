@@ -10,7 +10,7 @@
 
 // One row's part of a block. Packed activations are [tiles, blocks, the tile's rows] of these.
 typedef struct {
-  float words[BLOCK];
+  float words[BLOCK];  // for BFLOAT16_DOT, two inputs each
 } Floats;
 
 typedef struct {
@@ -43,6 +43,10 @@ static void pack_floats(const float *x, int count, Floats *out) {
   for (int i = 0; i < BLOCK; i += LANES) *(vec *)(out->words + i) = load_some(x + i, count - i, 0);
 }
 
+INLINE void pack_pairs(const float *x, int count, Floats *out) {
+  *(vec *)out->words = rounded_to_pairs(load_some(x, count, 0), load_some(x + LANES, count - LANES, 0));
+}
+
 // Each block has its own scale, since a few channels of a language model are far larger than the rest.
 static void pack_bytes(const float *x, int count, Bytes *out) {
   vec parts[4 * BLOCK / LANES], largest = splat(1e-30f);
@@ -73,6 +77,7 @@ static void team_pack(const Matrix *w, const float *x, int rows, char *packed) {
       for (int r = 0; r < count; r++) {
         const float *from = x + (first + r) * w->inputs + block * width;
         if (w->format == INT8_DOT) pack_bytes(from, w->inputs - block * width, (Bytes *)place + r);
+        else if (HAS_BFLOAT16_DOTS && w->format == BFLOAT16_DOT) pack_pairs(from, w->inputs - block * width, (Floats *)place + r);
         else pack_floats(from, w->inputs - block * width, (Floats *)place + r);
       }
     }

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from specrl.kernels.cpu import native
 from specrl.kernels.cpu.build import load_library
-from specrl.kernels.cpu.forms import fastest_form, working_forms
+from specrl.kernels.cpu.forms import NATIVE_FORMS, fastest_form, working_forms
 from specrl.kernels.cpu.packing import Packer
 from specrl.kernels.layout import PAGE_SIZE, KVCache, Linear, RaggedBatch, Stack, Taps
 from specrl.kernels.reference import Backend
@@ -36,7 +36,7 @@ class CpuBackend(Backend):
         if self._attention_library(head_dim) is None:
             return None
         exact = copy(self)
-        exact._use("native")
+        exact._use(self.form if self.form in NATIVE_FORMS else "native")
         return exact
 
     def pack(

@@ -8,6 +8,7 @@ import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -19,7 +20,8 @@ from specrl.kernels.reference import PlainLinear
 
 Form = Callable[[Tensor, Tensor | None], Linear]
 
-# The native form also fuses the decoder and is batch-invariant, so another must clearly beat it.
+# The native forms also fuse the decoder and are batch-invariant, so another must clearly beat them.
+NATIVE_FORMS = ("native", "native-bfloat16")
 NATIVE_ADVANTAGE = 1.15
 REMATCHES = 2  # the choice is kept for good, so one busy moment must not decide it
 
@@ -60,12 +62,14 @@ def _fbgemm(weight: Tensor, bias: Tensor | None) -> Linear:
 
 
 def working_forms(library: ctypes.CDLL | None, allow_bfloat16: bool) -> dict[str, Form]:
-    """The forms that run here. The one for AMX rounds activations, so it must be allowed."""
+    """The forms that run here. Those in bfloat16 round activations, so they must be allowed."""
     forms: dict[str, Form] = {"plain": _plain, "onednn-float32": _onednn, "fbgemm-float16": _fbgemm}
     if allow_bfloat16:
         forms["onednn-bfloat16"] = lambda weight, bias: _onednn(weight, bias, torch.bfloat16)
     if library is not None:
-        forms["native"] = lambda weight, bias: NativeLinear(library, weight, bias, quantize=False)
+        forms["native"] = partial(NativeLinear, library)
+        if allow_bfloat16 and library.has_bfloat16_dots():
+            forms["native-bfloat16"] = partial(NativeLinear, library, in_bfloat16=True)
     for name, form in list(forms.items()):
         try:
             form(torch.ones(32, 32), None)(torch.ones(2, 32))
@@ -94,7 +98,7 @@ def time_forms(forms: dict[str, Form]) -> dict[str, float]:
 
 
 def _winner(seconds: dict[str, float]) -> str:
-    return min(seconds, key=lambda name: seconds[name] / (NATIVE_ADVANTAGE if name == "native" else 1))
+    return min(seconds, key=lambda name: seconds[name] / (NATIVE_ADVANTAGE if name in NATIVE_FORMS else 1))
 
 
 def fastest_form(forms: dict[str, Form]) -> str:
@@ -107,8 +111,8 @@ def fastest_form(forms: dict[str, Form]) -> str:
             return remembered
     seconds = time_forms(forms)
     for _ in range(REMATCHES):
-        if "native" in forms and (rival := _winner(seconds)) != "native":
-            again = time_forms({name: forms[name] for name in ("native", rival)})
+        if "native" in forms and (rival := _winner(seconds)) not in NATIVE_FORMS:
+            again = time_forms({name: form for name, form in forms.items() if name in (*NATIVE_FORMS, rival)})
             seconds |= {name: min(seconds[name], again[name]) for name in again}
     name = _winner(seconds)
     with contextlib.suppress(OSError):

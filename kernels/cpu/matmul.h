@@ -1,4 +1,4 @@
-// Float32 activations times packed narrow weights.
+// Activations times packed narrow weights.
 //
 // Every output is one chain of multiply-adds in input order, whatever the number of rows or
 // threads. A token's logits are therefore the same bits alone, in a batch, or inside a draft.
@@ -25,6 +25,10 @@ typedef struct {
 } Tile;
 
 INLINE int share_of_block(int rows) { return CEIL_DIV(rows, GROUP) * CACHE_LINE; }  // for each panel to fetch
+
+INLINE vec add_products(vec sum, vec a, vec b, const int format) {
+  return HAS_BFLOAT16_DOTS && format == BFLOAT16_DOT ? add_pair_dots(sum, a, b) : multiply_add(sum, a, b);
+}
 
 #define EACH_SUM UNROLL for (int r = 0; r < rows; r++) UNROLL for (int c = 0; c < 2 * panels; c++)
 
@@ -60,8 +64,8 @@ INLINE void multiply_tile(const Tile *t, const int format, const int rows, const
               dots[r][2 * p + 1] = add_dots(dots[r][2 * p + 1], (uvec)high, word);
             } else {
               const vec value = splat(floats[r].words[first + plane]);
-              sums[r][2 * p] = multiply_add(sums[r][2 * p], value, low);
-              sums[r][2 * p + 1] = multiply_add(sums[r][2 * p + 1], value, high);
+              sums[r][2 * p] = add_products(sums[r][2 * p], value, low, format);
+              sums[r][2 * p + 1] = add_products(sums[r][2 * p + 1], value, high, format);
             }
         }
     if (format == INT8_DOT)
@@ -86,6 +90,7 @@ static __attribute__((noinline)) void multiply(const Tile *t, int format, int ro
     case FLOAT32: multiply_rows(t, FLOAT32, rows); break;
     case BFLOAT16: multiply_rows(t, BFLOAT16, rows); break;
     case FLOAT16: multiply_rows(t, FLOAT16, rows); break;
+    case BFLOAT16_DOT: if (HAS_BFLOAT16_DOTS) multiply_rows(t, BFLOAT16_DOT, rows); break;
     default: multiply_rows(t, HAS_INTEGER_DOTS ? INT8_DOT : INT8, rows);
   }
 }

@@ -12,7 +12,8 @@ from torch import Tensor
 from specrl.kernels.cpu.huge_pages import empty_on_huge_pages
 from specrl.kernels.layout import KVCache, RaggedBatch, Stack, Taps
 
-_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3, torch.uint8: 4}
+_INT8_DOT, _BFLOAT16_DOT = torch.uint8, torch.int16  # the types that those formats' bits are viewed as
+_FORMATS = (torch.float32, torch.bfloat16, torch.float16, torch.int8, _INT8_DOT, _BFLOAT16_DOT)
 _BLOCK, _PLANES = 16, 8
 _PLANE_GAP = 576  # bytes; or all planes would compete for the same sets of the caches
 _MATRICES = ("qkv", "attention_out", "gate_up", "down")
@@ -64,8 +65,9 @@ def narrowest(weight: Tensor) -> Tensor:
     return weight.float()
 
 
-def _in_planes(weight: Tensor, lanes: int, inputs_per_line: int) -> Tensor:
+def _in_planes(weight: Tensor, lanes: int) -> Tensor:
     """[planes, the rest], as matrix.h describes it. The outputs fill whole panels already."""
+    inputs_per_line = {_INT8_DOT: 4, _BFLOAT16_DOT: 2}.get(weight.dtype, 1)
     if padding := -weight.shape[1] % (_BLOCK * inputs_per_line):
         weight = F.pad(weight, (0, padding))
     lines = weight.reshape(len(weight) // (2 * lanes), 2, lanes, -1, _PLANES, inputs_per_line)
@@ -79,7 +81,15 @@ def _in_planes(weight: Tensor, lanes: int, inputs_per_line: int) -> Tensor:
 class NativeLinear:
     """A matrix for matmul.h."""
 
-    def __init__(self, library: ctypes.CDLL, weight: Tensor, bias: Tensor | None, quantize: bool) -> None:
+    def __init__(
+        self,
+        library: ctypes.CDLL,
+        weight: Tensor,
+        bias: Tensor | None,
+        *,
+        quantize: bool = False,
+        in_bfloat16: bool = False,
+    ) -> None:
         self._library = library
         self._outputs, self._inputs = weight.shape
         lanes = library.lanes()
@@ -89,18 +99,22 @@ class NativeLinear:
             scale = weight.abs().amax(1).float().clamp(min=1e-30) / 127
             weight = (weight / scale[:, None]).round_().to(torch.int8)
             if library.has_integer_dots():
-                weight = weight.view(torch.uint8).bitwise_xor_(128)
+                weight = weight.view(_INT8_DOT).bitwise_xor_(128)
+        elif in_bfloat16:
+            weight = weight.bfloat16().view(_BFLOAT16_DOT)
         else:
             weight = narrowest(weight)
         if padding:
             weight = F.pad(weight, (0, 0, 0, padding))
-        self._data = _in_planes(weight, lanes, 4 if weight.dtype == torch.uint8 else 1)
+        self._data = _in_planes(weight, lanes)
         self._scale, self._bias = (
             None if x is None else F.pad(x.float(), (0, padding)) for x in (scale, bias)
         )
         pointers = map(pointer, (self._data, self._scale, self._bias))
         plane_bytes = self._data.stride(0) * weight.itemsize
-        self.matrix = _Matrix(*pointers, plane_bytes, self._inputs, self._outputs, _FORMATS[weight.dtype])
+        self.matrix = _Matrix(
+            *pointers, plane_bytes, self._inputs, self._outputs, _FORMATS.index(weight.dtype)
+        )
 
     @property
     def nbytes(self) -> int:

@@ -92,6 +92,19 @@ INLINE ivec add_dots(ivec sums, uvec lanes, int32_t word) {
 ivec add_dots(ivec sums, uvec lanes, int32_t word);  // only dead code names it
 #endif
 
+// To each lane, the dot product of its two bfloat16s with the two in the same lane of `b`.
+#if LANES == 16 && defined(__AVX512BF16__)
+#define HAS_BFLOAT16_DOTS 1
+INLINE vec add_pair_dots(vec sum, vec a, vec b) {
+  __asm__ volatile("vdpbf16ps %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+INLINE vec rounded_to_pairs(vec first, vec second) { return (vec)_mm512_cvtne2ps_pbh(second, first); }
+#else
+#define HAS_BFLOAT16_DOTS 0
+vec add_pair_dots(vec sum, vec a, vec b), rounded_to_pairs(vec first, vec second);  // only dead code names them
+#endif
+
 INLINE vec load_half(const char *p) {
 #if LANES == 16 && defined(__AVX512F__)
   return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)p));

@@ -11,7 +11,7 @@ from specrl.kernels.reference import Backend
 from tests.tiny import Scripted, open_tiny, run
 
 CPU = torch.device("cpu")
-NAMES = ["plain", "onednn-float32", "fbgemm-float16", "onednn-bfloat16", "native"]
+NAMES = ["plain", "onednn-float32", "fbgemm-float16", "onednn-bfloat16", "native", "native-bfloat16"]
 
 
 def form_named(name):
@@ -19,16 +19,16 @@ def form_named(name):
     return working.get(name) or pytest.skip(f"{name} does not run here")
 
 
-def sampled_text(target, draft, backend):
+def sampled_text(target, draft, backend, depth=3):
     request = Request(list(range(20)), SamplingParams(24, temperature=1, seed=0))
-    return run(open_tiny(target, draft, backend), [request], Scripted(lambda _: [3]))[0][0].token_ids
+    return run(open_tiny(target, draft, backend), [request], Scripted(lambda _: [depth]))[0][0].token_ids
 
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_every_form_multiplies(name, dtype):
     torch.manual_seed(0)
-    form, tolerance = form_named(name), 0.15 if name == "onednn-bfloat16" else 1e-4
+    form, tolerance = form_named(name), 0.15 if name.endswith("bfloat16") else 1e-4
     for bias in (None, torch.randn(37).to(dtype)):
         weight = torch.randn(50, 37).to(dtype).T  # not contiguous, as GPT-2's are
         linear = form(weight, bias)
@@ -49,7 +49,28 @@ def test_other_forms_give_the_same_text(name, monkeypatch, tiny_target, tiny_dra
 
 
 def test_activations_are_rounded_only_on_request():
-    assert "onednn-bfloat16" not in forms.working_forms(None, allow_bfloat16=False)
+    working = forms.working_forms(build.load_library(), allow_bfloat16=False)
+    assert not [name for name in working if name.endswith("bfloat16")]
+
+
+def test_bfloat16_dots_round_the_inputs_alone_and_give_the_same_bits_at_any_batch_size():
+    torch.manual_seed(0)
+    for outputs, inputs in [(1, 1), (33, 65), (130, 17), (200, 4500)]:
+        weight, x = torch.randn(outputs, inputs).bfloat16(), torch.randn(40, inputs)
+        linear = form_named("native-bfloat16")(weight, None)
+        alone = torch.cat([linear(row[None]) for row in x])
+        torch.testing.assert_close(alone, x.bfloat16().float() @ weight.float().T, atol=1e-3, rtol=1e-4)
+        for rows in (2, 3, 7, 12, 13, 40):
+            assert torch.equal(linear(x[:rows]), alone[:rows])
+
+
+def test_drafts_change_no_text_with_bfloat16_dots(monkeypatch, tiny_target, tiny_draft):
+    form_named("native-bfloat16")
+    monkeypatch.setenv("SPECRL_MATMUL", "native-bfloat16")
+    backend = CpuBackend(CPU, torch.bfloat16)
+    assert backend.form == backend.batch_invariant(16).form == "native-bfloat16"
+    drafted, plain = (sampled_text(tiny_target, tiny_draft, backend, depth) for depth in (3, 0))
+    assert drafted == plain
 
 
 @pytest.fixture
