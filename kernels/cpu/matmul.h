@@ -74,10 +74,11 @@ INLINE void multiply_tile(const Tile *t, const int format, const int rows, const
   EACH_SUM t->sums[r * GROUP * 2 + c] = sums[r][c];
 }
 
-// One or two rows take two panels at once, or there would be too few sums to hide the FMA latency.
-INLINE int panels_at_once(int rows) { return rows <= 2 ? 2 : 1; }
+// With short lines, one or two rows take two panels at once, or the FMA latency would hold back the stream.
+// Long ones keep up without, and twice the streams are a tenth slower on AMD's processors.
+INLINE int panels_at_once(int rows, int format) { return rows <= 2 && line_bytes(format) < CACHE_LINE ? 2 : 1; }
 
-#define ROWS_CASE(n) case n: if (n <= max_rows(format)) multiply_tile(t, format, MIN(n, MAX_ROWS), panels_at_once(n)); break;
+#define ROWS_CASE(n) case n: if (n <= max_rows(format)) multiply_tile(t, format, MIN(n, MAX_ROWS), panels_at_once(n, format)); break;
 INLINE void multiply_rows(const Tile *t, const int format, int rows) {
   switch (rows) {
     ROWS_CASE(1) ROWS_CASE(2) ROWS_CASE(3) ROWS_CASE(4) ROWS_CASE(5) ROWS_CASE(6)
@@ -126,7 +127,7 @@ static void team_matmul(Team *team, const Matrix *w, const float *x, int rows, c
         const int64_t row = first_row(index, tiles, rows), count = first_row(index + 1, tiles, rows) - row;
         const char *own_x = packed_at(w, packed, rows, index, block);
         const char *next_x = packed_at(w, packed, rows, (index + 1) % tiles, index + 1 < tiles ? block : (block + length) % blocks);
-        for (int panel = first; panel < end; panel += panels_at_once(count)) {
+        for (int panel = first; panel < end; panel += panels_at_once(count, format)) {
           Tile tile = {own_x, w->data + panel * panel_bytes + block * block_bytes, sums + (row * GROUP + panel - first) * 2,
                        panel_bytes, w->plane_bytes, length, block == 0};
           // Each of several tiles fetches its share of the next chunk, so that memory and arithmetic overlap.
