@@ -24,7 +24,7 @@ class Specrl:
             dtype=setup.dtype,
             max_model_len=setup.max_length,
             max_batch_size=setup.max_batch_size,
-            max_depth=policy.max_depth if policy else EngineConfig.max_depth,
+            max_depth=getattr(policy, "max_depth", EngineConfig.max_depth),  # the release's have none
         )
         self.engine = load_engine(config)
 
@@ -36,7 +36,7 @@ class Specrl:
         started = time.monotonic()
         while self.engine.num_requests:
             record = self.engine.advance(self.controllers[job.mode])
-            for output in record.outputs:
+            for output in record.outputs if record else ():  # the release has no record while it reads
                 outputs[output.id] += output.token_ids
         return Result(list(outputs.values()), len(outputs) * job.max_tokens, [(started, time.monotonic())])
 
