@@ -75,8 +75,8 @@ INLINE void multiply_tile(const Tile *t, const int format, const int rows, const
 }
 
 // With short lines, one or two rows take two panels at once, or the FMA latency would hold back the stream.
-// Long ones keep up without, and twice the streams are a tenth slower on AMD's processors.
-INLINE int panels_at_once(int rows, int format) { return rows <= 2 && line_bytes(format) < CACHE_LINE ? 2 : 1; }
+// Those of 32 bytes keep up without, and twice the streams are a tenth slower on AMD's processors.
+INLINE int panels_at_once(int rows, int format) { return rows <= 2 && line_bytes(format) < 32 ? 2 : 1; }
 
 #define ROWS_CASE(n) case n: if (n <= max_rows(format)) multiply_tile(t, format, MIN(n, MAX_ROWS), panels_at_once(n, format)); break;
 INLINE void multiply_rows(const Tile *t, const int format, int rows) {
