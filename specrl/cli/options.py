@@ -77,7 +77,10 @@ def engine_flags(
     engine: Annotated[str | None, _engine("builtin (default) or vllm.")] = None,
     device: Annotated[str | None, _engine("auto (default), cpu, cuda or cuda:N.")] = None,
     dtype: Annotated[
-        str | None, _engine("auto (the checkpoint's; default), float32, bfloat16 or float16.")
+        str | None,
+        _engine(
+            "float32, bfloat16 or float16. Default: auto, which is the checkpoint's, or float32 on a CPU."
+        ),
     ] = None,
     max_batch_size: Annotated[int | None, _engine("Sequences in a step. Default: 32.")] = None,
     max_model_len: Annotated[
