@@ -10,7 +10,7 @@
 
 // One row's part of a block. Packed activations are [tiles, blocks, the tile's rows] of these.
 typedef struct {
-  float words[BLOCK];  // for BFLOAT16_DOT, two inputs each
+  float words[BLOCK];  // with pairs, two inputs each
 } Floats;
 
 typedef struct {
@@ -19,15 +19,16 @@ typedef struct {
   int32_t start;         // of the integer sum, which cancels the 128 that was added to each weight
 } Bytes;
 
-INLINE int packed_bytes(int format) { return format == INT8_DOT ? sizeof(Bytes) : sizeof(Floats); }
+INLINE int parts_of(int format) { return format == AMX_SPLIT ? 3 : 1; }
+INLINE int packed_bytes(int format) { return format == INT8_DOT ? sizeof(Bytes) : parts_of(format) * sizeof(Floats); }
 
 // Room for any format, which the caller frees.
 static char *new_packed(int rows, int inputs) {
-  return aligned_alloc(sizeof(Floats), sizeof(Floats) * rows * (CEIL_DIV(inputs, BLOCK) + 1));
+  return aligned_alloc(sizeof(Floats), 3 * sizeof(Floats) * rows * CEIL_DIV(inputs, 2 * BLOCK));
 }
 
 // Integer sums need registers beside the float ones.
-INLINE int max_rows(int format) { return format == INT8_DOT ? MAX_ROWS / 2 : MAX_ROWS; }
+INLINE int max_rows(int format) { return is_amx(format) ? 2 * LANES : format == INT8_DOT ? MAX_ROWS / 2 : MAX_ROWS; }
 
 // Tiles are even: 7 rows are 3 + 4, never 6 + 1.
 INLINE int first_row(int tile, int tiles, int rows) { return (int64_t)tile * rows / tiles; }
@@ -45,6 +46,16 @@ static void pack_floats(const float *x, int count, Floats *out) {
 
 INLINE void pack_pairs(const float *x, int count, Floats *out) {
   *(vec *)out->words = rounded_to_pairs(load_some(x, count, 0), load_some(x + LANES, count - LANES, 0));
+}
+
+// A float32 has 24 significant bits, and a bfloat16 holds 8 of them.
+INLINE void pack_thirds(const float *x, int count, Floats out[3]) {
+  vec first = load_some(x, count, 0), second = load_some(x + LANES, count - LANES, 0);
+  for (int part = 0; part < 3; part++) {
+    const vec first_top = (vec)((uvec)first & 0xffff0000u), second_top = (vec)((uvec)second & 0xffff0000u);
+    *(vec *)out[part].words = rounded_to_pairs(first_top, second_top);
+    first -= first_top, second -= second_top;
+  }
 }
 
 // Each block has its own scale, since a few channels of a language model are far larger than the rest.
@@ -77,7 +88,8 @@ static void team_pack(const Matrix *w, const float *x, int rows, char *packed) {
       for (int r = 0; r < count; r++) {
         const float *from = x + (first + r) * w->inputs + block * width;
         if (w->format == INT8_DOT) pack_bytes(from, w->inputs - block * width, (Bytes *)place + r);
-        else if (HAS_BFLOAT16_DOTS && w->format == BFLOAT16_DOT) pack_pairs(from, w->inputs - block * width, (Floats *)place + r);
+        else if (HAS_BFLOAT16_DOTS && w->format == AMX_SPLIT) pack_thirds(from, w->inputs - block * width, (Floats *)place + 3 * r);
+        else if (HAS_BFLOAT16_DOTS && has_pairs(w->format)) pack_pairs(from, w->inputs - block * width, (Floats *)place + r);
         else pack_floats(from, w->inputs - block * width, (Floats *)place + r);
       }
     }

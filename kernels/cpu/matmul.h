@@ -5,26 +5,9 @@
 #pragma once
 #include <stdlib.h>
 
-#include "activations.h"
+#include "amx.h"
 #include "team.h"
-
-// With several tiles, a thread takes GROUP panels and crosses them CHUNK blocks at a time. So a tile's activations
-// stay in the first-level cache from panel to panel, and the weights in the second from tile to tile.
-#define GROUP 4
-#define CHUNK 32
-#define STREAM_AHEAD 512  // bytes, in each plane
-
-typedef struct {
-  const char *x, *line;  // the first block of packed activations, and of weights
-  vec *sums;             // [rows, GROUP * 2], carried from chunk to chunk
-  int64_t panel_bytes, plane_bytes;
-  int blocks, is_first;
-  // For the second-level cache: weights, `ahead` bytes on and `ahead_step` more for each line of a plane; and activations
-  int64_t ahead, ahead_step;
-  const char *next_x;
-} Tile;
-
-INLINE int share_of_block(int rows) { return CEIL_DIV(rows, GROUP) * CACHE_LINE; }  // for each panel to fetch
+#include "tile.h"
 
 INLINE vec add_products(vec sum, vec a, vec b, const int format) {
   return HAS_BFLOAT16_DOTS && format == BFLOAT16_DOT ? add_pair_dots(sum, a, b) : multiply_add(sum, a, b);
@@ -92,6 +75,8 @@ static __attribute__((noinline)) void multiply(const Tile *t, int format, int ro
     case BFLOAT16: multiply_rows(t, BFLOAT16, rows); break;
     case FLOAT16: multiply_rows(t, FLOAT16, rows); break;
     case BFLOAT16_DOT: if (HAS_BFLOAT16_DOTS) multiply_rows(t, BFLOAT16_DOT, rows); break;
+    case AMX_ROUNDED: if (HAS_AMX) amx_multiply(t, AMX_ROUNDED, rows); break;
+    case AMX_SPLIT: if (HAS_AMX) amx_multiply(t, AMX_SPLIT, rows); break;
     default: multiply_rows(t, HAS_INTEGER_DOTS ? INT8_DOT : INT8, rows);
   }
 }
@@ -113,7 +98,7 @@ static void team_matmul(Team *team, const Matrix *w, const float *x, int rows, c
   const int format = w->format, line = line_bytes(format), blocks = blocks_of(w);
   const int tiles = CEIL_DIV(rows, max_rows(format)), panels = CEIL_DIV(w->outputs, PANEL);
   const int chunk = tiles == 1 ? blocks : CEIL_DIV(blocks, CEIL_DIV(blocks, CHUNK)), group = tiles == 1 ? 2 : GROUP;
-  const int64_t block_bytes = BLOCK / PLANES * line, panel_bytes = blocks * block_bytes;  // in one plane
+  const int64_t block_bytes = BLOCK / planes_of(format) * line, panel_bytes = blocks * block_bytes;  // in one plane
   vec *sums = aligned_alloc(sizeof(vec), sizeof(vec) * rows * GROUP * 2);
   team_pack(w, x, rows, packed), team_wait(team);
   // In small shares, so that a thread that shares its core takes less.
@@ -127,18 +112,20 @@ static void team_matmul(Team *team, const Matrix *w, const float *x, int rows, c
         const int64_t row = first_row(index, tiles, rows), count = first_row(index + 1, tiles, rows) - row;
         const char *own_x = packed_at(w, packed, rows, index, block);
         const char *next_x = packed_at(w, packed, rows, (index + 1) % tiles, index + 1 < tiles ? block : (block + length) % blocks);
+        if (HAS_AMX && is_amx(format)) amx_begin(count);
         for (int panel = first; panel < end; panel += panels_at_once(count, format)) {
           Tile tile = {own_x, w->data + panel * panel_bytes + block * block_bytes, sums + (row * GROUP + panel - first) * 2,
                        panel_bytes, w->plane_bytes, length, block == 0};
           // Each of several tiles fetches its share of the next chunk, so that memory and arithmetic overlap.
           tile.ahead = tiles == 1 ? 0 : to_next + index * chunk * block_bytes / tiles;
           tile.ahead_step = tiles == 1 ? line : CEIL_DIV(line, tiles);
-          tile.next_x = next_x + (panel - first) * length * share_of_block(count);
+          tile.next_x = next_x + (panel - first) * length * share_of_block(count) * parts_of(format);
           multiply(&tile, format, count);
         }
       }
     }
     write_columns(w, sums, rows, first * PANEL, end * PANEL, out, add);
   }
+  if (HAS_AMX && is_amx(format)) amx_end();
   free(sums);
 }

@@ -174,3 +174,4 @@ void keep_likeliest(float *scores, int64_t stride, int rows, int vocab, const in
 int lanes(void) { return LANES; }
 int has_integer_dots(void) { return HAS_INTEGER_DOTS; }
 int has_bfloat16_dots(void) { return HAS_BFLOAT16_DOTS; }
+int has_amx(void) { return HAS_AMX && may_use_amx(); }

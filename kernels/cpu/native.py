@@ -14,6 +14,7 @@ from specrl.kernels.layout import KVCache, RaggedBatch, Stack, Taps
 
 _INT8_DOT, _BFLOAT16_DOT = torch.uint8, torch.int16  # the types that those formats' bits are viewed as
 _FORMATS = (torch.float32, torch.bfloat16, torch.float16, torch.int8, _INT8_DOT, _BFLOAT16_DOT)
+_AMX_ROUNDED, _AMX_SPLIT = len(_FORMATS), len(_FORMATS) + 1
 _BLOCK, _PLANES = 16, 8
 _PLANE_GAP = 576  # bytes; or all planes would compete for the same sets of the caches
 _MATRICES = ("qkv", "attention_out", "gate_up", "down")
@@ -65,15 +66,15 @@ def narrowest(weight: Tensor) -> Tensor:
     return weight.float()
 
 
-def _in_planes(weight: Tensor, lanes: int) -> Tensor:
+def _in_planes(weight: Tensor, lanes: int, count: int) -> Tensor:
     """[planes, the rest], as matrix.h describes it. The outputs fill whole panels already."""
     inputs_per_line = {_INT8_DOT: 4, _BFLOAT16_DOT: 2}.get(weight.dtype, 1)
     if padding := -weight.shape[1] % (_BLOCK * inputs_per_line):
         weight = F.pad(weight, (0, padding))
-    lines = weight.reshape(len(weight) // (2 * lanes), 2, lanes, -1, _PLANES, inputs_per_line)
+    lines = weight.reshape(len(weight) // (2 * lanes), 2, lanes, -1, count, inputs_per_line)
     dealt = lines.permute(4, 0, 3, *((2, 1) if weight.dtype == torch.bfloat16 else (1, 2)), 5)
     size = dealt[0].numel()
-    planes = empty_on_huge_pages((_PLANES, size + _PLANE_GAP // weight.itemsize), weight.dtype)[:, :size]
+    planes = empty_on_huge_pages((count, size + _PLANE_GAP // weight.itemsize), weight.dtype)[:, :size]
     planes.view(dealt.shape).copy_(dealt)
     return planes
 
@@ -100,21 +101,21 @@ class NativeLinear:
             weight = (weight / scale[:, None]).round_().to(torch.int8)
             if library.has_integer_dots():
                 weight = weight.view(_INT8_DOT).bitwise_xor_(128)
-        elif in_bfloat16:
-            weight = weight.bfloat16().view(_BFLOAT16_DOT)
         else:
-            weight = narrowest(weight)
+            weight = weight.bfloat16() if in_bfloat16 else narrowest(weight)
+        with_amx = weight.dtype == torch.bfloat16 and library.has_amx()
+        if in_bfloat16 or with_amx:
+            weight = weight.view(_BFLOAT16_DOT)
         if padding:
             weight = F.pad(weight, (0, 0, 0, padding))
-        self._data = _in_planes(weight, lanes)
+        self._data = _in_planes(weight, lanes, _BLOCK if with_amx else _PLANES)
         self._scale, self._bias = (
             None if x is None else F.pad(x.float(), (0, padding)) for x in (scale, bias)
         )
         pointers = map(pointer, (self._data, self._scale, self._bias))
         plane_bytes = self._data.stride(0) * weight.itemsize
-        self.matrix = _Matrix(
-            *pointers, plane_bytes, self._inputs, self._outputs, _FORMATS.index(weight.dtype)
-        )
+        kind = (_AMX_ROUNDED if in_bfloat16 else _AMX_SPLIT) if with_amx else _FORMATS.index(weight.dtype)
+        self.matrix = _Matrix(*pointers, plane_bytes, self._inputs, self._outputs, kind)
 
     @property
     def nbytes(self) -> int:

@@ -17,8 +17,13 @@ CPU = torch.device("cpu")
 REFERENCE = Backend(CPU, torch.float32)
 
 
-# Vectors wider than the processor's take half a minute to optimise fully.
-WIDTHS = {"own": (), "4": ("-DLANES=4",), "8": ("-DLANES=8",), "16": ("-DLANES=16", "-Og")}
+WIDTHS = {
+    "own": (),
+    "4": ("-DLANES=4",),
+    "8": ("-DLANES=8",),
+    # Vectors wider than the processor's take half a minute to optimise fully. AMX would replace them.
+    "16": ("-DLANES=16", "-Og", "-U__AMX_BF16__"),
+}
 
 
 @pytest.fixture(scope="module", params=WIDTHS.values(), ids=WIDTHS)
@@ -56,7 +61,7 @@ def test_matmul_matches_the_reference(backend, dtype):
         else:
             weight = weight.to(dtype)
         linear = backend.pack(weight, bias, quantize=dtype == torch.int8)
-        for rows in (0, 1, 2, 3, 5, 6, 7, 12, 13, 25):
+        for rows in (0, 1, 2, 3, 5, 6, 7, 12, 13, 16, 17, 32, 33):
             x = on_8_bit_grids(rows, inputs) if dtype == torch.int8 else torch.randn(rows, inputs)
             torch.testing.assert_close(linear(x), F.linear(x, weight.float(), bias), atol=1e-3, rtol=1e-4)
 
@@ -74,7 +79,7 @@ def test_a_long_row_has_the_same_bits_beside_any_number_of_others(backend, quant
     x = torch.randn(40, 4500)
     alone = torch.cat([linear(row[None]) for row in x])
     torch.set_num_threads(2)
-    for rows in (2, 3, 4, 7, 12, 13, 40):
+    for rows in (2, 3, 4, 7, 12, 13, 17, 32, 40):
         assert torch.equal(linear(x[:rows]), alone[:rows])
 
 
