@@ -28,7 +28,7 @@ INLINE void amx_end(void) { _tile_release(); }
 
 INLINE void amx_multiply_parts(const Tile *t, const int format, int rows, const int has_lower) {
   const int64_t x_stride = packed_bytes(format), sums_stride = GROUP * 2 * sizeof(vec), plane_bytes = t->plane_bytes;
-  const int fetched = share_of_block(rows) * parts_of(format);
+  const int fetched = share_of_block(rows, format);
   const char *line = t->line, *x = t->x, *next_x = t->next_x;
   vec *upper = t->sums, *lower = upper + LANES * GROUP * 2;
   int64_t ahead = t->ahead;

@@ -9,6 +9,8 @@
 #include "team.h"
 #include "tile.h"
 
+#define STREAM_AHEAD 512  // bytes, in each plane
+
 INLINE vec add_products(vec sum, vec a, vec b, const int format) {
   return HAS_BFLOAT16_DOTS && format == BFLOAT16_DOT ? add_pair_dots(sum, a, b) : multiply_add(sum, a, b);
 }
@@ -30,7 +32,7 @@ INLINE void multiply_tile(const Tile *t, const int format, const int rows, const
     const Bytes *integers = (const Bytes *)x;
     if (format == INT8_DOT) EACH_SUM dots[r][c] = integers[r].start + (ivec){0};
     if (may_be_one_of_several)
-      UNROLL for (int i = 0; i < share_of_block(rows); i += CACHE_LINE, next_x += CACHE_LINE) __builtin_prefetch(next_x, 0, 2);
+      UNROLL for (int i = 0; i < share_of_block(rows, format); i += CACHE_LINE, next_x += CACHE_LINE) __builtin_prefetch(next_x, 0, 2);
     for (int first = 0; first < BLOCK; first += PLANES, line += width - PLANES * plane_bytes, ahead += step - width)
       UNROLL for (int plane = 0; plane < PLANES; plane++, line += plane_bytes)
         UNROLL for (int p = 0; p < panels; p++) {
@@ -119,7 +121,7 @@ static void team_matmul(Team *team, const Matrix *w, const float *x, int rows, c
           // Each of several tiles fetches its share of the next chunk, so that memory and arithmetic overlap.
           tile.ahead = tiles == 1 ? 0 : to_next + index * chunk * block_bytes / tiles;
           tile.ahead_step = tiles == 1 ? line : CEIL_DIV(line, tiles);
-          tile.next_x = next_x + (panel - first) * length * share_of_block(count) * parts_of(format);
+          tile.next_x = next_x + (panel - first) * length * share_of_block(count, format);
           multiply(&tile, format, count);
         }
       }

@@ -104,7 +104,7 @@ class NativeLinear:
         else:
             weight = weight.bfloat16() if in_bfloat16 else narrowest(weight)
         with_amx = weight.dtype == torch.bfloat16 and library.has_amx()
-        if in_bfloat16 or with_amx:
+        if weight.dtype == torch.bfloat16 and (in_bfloat16 or with_amx):
             weight = weight.view(_BFLOAT16_DOT)
         if padding:
             weight = F.pad(weight, (0, 0, 0, padding))

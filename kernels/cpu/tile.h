@@ -6,7 +6,6 @@
 // stay in the first-level cache from panel to panel, and the weights in the second from tile to tile.
 #define GROUP 4
 #define CHUNK 32
-#define STREAM_AHEAD 512  // bytes, in each plane
 
 typedef struct {
   const char *x, *line;  // the first block of packed activations, and of weights
@@ -18,4 +17,5 @@ typedef struct {
   const char *next_x;
 } Tile;
 
-INLINE int share_of_block(int rows) { return CEIL_DIV(rows, GROUP) * CACHE_LINE; }  // for each panel to fetch
+// Bytes of a block's activations, for each panel to fetch.
+INLINE int share_of_block(int rows, int format) { return CEIL_DIV(rows, GROUP) * parts_of(format) * CACHE_LINE; }

@@ -61,7 +61,7 @@ def test_matmul_matches_the_reference(backend, dtype):
         else:
             weight = weight.to(dtype)
         linear = backend.pack(weight, bias, quantize=dtype == torch.int8)
-        for rows in (0, 1, 2, 3, 5, 6, 7, 12, 13, 16, 17, 32, 33):
+        for rows in (0, 1, 2, 3, 5, 6, 7, 12, 13, 16, 17, 25, 32, 33):
             x = on_8_bit_grids(rows, inputs) if dtype == torch.int8 else torch.randn(rows, inputs)
             torch.testing.assert_close(linear(x), F.linear(x, weight.float(), bias), atol=1e-3, rtol=1e-4)
 
