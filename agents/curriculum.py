@@ -10,6 +10,7 @@ import numpy as np
 from specrl.agents.course import Course
 from specrl.agents.evaluation.capacity import ATTAINMENT, first_guess
 from specrl.agents.evaluation.preparation import effort_for, targets_in_plain_steps
+from specrl.agents.evaluation.verdict import too_little_text
 from specrl.agents.run import TrainingRun
 from specrl.engine.control.plan import Controller
 from specrl.engine.costs import Costs
@@ -65,6 +66,8 @@ class Curriculum:
         files = [path for path in (folder.recordings, folder.held_out) if path.exists()]
         training, held_out = RecordingSet.load(files[0]), RecordingSet.load(files[-1])
         self.has_held_out = len(files) == 2
+        lengths = [len(recording) for recording in held_out.recordings]
+        self.doubts = too_little_text(lengths) if self.has_held_out else ["no text was held out"]
         limits = self.scenario.max_batch_size, recipe.max_depth, recipe.cache_tokens, recipe.ragged_charge
         machine = Machine.of(training, *limits)
 

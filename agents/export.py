@@ -41,19 +41,18 @@ class Export:
         policy, held_out = Policy.load(self.run.folder.policy), self.curriculum.held_out
         course, controllers = held_out, {"policy": policy, **self.rules}
         checked: dict[str, Controller] = dict(controllers)
-        course = replace(
-            course, effort=self.curriculum.scaled(300, 60, 8000)
-        )  # this twin keeps details, slowly
+        course = replace(course, effort=self.curriculum.scaled(300, 300, 8000))  # it keeps details, slowly
         if course.scenario.is_open:
             course = course.at_rates(course.scenario.rates[:1], self.curriculum.scaled(30, 20, 300))
             checked = {name: c for name, c in checked.items() if name not in (*FOR_OTHER_ENGINES, "table")}
         twin = final_check.check_in_twin(course, checked, policy.about)
-        twin.flaws = [] if self.curriculum.has_held_out else ["no text was held out"]
+        twin.flaws = self.curriculum.doubts
         summary = {
             "twin": final_check.twin_summary(held_out.for_throughput(), dict(controllers)),
             "held_out": self.curriculum.has_held_out,
             **final_check.habits_summary(twin, "policy"),
         }
+        policy = policy.with_doubts(twin.doubts)
         live = self._check_live({"policy": policy}) if self.engine else None
         burst = final_check.through_a_burst(course.machine, policy, course.texts)
         return self._write(Result(policy, twin, live, burst), "policy", summary)
@@ -67,7 +66,7 @@ class Export:
         self.run.state.chosen = "live" if winner == "policy" else winner
         policy = candidates.get(winner) or replace(trained, controller=self.rules[winner])
         summary = final_check.habits_summary(live, winner)
-        return self._write(Result(policy, None, live, None), winner, summary)
+        return self._write(Result(policy.with_doubts(live.doubts), None, live, None), winner, summary)
 
     def _check_live(self, policies: Mapping[str, Policy]) -> Evaluation:
         assert self.engine is not None

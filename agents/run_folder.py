@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from specrl.engine.errors import InputError
-from specrl.engine.files import write_atomically
+from specrl.engine.files import unused_path, write_atomically
 from specrl.engine.storage import Arrays, open_arrays, save_arrays
 
 FORMAT_VERSION = 2
@@ -77,10 +77,7 @@ class RunFolder:
 
     @classmethod
     def unused(cls, path: Path | None) -> "RunFolder":
-        if path is None:
-            stamp = time.strftime("%Y%m%d-%H%M%S")
-            names = (stamp if attempt == 1 else f"{stamp}-{attempt}" for attempt in range(1, 1000))
-            path = next(RUNS / name for name in names if not (RUNS / name).exists())
+        path = path or unused_path(RUNS / time.strftime("%Y%m%d-%H%M%S"))
         if path.exists() and (not path.is_dir() or any(entry.name != LOCK for entry in path.iterdir())):
             remedy = ", or add --resume to go on with that run" if cls(path).checkpoint.exists() else ""
             raise InputError(f"{path} is already in use. Choose a new or empty --out folder{remedy}.")

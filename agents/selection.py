@@ -1,5 +1,6 @@
 """Which candidate is exported: the best on held-out texts, of the rules and the checkpoints alike."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from statistics import geometric_mean
 
@@ -10,13 +11,19 @@ from specrl.engine.control.rules import OFF
 from specrl.engine.control.version1 import DepthNetwork
 
 ROUNDING = 1e-9
+EARLIER, GIVEN = "the earlier policy", "--from"
+DEFAULTS = (EARLIER, GIVEN, "auto")
 
 
 class Selection:
-    """The run's policy file always holds the best so far. Of equals, the first stays."""
+    """The run's policy file always holds the best so far. Of equals, the first stays.
 
-    def __init__(self, run: TrainingRun, held_out: Course) -> None:
-        self._run, self.course = run, held_out
+    With `doubts`, the held-out texts are too few to choose by. The file then holds what would have run with
+    no training: the first of DEFAULTS that is offered.
+    """
+
+    def __init__(self, run: TrainingRun, held_out: Course, doubts: Sequence[str] = ()) -> None:
+        self._run, self.course, self._doubts = run, held_out, doubts
         self._plain = held_out.scores(OFF)
 
     def consider(self, label: str, policy: Policy) -> list[float]:
@@ -34,8 +41,14 @@ class Selection:
         is_out = any(loses) and not course.loads[0].is_held
         score = geometric_mean(scores if is_out else list(map(max, scores, self._plain)))
         best = max((other["score"] for other in state.candidates if other["is_eligible"]), default=0)
-        if not is_out and score > best * (1 + ROUNDING):
-            replace(policy, is_plain=is_plain).save(self._run.folder.policy)
+        if self._doubts:
+            is_chosen = label in DEFAULTS and state.chosen not in DEFAULTS
+            policy = policy.with_doubts(self._doubts)
+        else:
+            is_chosen = not is_out and score > best * (1 + ROUNDING)
+            policy = replace(policy, is_plain=is_plain)
+        if is_chosen:
+            policy.save(self._run.folder.policy)
             state.chosen = label
         state.candidates.append({"label": label, "score": score, "is_eligible": not is_out})
         self._run.save()

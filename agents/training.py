@@ -13,7 +13,7 @@ from specrl.agents.curriculum import Curriculum
 from specrl.agents.export import FOR_OTHER_ENGINES, Export, Result
 from specrl.agents.recording import record, recording_keeper
 from specrl.agents.run import RECORDED_BY, TrainingRun
-from specrl.agents.selection import Selection
+from specrl.agents.selection import EARLIER, GIVEN, Selection
 from specrl.agents.tuning import Tuner
 from specrl.engine.control.actions import Actions
 from specrl.engine.control.agent import Network
@@ -148,7 +148,7 @@ class Training:
         self._status("Scoring the rules on held-out texts")
         if self.curriculum.course.scenario.is_open:
             self.curriculum.centre_on(self.rules["slack"])
-        self.selection = Selection(self._run, self.curriculum.held_out)
+        self.selection = Selection(self._run, self.curriculum.held_out, self.curriculum.doubts)
         scored = {candidate["label"] for candidate in self.state.candidates}
         # The earlier policy goes first, since a better candidate takes its file.
         candidates = self._inherited(with_earlier=not scored)
@@ -165,7 +165,7 @@ class Training:
                 self._as_policy(old.controller),
                 summary={"draft_table": old.draft_table} if old.draft_table else {},
             )
-            for label, old in (("the earlier policy", earlier), ("--from", self.recipe.start))
+            for label, old in ((EARLIER, earlier), (GIVEN, self.recipe.start))
             if old
         }
 

@@ -1,10 +1,17 @@
-"""Writing files so that a crash never leaves half of one."""
+"""Writing files so that a crash never leaves half of one, and naming them so that none is replaced."""
 
+import itertools
 import os
 import uuid
 from pathlib import Path
 
 from specrl.engine.errors import InputError
+
+
+def unused_path(path: Path) -> Path:
+    """`path`, or the first of NAME-2, NAME-3 and so on that does not exist."""
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    return next(each for each in itertools.chain([path], numbered) if not os.path.lexists(each))
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from specrl.engine.costs import Costs, Floats, Ints
 from specrl.engine.errors import InputError
 from specrl.engine.lookup import MAX_MATCH, trace_lookup
-from specrl.engine.storage import open_arrays, save_arrays
+from specrl.engine.storage import checked_about, open_arrays, save_arrays
 
 FORMAT_VERSION = 2
 UNKNOWN = -1  # the main drafter was never asked at this position
@@ -115,4 +115,4 @@ class RecordingSet:
                 Recording(**facts, **{name: pieces[name][index] for name in names})
                 for index, facts in enumerate(header["requests"])
             ]
-            return cls(recordings, Costs.from_json(header["costs"]), dict(header["about"]))
+            return cls(recordings, Costs.from_json(header["costs"]), checked_about(header["about"]))

@@ -18,6 +18,24 @@ from specrl.engine.files import write_atomically
 Arrays = dict[str, NDArray[Any]]
 
 
+# What a stored file may say of the engine that made it. Other keys are passed over.
+_ABOUT_TYPES = {
+    **dict.fromkeys(("engine", "target", "draft", "draft_method", "hardware", "dtype"), str),
+    **dict.fromkeys(("engine_args", "traits", "assumed"), dict),
+    "max_depth": int,
+}
+
+
+def checked_about(about: Any) -> dict[str, Any]:
+    """Raises ValueError, which means a damaged file."""
+    if not isinstance(about, dict):
+        raise ValueError("its `about` is not a JSON object")
+    for key, kind in _ABOUT_TYPES.items():
+        if about.get(key) is not None and not isinstance(about[key], kind):
+            raise ValueError(f"its {key} is a {type(about[key]).__name__}, not a {kind.__name__}")
+    return about
+
+
 def _checksum(header: str, arrays: Mapping[str, NDArray[Any]]) -> str:
     digest = hashlib.sha256(header.encode())
     for name in sorted(arrays):

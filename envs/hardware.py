@@ -13,6 +13,7 @@ from specrl.engine.costs import Costs, PassCost, roofline
 from specrl.engine.errors import InputError
 from specrl.engine.files import write_atomically
 from specrl.engine.recordings import RecordingSet
+from specrl.engine.storage import checked_about
 from specrl.envs.assumptions import assumed, assuming
 from specrl.envs.shapes import Shape, read_shape
 
@@ -146,7 +147,7 @@ def _saved_costs(path: Path) -> SavedCosts:
         saved = json.loads(path.read_bytes())
         if saved["kind"] != "profile" or saved["version"] > PROFILE_VERSION:
             raise ValueError("it is of another kind, or from a newer specrl")
-        return SavedCosts(path, Costs.from_json(saved["costs"]), dict(saved.get("about", {})))
+        return SavedCosts(path, Costs.from_json(saved["costs"]), checked_about(saved.get("about", {})))
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise InputError(
             f"{path} is not a readable profile ({error}). `specrl profile --save` writes one. "

@@ -47,7 +47,10 @@ def read_controller(name: str | os.PathLike[str], max_depth: int) -> Policy | Ru
     path = Path(name)
     if not path.exists() and not path.suffix and len(path.parts) == 1:
         raise InputError(f"The controller {str(name)!r} is neither a policy file nor a rule ({RULE_FORMS}).")
-    return Policy.load(policy_file(path))
+    policy = Policy.load(policy_file(path))
+    if policy.caveat:
+        logger.warning("%s: %s", path, policy.caveat)
+    return policy
 
 
 def agent_limits(controller: Any) -> dict[str, int]:

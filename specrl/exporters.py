@@ -251,8 +251,10 @@ def export_policy(path: Path, engine: str) -> Export:
     policy, form = Policy.load(path), FORMATS[engine]
     pair = _pair_of(policy)
     sharing = [HOW_TO_SHARE] if pair.method == SUFFIX else []
+    caveat = [policy.caveat] if policy.caveat else []
     if engine == "vllm" and not policy.needs_logits:
         notes = [
+            *caveat,
             "This runs the policy itself, in vLLM's scheduler. Install specrl beside vLLM.",
             *([NEEDS_TARGETS] if policy.objective == "goodput" else []),
             *sharing,
@@ -267,7 +269,7 @@ def export_policy(path: Path, engine: str) -> Export:
     config, usage = form.render(choice.static, pair)
     share, gain = _gain_kept(choice)
     verdict = [f"Nothing that {engine} can express beats plain decoding, so this turns speculation off."]
-    notes = [*(verdict if choice.static.is_off else []), gain, *usage, *sharing, ONLY_A_START]
+    notes = [*caveat, *(verdict if choice.static.is_off else []), gain, *usage, *sharing, ONLY_A_START]
     return Export(engine, config, notes, choice.rule, share, simulated=choice.speedup is not None)
 
 

@@ -1,7 +1,7 @@
 """Comparisons over several loads, and what follows from them: which controller to deploy."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -16,9 +16,16 @@ from specrl.envs.assumptions import assumed
 
 FEWEST_TEXTS, FEWEST_TOKENS = 3, 200  # different ones, behind a verdict; replaying them adds nothing
 FEWEST_REQUESTS = 20  # finished, behind a verdict on goodput
-STEADY = 1.25  # the most that the machine's speed may differ between runs without a warning
+STEADY = 1.25  # the most that the machine's speed may differ between runs, behind a verdict
 LEVEL = 1.01  # figures with no interval that are closer than this cannot be told apart
 MEASURES = {"throughput": "throughput", "goodput": "goodput", "makespan": "speed at finishing a job"}
+
+
+def too_little_text(lengths: Collection[int]) -> list[str]:
+    """Why different texts of these lengths, in tokens, are too few for a verdict; empty if they are not."""
+    if len(lengths) >= FEWEST_TEXTS and sum(lengths) >= FEWEST_TOKENS:
+        return []
+    return [f"the figures rest on only {sum(lengths)} different tokens, of {len(lengths)} texts"]
 
 
 class Ratio(NamedTuple):
@@ -129,7 +136,7 @@ class Evaluation:
     @cached_property
     def deploy(self) -> str | None:
         """The best that never loses to plain decoding; the subject, unless that one clearly beats it."""
-        if self.flaws or self._thinness() or not self._rivals_of(self.subject):
+        if self.doubts or not self._rivals_of(self.subject):
             return None
         safe = [n for n in self._rivals_of("") if "off" not in self.controllers or not self.losses(n, "off")]
         best = self._best_of(safe)
@@ -140,10 +147,9 @@ class Evaluation:
         if not self._rivals_of(self.subject):
             return f"{prefix}{self.subject} ran alone. Add another --controller for a verdict."
         if self.deploy is None:
-            reasons = "; ".join([*self.flaws, *self._thinness()])
-            return f"{prefix}No verdict: {reasons}. Give it more time, prompts or requests."
+            return f"{prefix}No verdict: {'; '.join(self.doubts)}. Give it more time, prompts or requests."
         sentences = [] if self.deploy == self.subject else self._standing(self.subject)
-        sentences += [f"Deploy {self.deploy}.", *self._standing(self.deploy), *self._cautions()]
+        sentences += [f"Deploy {self.deploy}.", *self._standing(self.deploy)]
         return prefix + " ".join(sentences)
 
     def _standing(self, name: str) -> list[str]:
@@ -183,18 +189,20 @@ class Evaluation:
             sentences.append(f"It trails {', '.join(places)}.")
         return sentences
 
-    def _cautions(self) -> list[str]:
-        """The bootstrap cannot see a slow spell that covers one controller's whole run."""
-        cautions = []
+    @property
+    def doubts(self) -> list[str]:
+        """Why there is no verdict."""
+        return [*(self.flaws or self._thinness()), *self._unfairness()]
+
+    def _unfairness(self) -> list[str]:
+        """The bootstrap cannot see what befalls one controller's whole run."""
+        reasons = []
         if (worst := max(comparison.unsteadiness for comparison in self.comparisons)) > STEADY:
-            cautions.append(
-                f"But the machine's speed differed by {worst - 1:.0%} between runs, so these figures may "
-                "mislead. Stop other work, or use `specrl eval` with more --rounds."
-            )
+            reasons.append(f"the machine's speed differed by {worst - 1:.0%} between runs (stop other work)")
         runs = (run for c in self.comparisons if c.is_in_turns for runs in c.runs.values() for run in runs)
         if not self.simulated and any(run.was_cramped for run in runs):
-            cautions.append("But the controllers filled the cache that they share. Raise --kv-cache-tokens.")
-        return cautions
+            reasons.append("the controllers filled the cache that they share (raise --kv-cache-tokens)")
+        return reasons
 
     def _thinness(self) -> list[str]:
         runs = [run for comparison in self.comparisons for run in comparison.runs[self.subject]]
@@ -202,9 +210,7 @@ class Evaluation:
         for run in runs:
             for text, tokens in run.coverage.items():
                 longest[text] = max(tokens, longest.get(text, 0))
-        tokens, finished, reasons = sum(longest.values()), sum(run.finished for run in runs), []
-        if len(longest) < FEWEST_TEXTS or tokens < FEWEST_TOKENS:
-            reasons.append(f"the figures rest on only {tokens} different tokens, of {len(longest)} texts")
+        finished, reasons = sum(run.finished for run in runs), too_little_text(longest.values())
         if self.objective == "goodput" and finished < FEWEST_REQUESTS:
             reasons.append(f"only {finished} requests finished")
         capacities = self.comparisons[0].capacities.values()

@@ -1,6 +1,7 @@
 """What training exports: the controller that won, with what it was trained on; and its file."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +17,7 @@ from specrl.engine.control.rules import OFF, Rule, at_batch_size
 from specrl.engine.control.slack import AUTO, Constants, SlackRule
 from specrl.engine.control.version1 import DepthActions, DepthNetwork
 from specrl.engine.costs import Costs
-from specrl.engine.storage import Arrays, open_arrays, save_arrays
+from specrl.engine.storage import Arrays, checked_about, open_arrays, save_arrays
 
 FORMAT_VERSION = 2
 Exported = Network | DepthNetwork | Rule | SlackRule
@@ -63,6 +64,17 @@ class Policy:
         """Rounds from each batch size up; only a version 1 network for vLLM goes by them."""
         return {int(size): int(depth) for size, depth in (self.summary.get("draft_table") or {}).items()}
 
+    def with_doubts(self, doubts: Sequence[str]) -> "Policy":
+        """`doubts` say why its training reached no verdict."""
+        return replace(self, summary=self.summary | {"no_verdict": "; ".join(doubts)}) if doubts else self
+
+    @property
+    def caveat(self) -> str | None:
+        """To be shown wherever a policy is used whose training reached no verdict."""
+        if not (doubts := self.summary.get("no_verdict")):
+            return None
+        return f"This policy's training reached no verdict: {doubts}. Train for longer, or on more prompts."
+
     def differences(self, about: dict[str, Any]) -> list[str]:
         """How the engine that `about` describes differs from the one it was trained on."""
         return [
@@ -102,7 +114,7 @@ class Policy:
                 int(header["max_depth"]),
                 bool(header["needs_logits"]),
                 str(header["objective"]),
-                dict(header["about"]),
+                checked_about(header["about"]),
                 dict(header["summary"]),
                 {int(size): bool(is_plain) for size, is_plain in header.get("is_plain", {}).items()},
             )

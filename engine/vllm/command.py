@@ -31,6 +31,8 @@ def speculative_config(about: dict[str, Any], depth_by_batch_size: dict[int, int
     """The value of `--speculative-config`. The table's keys are the smallest batch size of each range."""
     given = _given_speculation(about)
     method = given.get("method") or about.get("draft_method")
+    if not isinstance(method, str | None):
+        raise InputError(f"The speculative method must be a name, such as mtp, not {method!r}.")
     method = method or (about["draft"] if about["draft"] in (NGRAM, SUFFIX) else "draft_model")
     config: dict[str, Any] = {"method": method}
     if is_lookup(method):  # as the built-in lookup: the longest match, down to a single token

@@ -100,6 +100,8 @@ class PolicyFile:
         self._stamp = stamp
         policy = Policy.load(self.path)
         require_history_only(policy, self._about)
+        if policy.caveat:
+            logger.warning("%s", policy.caveat)
         if differences := policy.differences(policy.about | {"engine": "vllm"} | self._about):
             logger.warning(
                 "The policy may be slower here (the text is unaffected): %s.", "; ".join(differences)

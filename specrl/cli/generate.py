@@ -50,9 +50,10 @@ def generate(
     llm = LLM(controller, **settings)
     requests = [to_request(replace(p, raw=p.raw or raw), llm.engine, params) for p in prompts]
 
-    started, tokens, failures = time.perf_counter(), 0, 0
+    started, tokens, failures, cut = time.perf_counter(), 0, 0, 0
     for source, result in zip(prompts, complete(llm.engine, llm.controller, requests), strict=True):
         tokens += len(result.token_ids)
+        cut += result.finish_reason == "length"
         if result.error:
             failures += 1
             logger.error("%s", result.error)
@@ -66,6 +67,14 @@ def generate(
     if tokens:
         logger.info(
             "%d tokens in %.1f s: %.1f a second, prefill included.", tokens, seconds, tokens / seconds
+        )
+    if cut:
+        logger.warning(
+            "%s cut short at a limit of tokens. Raise --max-tokens (%d), a record's own max_tokens, "
+            "or --max-model-len (%d).",
+            "The answer was" if len(prompts) == 1 else f"{cut} of {len(prompts)} answers were",
+            params.max_tokens,
+            llm.engine.max_model_len,
         )
     if failures:
         raise typer.Exit(2)

@@ -19,7 +19,7 @@ from specrl.cli.options import (
     with_flags,
 )
 from specrl.engine.errors import InputError
-from specrl.engine.files import write_atomically
+from specrl.engine.files import unused_path, write_atomically
 from specrl.engine.requests import SamplingParams
 from specrl.inputs.requests import prompts_or_bundled, usable_requests
 
@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 MAX_RECORDED = 32  # prompts
 DEFAULT_SECONDS = 30.0
+THIN_PROFILE = "Too few timings agreed to trust this profile."
 _FORECAST_FLAGS = ("max_batch_size", "max_depth")
 
 
@@ -57,7 +58,10 @@ def profile(
     context: Annotated[
         int | None, typer.Option(help="With --hardware: tokens in each sequence's cache. Default: 1000.")
     ] = None,
-    html: Annotated[Path, typer.Option(help="Where to write the page.")] = Path("profile.html"),
+    html: Annotated[
+        Path | None,
+        typer.Option(help="Where to write the page. Default: profile.html, with a number if that exists."),
+    ] = None,
     save: Annotated[Path | None, typer.Option(help="Write the costs here, for `eval --hardware`.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -65,6 +69,7 @@ def profile(
 
     Example: specrl profile --hardware h100:27b:0.5b --acceptance 0.8 --context 2000 --max-batch-size 256
     """
+    from specrl.envs.assumptions import assuming
     from specrl.envs.hardware import save_costs
     from specrl.forecast import forecast
     from specrl.reports.profile_tables import print_profile
@@ -73,6 +78,8 @@ def profile(
     for path in (html, save):
         if path and path.is_dir():
             raise InputError(f"{path} is a folder. Name a file to write.")
+    if html and save and html.resolve() == save.resolve():
+        raise InputError(f"--html and --save both name {save}. Give each its own file.")
     if hardware is None:
         if (acceptance, context) != (None, None):
             raise InputError(
@@ -97,7 +104,10 @@ def profile(
     else:
         print_profile(result)
     if save:
-        save_costs(save, costs, result.about)
+        save_costs(
+            save, costs, assuming(result.about, "costs", THIN_PROFILE) if costs.is_thin else result.about
+        )
+    html = html or unused_path(Path("profile.html"))
     write_atomically(html, result.to_html())
     logger.info("Wrote %s.", html)
 
@@ -142,7 +152,7 @@ def _measure(
     again = measure_peak_rates(device)  # either may have met a slow spell
     peak = PeakRates(max(peak.bandwidth, again.bandwidth), max(peak.flops, again.flops))
     if costs.is_thin:
-        logger.warning("Too few timings agreed to trust these figures. Raise --seconds, or stop other work.")
+        logger.warning("%s Raise --seconds, or stop other work.", THIN_PROFILE)
     if config.random_weights:
         logger.warning("The weights are random: the times hold, but acceptance and speed-ups mean nothing.")
     result = analyse(

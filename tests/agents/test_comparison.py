@@ -21,8 +21,8 @@ from tests.synthetic import ABOUT, machine_and_requests, recording
 from tests.tiny import Scripted, open_tiny
 
 
-@pytest.mark.parametrize(("slowdown", "warns"), [(1.0, False), (2.0, True)])
-def test_without_lanes_the_verdict_warns_when_a_neighbour_slows_one_controllers_runs(slowdown, warns):
+@pytest.mark.parametrize(("slowdown", "is_unfair"), [(1.0, False), (2.0, True)])
+def test_without_lanes_there_is_no_verdict_when_a_neighbour_slows_one_controllers_runs(slowdown, is_unfair):
     machine, requests = machine_and_requests(1)
     twin, controllers = Twin(machine), {"fixed": Rule({1: Setting(2)}), "off": OFF}
 
@@ -30,9 +30,9 @@ def test_without_lanes_the_verdict_warns_when_a_neighbour_slows_one_controllers_
         twin.set_drift(Drift(target=slowdown if label.endswith("off") else 1.0))
 
     comparison = compare(twin, controllers, "batch 1", [Load(requests, 1, 200)], on_run=on_run)
-    verdict = Evaluation([comparison], controllers, ABOUT).verdict()
-    assert "fixed beats" in verdict
-    assert ("speed differed by 100%" in verdict) == warns
+    evaluation = Evaluation([comparison], controllers, ABOUT)
+    assert evaluation.deploy == (None if is_unfair else "fixed")
+    assert ("speed differed by 100%" if is_unfair else "fixed beats") in evaluation.verdict()
 
 
 @pytest.mark.parametrize("is_held", [True, False])
@@ -132,13 +132,13 @@ def test_capacity_is_a_rate_that_the_twin_itself_passes(scout_slowdown):
     )
 
 
-def test_lanes_that_fill_their_shared_cache_finish_and_the_verdict_says_so(tiny_target):
+def test_lanes_that_fill_their_shared_cache_finish_and_give_no_verdict(tiny_target):
     engine = open_tiny(tiny_target, "ngram", max_batch_size=4, kv_cache_tokens=256)
     requests = [Request([first] * 60, SamplingParams(70, ignore_eos=True)) for first in range(1, 4)]
     controllers = {"first": OFF, "second": OFF, "off": OFF}
     evaluation = Evaluation([compare(engine, controllers, "", [Load(requests, 2)])], controllers, ABOUT)
     assert [(row["requests"], row["differing_texts"]) for row in evaluation.rows] == [(3, 0)] * 3
-    assert "Raise --kv-cache-tokens" in evaluation.verdict()
+    assert evaluation.deploy is None and "raise --kv-cache-tokens" in evaluation.verdict()
 
 
 def test_live_capacities_are_searched_in_turns_and_give_no_verdict_where_no_rate_passes(tiny_target):

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,9 +19,10 @@ from specrl.agents.run_folder import RunFolder
 from specrl.agents.selection import Selection
 from specrl.engine.control.rules import RULE_NAMES
 from specrl.engine.control.version1 import DepthActions
+from specrl.engine.recordings import RecordingSet
 from tests.cli import specrl
 from tests.serving import pinned_policy
-from tests.synthetic import easy_and_hard, machine_and_requests
+from tests.synthetic import ABOUT, KNEE, easy_and_hard, machine_and_requests, recording
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "v1"
 SMALL = ("--max-batch-size", 4, "--max-depth", 4, "--max-tokens", 24)
@@ -42,7 +44,7 @@ def trained(pair, tmp_path_factory):
 @pytest.fixture(scope="module")
 def recordings(tmp_path_factory):
     folder = tmp_path_factory.mktemp("traffic")
-    easy_and_hard(10).save(folder / "recordings-1.safetensors")
+    easy_and_hard(12).save(folder / "recordings-1.safetensors")
     return folder
 
 
@@ -68,7 +70,8 @@ def test_training_runs_every_stage_and_writes_its_files(trained):
         "live",
     ]
     assert summary["twin_decisions"] > 0 and summary["live_updates"] > 0
-    assert summary["chosen"] == max(summary["candidates"], key=lambda candidate: candidate["score"])["label"]
+    best = max(summary["candidates"], key=lambda candidate: candidate["score"])["label"]
+    assert summary["chosen"] == ("auto" if "no_verdict" in summary else best)
     for check, loads in (("twin_check", {1, 2, 4}), ("live_check", {1, 4})):
         rows = summary[check]["rows"]
         assert {row["concurrency"] for row in rows} == loads
@@ -220,6 +223,28 @@ def test_training_with_nothing_held_out_gives_no_verdict(tmp_path):
     assert "No verdict: no text was held out" in summary["twin_check"]["verdict"]
 
 
+def test_a_run_on_too_few_texts_changes_nothing_and_says_so_wherever_it_is_used(tiny_target, tmp_path):
+    useless = [recording(0.0, seed=seed) for seed in range(3)]
+    RecordingSet(useless, KNEE, dict(ABOUT)).save(tmp_path / "recordings.safetensors")
+    policy = simulate_training(tmp_path, run := tmp_path / "run", "--decisions", 1)
+    assert policy.summary["chosen"] == "auto" and not any(policy.is_plain.values())
+    uses = [
+        ("export", run, "--to", "vllm"),
+        ("eval", "--simulate", "--controller", run, "--concurrency", 1),
+        ("generate", "--controller", run, "--target", tiny_target, "--draft", "ngram", "--prompt", "hi"),
+    ]
+    for words in uses:
+        result = specrl(*words)
+        assert result.code == 0 and "reached no verdict" in result.err and "of 1 texts" in result.err
+
+
+def test_an_answer_that_is_cut_at_its_limit_is_told(tiny_target):
+    flags = ("generate", "--target", tiny_target, "--draft", "ngram", "--prompt", "hi", "--max-tokens", 40)
+    cut = specrl(*flags)
+    assert "cut short" in cut.err and "--max-tokens (40)" in cut.err
+    assert "cut short" not in specrl(*flags, "--stop", cut.out[:2]).err
+
+
 def test_training_for_makespan_on_other_hardware(recordings, tmp_path):
     policy = simulate_training(recordings, tmp_path, "--objective", "makespan", "--hardware", "h100:27b")
     assert policy.objective == "makespan" and policy.priors.costs.target.knee_tokens > 100
@@ -248,7 +273,9 @@ def test_an_interrupted_run_resumes(recordings, tmp_path):
         "--decisions",
         "100000000",
     ]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    # A child inherits an ignored SIGINT, as in a background job, and Python then leaves it ignored.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as process:
         next(line for line in process.stderr if "Rehearsing" in line)
         time.sleep(1)
         process.send_signal(signal.SIGINT)

@@ -201,3 +201,13 @@ def test_bad_input(save, tmp_path):
         export_policy(save(summary={}), "vllm")
     with pytest.raises(InputError, match="damaged"):
         export_policy(save(summary={"twin": {"loads": []}}), "vllm")
+
+
+@pytest.mark.parametrize(
+    "about",
+    [{"engine_args": ["a=1"]}, {"draft_method": ["mtp"]}, {"engine_args": {"method": 3}}, {"traits": "none"}],
+)
+@pytest.mark.parametrize("depth_only", [False, True])
+def test_a_policy_that_misdescribes_its_engine_gets_a_clear_error(save, about, depth_only):
+    with pytest.raises(InputError, match=next(iter(about)) + "|method"):
+        export_policy(save(depth_only=depth_only, **about), "vllm")

@@ -103,6 +103,13 @@ def test_json_and_saved_costs(invoke, tiny_draft, tmp_path):
     assert "<svg" in (tmp_path / "profile.html").read_text()
 
 
+def test_an_earlier_page_is_kept_unless_it_is_named(invoke, tmp_path):
+    (tmp_path / "profile.html").write_text("mine")
+    invoke("--draft", "ngram")
+    assert (tmp_path / "profile.html").read_text() == "mine"
+    assert "<svg" in (tmp_path / "profile-2.html").read_text()
+
+
 def test_tables_for_lookup_on_given_prompts(invoke, tmp_path):
     (tmp_path / "prompts.jsonl").write_text('{"prompt": "Hello"}\n')
     printed = invoke("--draft", "ngram", "--prompts", "prompts.jsonl", "--html", "out/page.html")
@@ -111,7 +118,14 @@ def test_tables_for_lookup_on_given_prompts(invoke, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "words", [("--seconds", "0"), ("--seconds", "nan"), ("--html", "."), ("--prompts", "no")]
+    "words",
+    [
+        ("--seconds", "0"),
+        ("--seconds", "nan"),
+        ("--html", "."),
+        ("--prompts", "no"),
+        ("--html", "a", "--save", "./a"),
+    ],
 )
 def test_bad_input_is_refused(invoke, words):
     with pytest.raises(InputError):
