@@ -21,6 +21,29 @@ AFTER_MISS = 4  # confidences kept of a draft that has gone astray
 WHOLE_DRAFT = 16  # signals kept of a whole draft: the largest --max-depth
 _DRAFT_ARRAYS = ("draft_run", "draft_signals")
 _ARRAYS = ("hits", "confidence", "after_miss", "target_confidence", "lookup_match", "lookup_run")
+ModelPair = tuple[str | None, str | None]  # the names of the target and the drafter
+
+
+def new_file_in(folder: Path) -> Path:
+    """Named so that files sort by time and several writers never collide."""
+    stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
+    return folder / f"recordings-{stamp}-{uuid.uuid4().hex[:8]}.safetensors"
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return sorted(folder.glob("recordings*.safetensors"))
+
+
+def model_pair(about: dict[str, Any]) -> ModelPair:
+    return about.get("target"), about.get("draft")
+
+
+def model_pairs_in(folder: Path) -> set[ModelPair]:
+    pairs = set()
+    for file in _files_in(folder):
+        with open_arrays(file, "recordings", FORMAT_VERSION) as (header, _):
+            pairs.add(model_pair(checked_about(header["about"])))
+    return pairs
 
 
 @dataclass(eq=False)
@@ -81,21 +104,19 @@ class RecordingSet:
         save_arrays(path, "recordings", FORMAT_VERSION, header, arrays)
 
     def add_to(self, folder: Path) -> None:
-        """As a new file, named so that files sort by time and several writers never collide."""
-        stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
-        self.save(folder / f"recordings-{stamp}-{uuid.uuid4().hex[:8]}.safetensors")
+        self.save(new_file_in(folder))
 
     @classmethod
     def load(cls, path: Path) -> "RecordingSet":
         """One file, or every `recordings*.safetensors` in a folder, with the last one's costs."""
         if path.is_dir():
-            parts = [cls.load(file) for file in sorted(path.glob("recordings*.safetensors"))]
+            parts = [cls.load(file) for file in _files_in(path)]
             if not parts:
                 raise InputError(
                     f"{path} holds no recordings. "
                     "Name a folder from `specrl train` or `specrl serve --record`."
                 )
-            models = {(part.about.get("target"), part.about.get("draft")) for part in parts}
+            models = {model_pair(part.about) for part in parts}
             if len(models) > 1:
                 raise InputError(
                     f"{path} mixes recordings of {len(models)} model pairs. Give each its own folder."

@@ -62,7 +62,7 @@ def serve(
 
     Example: specrl serve --controller auto --port 8000
     """
-    from specrl.server.archive import require_writable
+    from specrl.engine.archive import require_writable
     from specrl.server.service import Service
 
     config = ServerConfig(

@@ -60,7 +60,7 @@ class Metrics:
         self.sequences = counter("sequences", "Sequences ended: stop, length, abort or error.", "reason")
         self.refused = counter("refused_requests", "Requests refused before they were queued.", "status")
         self.reloads = counter("policy_reloads", "Reloads: loaded or failed.", "result")
-        self.recordings = counter("recordings", "Recorded sequences: saved or lost.", "result")
+        self._recordings = counter("recordings", "Recorded sequences: saved or lost.", "result")
         self.fallbacks = counter("policy_fallbacks", "Times that the guard took over.", "reason")
         self.fallen_back = gauge("policy_fallback_active", "1 while the guard has taken over.")
         self.healthy = gauge("engine_healthy", "0 after the engine has failed.")
@@ -98,6 +98,9 @@ class Metrics:
             self._ttft.observe(done.ttft)
             self._tpot.observe(done.tpot)
             self._missed.inc(not done.met_targets)
+
+    def count_recordings(self, result: str, sequences: int) -> None:
+        self._recordings.labels(result).inc(sequences)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

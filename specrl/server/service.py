@@ -8,11 +8,11 @@ import threading
 
 import uvicorn
 
+from specrl.engine.archive import Archive
 from specrl.engine.control.observation import Priors
 from specrl.engine.control.plan import Controller
 from specrl.engine.interface import LiveEngine
 from specrl.server.app import build_app
-from specrl.server.archive import Archive
 from specrl.server.config import ServerConfig
 from specrl.server.metrics import Metrics
 from specrl.server.sockets import Connection, listen, url_of
@@ -26,12 +26,12 @@ LAST_WORDS_SECONDS = 5  # after the drain, for telling clients that their answer
 
 class Service:
     def __init__(self, engine: LiveEngine, controller: Controller, config: ServerConfig) -> None:
+        metrics = Metrics()
+        archive = config.record and Archive(config.record, engine.describe(), metrics.count_recordings)
         if controller.priors is None:
             logger.info("Measuring what a step costs here.")
             engine.adopt(Priors(engine.profile(config.profile_seconds)))
-        metrics = Metrics()
         steering = Steering(controller, config.policy_path, metrics, explore=config.record is not None)
-        archive = Archive(config.record, engine.describe(), metrics) if config.record else None
         self.worker = Worker(engine, steering, archive, metrics, config.max_queue)
         self._drain_seconds = config.drain_seconds
         self._http = uvicorn.Server(

@@ -7,10 +7,10 @@ import threading
 import time
 from collections.abc import Callable
 
+from specrl.engine.archive import Archive
 from specrl.engine.control.record import StepRecord
 from specrl.engine.errors import InputError
 from specrl.engine.interface import LiveEngine
-from specrl.server.archive import Archive
 from specrl.server.errors import ApiError
 from specrl.server.jobs import Job, wake
 from specrl.server.metrics import Metrics
@@ -100,8 +100,6 @@ class Worker:
                 self._fail()
             if not self._undelivered:
                 self._publish()
-            if self._archive:
-                self._archive.save_if_due()
         if self._archive:
             self._archive.close()
 
