@@ -1,5 +1,6 @@
 """The load that a user asks for, turned into loads: fixed ones to score on, and random ones to learn from."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -12,6 +13,8 @@ from specrl.engine.requests import Request
 from specrl.envs.loads import Load
 from specrl.envs.rewards import check_objective
 from specrl.envs.workloads import Targets, answer_length, bursty_times, cycled, poisson_times, resized
+
+logger = logging.getLogger(__name__)
 
 PATTERNS = {"poisson": poisson_times, "bursty": bursty_times}
 JOB_GAP = 1e6  # seconds, so that batch jobs never overlap
@@ -82,6 +85,16 @@ class Scenario:
         for message, applies in faults.items():
             if applies:
                 raise InputError(message)
+
+    def within(self, max_model_len: int) -> "Scenario":
+        """For a model with this context, which no request can outgrow."""
+        if too_long := sum(sum(self._scaled(row)) > max_model_len for row in self.trace):
+            logger.warning(
+                f"{too_long:,} of the trace's {len(self.trace):,} requests outgrow the model's context of "
+                f"{max_model_len:,} tokens, and are cut to it. "
+                "--input-scale and --output-scale shrink all alike."
+            )
+        return replace(self, max_model_len=max_model_len)
 
     def has_targets(self, requests: Sequence[Request]) -> bool:
         return (
@@ -167,11 +180,11 @@ class Scenario:
 
     def as_traced(self, requests: Sequence[Request], rows: Sequence[TraceRow]) -> list[Request]:
         """A trace has no text: a prompt is cut or repeated to its length, within the model's context."""
-        limit = self.max_model_len
-        outputs = [min(max(1, round(row.output_tokens * self.output_scale)), limit // 2) for row in rows]
+        limit, lengths = self.max_model_len, map(self._scaled, rows)
+        outputs = [min(output, max(limit // 2, limit - prompt)) for prompt, output in lengths]
         cap, traced = 1 << max(outputs).bit_length(), []
         for request, row, output in zip(cycled(requests, len(rows)), rows, outputs, strict=True):
-            prompt = min(max(1, round(row.prompt_tokens * self.input_scale)), limit - output)
+            prompt = min(self._scaled(row)[0], limit - output)
             traced.append(
                 replace(
                     resized(request, prompt, cap if self.hide_lengths else output),
@@ -181,6 +194,11 @@ class Scenario:
                 )
             )
         return traced
+
+    def _scaled(self, row: TraceRow) -> tuple[int, int]:
+        """The tokens of the prompt and of the answer."""
+        prompt, output = row.prompt_tokens * self.input_scale, row.output_tokens * self.output_scale
+        return max(1, round(prompt)), max(1, round(output))
 
 
 def label_of(rate: float | None) -> str:

@@ -1,7 +1,6 @@
 """What `gymnasium.make` builds, and specrl's own controllers as baselines in it. See docs/python.md."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -98,13 +97,20 @@ def _recorded(recordings: Place | RecordingSet) -> RecordingSet:
     return recordings if isinstance(recordings, RecordingSet) else RecordingSet.load(Path(recordings))
 
 
+def _refuse_rendering(render_mode: str | None) -> None:
+    if render_mode is not None:
+        raise InputError(f"These envs draw nothing, so render_mode cannot be {render_mode!r}. Give None.")
+
+
 def live_env(
     prompts: Sequence[str] | None = None,
     params: SamplingParams | None = None,
     profile_seconds: float = 5.0,
     max_steps: int | None = None,
+    render_mode: str | None = None,
     **settings: Any,
 ) -> StepEnv:
+    _refuse_rendering(render_mode)
     config = _take_config(settings)
     if settings.get("hide_lengths"):
         raise InputError(
@@ -112,7 +118,7 @@ def live_env(
         )
     scenario = _scenario(config.max_batch_size, **settings)
     engine, requests = _open_live(config, prompts, params, profile_seconds)
-    scenario = replace(scenario, max_model_len=engine.max_model_len)
+    scenario = scenario.within(engine.max_model_len)
     return StepEnv(EngineWorld(engine, Actions(config.max_depth)), requests, scenario, max_steps=max_steps)
 
 
@@ -124,8 +130,10 @@ def twin_env(
     ragged_charge: float | None = None,
     max_steps: int | None = None,
     randomise: bool = False,
+    render_mode: str | None = None,
     **settings: Any,
 ) -> StepEnv:
+    _refuse_rendering(render_mode)
     if recordings is None:
         raise InputError("The twin needs recordings: a run folder, or one from `specrl serve --record`.")
     config = EngineConfig(
@@ -144,14 +152,21 @@ def live_env_v0(
     prompts: Sequence[str] | None = None,
     params: SamplingParams | None = None,
     profile_seconds: float = 5.0,
+    render_mode: str | None = None,
     **settings: Any,
 ) -> DepthEnv:
+    _refuse_rendering(render_mode)
     return DepthEnv(*_open_live(_take_config(settings), prompts, params, profile_seconds), **settings)
 
 
 def twin_env_v0(
-    recordings: Place | RecordingSet, max_batch_size: int = 32, max_depth: int = 8, **options: Any
+    recordings: Place | RecordingSet,
+    max_batch_size: int = 32,
+    max_depth: int = 8,
+    render_mode: str | None = None,
+    **options: Any,
 ) -> DepthEnv:
+    _refuse_rendering(render_mode)
     recorded = _recorded(recordings)
     twin = Twin(Machine.of(recorded, max_batch_size, max_depth), Drift(jitter=0.03))
     return DepthEnv(twin, [replay_request(recording) for recording in recorded.recordings], **options)

@@ -34,7 +34,7 @@ from specrl.envs.workloads import Targets, split_held_out
 from specrl.inputs.prompts import Prompt
 from specrl.inputs.requests import prompts_or_bundled, usable_requests
 from specrl.reports.evaluation import evaluation_page
-from specrl.scenarios import Place, scenario_for
+from specrl.scenarios import Place, scenario_for, sheets_for
 from specrl.simulating import require_simulable, simulation_of
 
 logger = logging.getLogger(__name__)
@@ -67,6 +67,11 @@ def run_evaluation(
     slo_tpot: Sequence[float] = (),
     prompts: Place | None = None,
     prompt_field: str | None = None,
+    sheet: str | Sequence[str] | None = None,
+    time_column: str | None = None,
+    input_column: str | None = None,
+    output_column: str | None = None,
+    time_unit: str | None = None,
     params: SamplingParams | None = None,
     simulate: bool = False,
     recordings: Place | None = None,
@@ -114,10 +119,14 @@ def run_evaluation(
     }
     arrivals = arrivals or ("poisson" if capacity else None)
     needs_tuning = any(spec.complete() is None for spec in specs.values())
-    scored_arrivals = Scenario(num_requests=num_requests).arrivals_for(simulate)
+    prompt_sheet, trace_sheet = sheets_for(sheet, prompts, arrivals)
     scenario = scenario_for(
         arrivals,
-        first_rows=None if needs_tuning else max(scored_arrivals, 1),  # tuning uses the rows after those
+        sheet=trace_sheet,
+        time_column=time_column,
+        input_column=input_column,
+        output_column=output_column,
+        time_unit=time_unit,
         concurrency=concurrency or (() if arrivals else sorted({1, min(4, config.max_batch_size)})),
         rates=rate,
         num_requests=num_requests,
@@ -159,7 +168,9 @@ def run_evaluation(
         )
         engine, about = Twin(machine), recorded.about
     else:
-        scored_prompts, tuning_prompts = _split_prompts(Path(prompts) if prompts else None, prompt_field)
+        scored_prompts, tuning_prompts = _split_prompts(
+            Path(prompts) if prompts else None, prompt_field, prompt_sheet
+        )
         from specrl.engine.load import open_engine
 
         on_status("Loading the models")
@@ -170,7 +181,7 @@ def run_evaluation(
         for policy in policies.values():
             check_fit(policy, engine)
         scored = usable_requests(scored_prompts, engine, seeded)
-        scenario = replace(scenario, max_model_len=engine.max_model_len)
+        scenario = scenario.within(engine.max_model_len)
         on_status("Measuring the engine")
         tuning = usable_requests(tuning_prompts, engine, seeded) if needs_tuning else scored[:1]
         recorded = _live_measurements(engine, recorded, tuning, needs_tuning)
@@ -281,12 +292,14 @@ def _split_recordings(recorded: RecordingSet, folder: RunFolder) -> tuple[list[R
     return tuning, scored
 
 
-def _split_prompts(path: Path | None, field: str | None) -> tuple[list[Prompt], list[Prompt]]:
+def _split_prompts(
+    path: Path | None, field: str | None, sheet: str | None
+) -> tuple[list[Prompt], list[Prompt]]:
     """Those to score, and those to tune on. A file is scored whole, and tuning uses the bundled prompts."""
     tuning, held_out = split_held_out(prompts_or_bundled(None, None))
     if path is None:
         return held_out, tuning
-    scored = prompts_or_bundled(path, field)
+    scored = prompts_or_bundled(path, field, sheet)
     random.Random(0).shuffle(scored)  # files are often grouped by kind, and a run reaches only the first
     texts = {prompt.text for prompt in scored}
     return scored[:MAX_PROMPTS], [prompt for prompt in tuning if prompt.text not in texts] or tuning

@@ -1,17 +1,51 @@
-"""From what a user gives as `arrivals` to a scenario."""
+"""From what a user gives as `arrivals`, and says of that file, to a scenario."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from specrl.engine.errors import InputError
 from specrl.envs.scenario import PATTERNS, Scenario
 from specrl.inputs.arrivals import read_arrivals
+from specrl.inputs.columns import Columns
+from specrl.inputs.records import suffix_of
 
 Place = str | os.PathLike[str]
 
+COLUMN_FLAGS = tuple(Columns.__dataclass_fields__)
+_WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
-def scenario_for(arrivals: Place | None, *, first_rows: int | None = None, **fields: Any) -> Scenario:
-    """`arrivals` is a pattern's name, a trace file, or None for a held load. A trace may be read in part."""
-    if arrivals in PATTERNS:
-        return Scenario(pattern=str(arrivals), **fields)
-    return Scenario(trace=read_arrivals(Path(arrivals), first_rows) if arrivals else (), **fields)
+
+def scenario_for(arrivals: Place | None, *, sheet: str | None = None, **fields: Any) -> Scenario:
+    """`arrivals` is a pattern's name, a trace file, or None for a held load.
+
+    `fields` are the scenario's, and the flags that name a trace's columns and unit.
+    """
+    said = {name: value for name in COLUMN_FLAGS if (value := fields.pop(name, None)) is not None}
+    if trace := _trace_file(arrivals):
+        return Scenario(trace=read_arrivals(trace, Columns(**said), sheet), **fields)
+    if said or sheet is not None:
+        flag = next(iter(said), "sheet").replace("_", "-")
+        raise InputError(f"--{flag} describes a trace. Give one in --arrivals, or leave it out.")
+    return Scenario(pattern=str(arrivals) if arrivals else None, **fields)
+
+
+def sheets_for(
+    sheet: str | Sequence[str] | None, prompts: Place | None, arrivals: Place | None
+) -> tuple[str | None, str | None]:
+    """The sheet of the prompts and that of the trace. One name serves both, if both are workbooks."""
+    names = [sheet] if isinstance(sheet, str) else list(sheet or ())
+    if not names:
+        return None, None
+    files = {"prompts": prompts, "trace": _trace_file(arrivals)}
+    given = {kind: Path(file) for kind, file in files.items() if file}
+    books = [kind for kind, path in given.items() if len(given) == 1 or suffix_of(path) in _WORKBOOK_SUFFIXES]
+    if len(names) > len(books):
+        raise InputError("--sheet needs a workbook, in --prompts or --arrivals, each time that it is given.")
+    chosen = dict(zip(books, names * 2, strict=False))
+    return chosen.get("prompts"), chosen.get("trace")
+
+
+def _trace_file(arrivals: Place | None) -> Path | None:
+    return Path(arrivals) if arrivals and arrivals not in PATTERNS else None

@@ -3,6 +3,9 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from typing import NamedTuple
+
+import numpy as np
 
 from specrl.agents.course import Course
 from specrl.agents.evaluation.capacity import ATTAINMENT
@@ -14,7 +17,7 @@ from specrl.engine.costs import Costs
 from specrl.engine.interface import LiveEngine
 from specrl.engine.recordings import RecordingSet
 from specrl.engine.requests import Request
-from specrl.envs.scenario import Scenario
+from specrl.envs.scenario import Scenario, TraceRow
 from specrl.envs.twin import Machine, replay_request
 from specrl.envs.workloads import Targets, bundled_prompts, cycled, resized
 
@@ -68,6 +71,24 @@ def tune_on_the_spot(engine: LiveEngine, spec: RuleSpec, scenario: Scenario | No
     return rule
 
 
+class _Row(NamedTuple):
+    time: float
+    prompt_tokens: int
+    output_tokens: int
+    slo_ttft: float | None
+    slo_tpot: float | None
+
+
+def _dealt_anew(trace: Sequence[TraceRow], rng: np.random.Generator) -> list[TraceRow]:
+    """The trace's gaps and lengths in a new order, so that no rule is fitted to the bursts that score it."""
+    times = [0.0, *rng.permutation(np.diff([row.time for row in trace])).cumsum().tolist()]
+    rows = (trace[index] for index in rng.permutation(len(trace)).tolist())
+    return [
+        _Row(time, row.prompt_tokens, row.output_tokens, row.slo_ttft, row.slo_tpot)
+        for time, row in zip(times, rows, strict=True)
+    ]
+
+
 def tuning_course(
     machine: Machine,
     tuning: Sequence[Request],
@@ -78,7 +99,7 @@ def tuning_course(
 ) -> Course:
     """Of `scored`, tuning sees only how long the prompts and answers may be, as an operator would know.
 
-    Of a trace it gets the rows after the `scored_rows`.
+    Of a trace it gets the rows after the `scored_rows`, or where those are few, a likeness of the trace.
     """
     count = max(len(tuning), min(len(scored), 500))
     shaped = [
@@ -92,8 +113,7 @@ def tuning_course(
     ]
     rows = scenario.trace[scored_rows:]
     if scored_rows and scenario.trace and len(rows) < FEWEST_TUNING_ROWS:
-        logger.warning("The trace has few rows beyond those scored, so rules are tuned on scored rows too.")
-        rows = scenario.trace
+        rows = _dealt_anew(scenario.trace, np.random.default_rng(scenario.seed))
     return Course(
         machine, shaped, replace(scenario, trace=rows, num_requests=None), effort_for(tuning), attainment
     )

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
+from specrl.cli.file_flags import Sheets, column_flags
 from specrl.cli.options import (
     Acceptance,
     AsJson,
@@ -31,10 +32,11 @@ from specrl.engine.control.rules import RULE_FORMS
 from specrl.engine.requests import SamplingParams
 
 
-@with_flags(settings=engine_flags, params=sampling_flags)
+@with_flags(settings=engine_flags, params=sampling_flags, columns=column_flags)
 def evaluate(
     settings: dict[str, Any],
     params: SamplingParams,
+    columns: dict[str, Any],
     controller: Annotated[
         list[str] | None, Option(help=f"A policy file, or {RULE_FORMS}. Repeatable.".replace("[", "\\["))
     ] = None,
@@ -62,6 +64,7 @@ def evaluate(
     slo_tpot: SloTpot = None,
     prompt_file: PromptFile = None,
     prompt_field: PromptField = None,
+    sheet: Sheets = None,
     simulate: Annotated[
         bool, Option("--simulate", help="Load no model: replay recordings in the twin.")
     ] = False,
@@ -98,6 +101,7 @@ def evaluate(
             slo_tpot=numbers(slo_tpot, "--slo-tpot"),
             prompts=prompt_file,
             prompt_field=prompt_field,
+            sheet=sheet,
             params=params,
             simulate=simulate,
             recordings=recordings,
@@ -107,6 +111,7 @@ def evaluate(
             ragged_charge=ragged_charge,
             html=html,
             on_status=status,
+            **columns,
             **settings,
         )
     if as_json:
@@ -116,6 +121,6 @@ def evaluate(
     if differing := sorted({row["controller"] for row in result.rows if row["differing_texts"]}):
         typer.echo(
             f"warning: the text of {', '.join(differing)} differed from that of {result.baseline}. "
-            "On a GPU, near-ties do that without --exact.",
+            "Near-ties do that where the arithmetic is not exact: see docs/gpu.md.",
             err=True,
         )

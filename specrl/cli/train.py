@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from specrl.api import config_for, with_whole_paths
+from specrl.cli.file_flags import Sheets, column_flags
 from specrl.cli.options import (
     Acceptance,
     Hardware,
@@ -47,10 +48,11 @@ MAX_PROMPTS = 5000  # more than a run records; tokenising the rest would only sp
 _DEFAULTS: dict[str, Any] = asdict(SamplingParams()) | {"stop": []}
 
 
-@with_flags(settings=engine_flags, params=sampling_flags)
+@with_flags(settings=engine_flags, params=sampling_flags, columns=column_flags)
 def train(
     settings: dict[str, Any],
     params: SamplingParams,
+    columns: dict[str, Any],
     out: Annotated[Path | None, typer.Option(help="The run folder. Default: a new one under runs/.")] = None,
     minutes: Annotated[
         float | None, typer.Option(help="The time budget, once the models are loaded. Default: 5.")
@@ -65,6 +67,7 @@ def train(
     output_scale: OutputScale = 1.0,
     prompt_file: PromptFile = None,
     prompt_field: PromptField = None,
+    sheet: Sheets = None,
     recordings: Recordings = None,
     start: Annotated[
         Path | None, typer.Option("--from", help="Adapt this policy to the pair or machine.")
@@ -96,6 +99,8 @@ def train(
         "slo_ttft": list(numbers(slo_ttft, "--slo-ttft")),
         "slo_tpot": list(numbers(slo_tpot, "--slo-tpot")),
         "prompt_field": prompt_field,
+        "sheet": sheet,
+        **columns,
         "live_only": live_only,
         "simulate": simulate,
         "hardware": hardware,
@@ -179,7 +184,7 @@ def _run(folder: "RunFolder", state: "Checkpoint") -> "Result":
     from specrl.agents.run import Recipe, TrainingRun
     from specrl.agents.training import Training
     from specrl.envs.workloads import Targets
-    from specrl.scenarios import scenario_for
+    from specrl.scenarios import COLUMN_FLAGS, scenario_for, sheets_for
 
     options, flags = state.options, state.options["flags"]
     if not 0 < options["minutes"] < 1e6:
@@ -203,14 +208,17 @@ def _run(folder: "RunFolder", state: "Checkpoint") -> "Result":
         raise InputError(
             "The --from policy was trained with another --engine or --max-depth. Use the same ones."
         )
+    prompt_sheet, trace_sheet = sheets_for(flags.get("sheet"), flags.get("prompts"), flags.get("arrivals"))
     prompts = prompts_or_bundled(
-        Path(flags["prompts"]) if "prompts" in flags else None, flags.get("prompt_field")
+        Path(flags["prompts"]) if "prompts" in flags else None, flags.get("prompt_field"), prompt_sheet
     )
     if "prompts" in flags:
         random.Random(0).shuffle(prompts)  # files are often grouped by kind, and only the first get recorded
     scenario = scenario_for(
         flags.get("arrivals"),
         **{name: flags[name] for name in ("input_scale", "output_scale", "hide_lengths") if name in flags},
+        **{name: flags.get(name) for name in COLUMN_FLAGS},
+        sheet=trace_sheet,
         objective=objective,
         targets=Targets(tuple(flags.get("slo_ttft", ())), tuple(flags.get("slo_tpot", ()))),
         seed=options["seed"],
@@ -236,7 +244,7 @@ def _run(folder: "RunFolder", state: "Checkpoint") -> "Result":
 
             status("Loading the models")
             engine = open_engine(config, slots=LIVE_CONTROLLERS * config.max_batch_size)
-            recipe = replace(recipe, scenario=replace(scenario, max_model_len=engine.max_model_len))
+            recipe = replace(recipe, scenario=scenario.within(engine.max_model_len))
             params = SamplingParams(**options["sampling"] | {"seed": options["seed"]})
             requests = usable_requests(prompts[:MAX_PROMPTS], engine, params)
             if given and (given.about.get("target"), given.about.get("draft")) != (
@@ -259,7 +267,10 @@ def _report(result: "Result", folder: "RunFolder") -> None:
     for check in checks:
         print_evaluation(check, brief=True)
     policy = shlex.quote(str(folder.policy))
-    print(f"Policy: {folder.policy} (the best candidate: {result.policy.summary['chosen']})")
+    chosen, caveat = result.policy.summary["chosen"], result.policy.caveat
+    print(f"Policy: {folder.policy} ({'it holds' if caveat else 'the best candidate:'} {chosen})")
+    if caveat:
+        print(caveat)
     if plain := [str(size) for size, is_plain in result.policy.is_plain.items() if is_plain]:
         print(f"It decodes plainly at batch {', '.join(plain)}, where drafting lost.")
     print(f"Report: {folder.report}")

@@ -4,39 +4,52 @@ import json
 import statistics
 from collections.abc import Sequence
 from dataclasses import asdict
+from itertools import chain, islice
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from specrl.cli.options import PromptField
-from specrl.inputs.arrivals import COLUMN_ADVICE, Arrival, arrivals_from_records, names_arrival
+from specrl.cli.file_flags import Sheet, column_flags
+from specrl.cli.options import PromptField, with_flags
+from specrl.engine.errors import InputError
+from specrl.inputs.arrivals import Arrival, arrivals_from_records
+from specrl.inputs.columns import COLUMN_ADVICE, Columns
 from specrl.inputs.fields import Record, fold
 from specrl.inputs.prompts import FIELD_ADVICE, Prompt, names_prompt, prompts_from_records
 from specrl.inputs.records import read_records
 
 _SHOWN_REQUESTS = 10
 _SHOWN_CHARS = 80
+_PEEKED_RECORDS = 1000  # among which to find one with named fields
 
 
+@with_flags(columns=column_flags)
 def workload(
+    columns: dict[str, Any],
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A file of prompts or of arrivals.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print every request, in one JSON object.")] = False,
     prompt_field: PromptField = None,
+    sheet: Sheet = None,
 ) -> None:
     """Show how a prompt or arrival file is read. Loads no model.
 
     Example: specrl workload prompts.jsonl
     """
+    if columns and prompt_field is not None:
+        raise InputError("--prompt-field is for prompts, and the flags for columns are for a trace. Choose.")
+    trace = Columns(**columns)
     # The file is read once, so that it can be a pipe.
     records = read_records(
         file,
-        lambda names: names_prompt(names, prompt_field) or names_arrival(names),
-        f"{FIELD_ADVICE} {COLUMN_ADVICE}",
-        lambda records: prompt_field is None and _holds_arrivals(records),
+        lambda names: (not columns and names_prompt(names, prompt_field)) or trace.are_in(names),
+        COLUMN_ADVICE if columns else f"{FIELD_ADVICE} {COLUMN_ADVICE}",
+        sheet,
     )
-    if prompt_field is None and _holds_arrivals(records):
-        arrivals = arrivals_from_records(file, records)
+    first = list(islice(records, _PEEKED_RECORDS))
+    records = chain(first, records)
+    if columns or (prompt_field is None and _holds_arrivals(first)):
+        arrivals = arrivals_from_records(file, records, trace)
         typer.echo(_to_json("arrivals", arrivals) if as_json else _describe_arrivals(arrivals))
         return
     prompts = prompts_from_records(file, records, prompt_field)
@@ -51,7 +64,7 @@ def workload(
 def _holds_arrivals(records: Sequence[Record]) -> bool:
     first = next((record.value for record in records if isinstance(record.value, dict)), {})
     names = {fold(name) for name in first}
-    return names_arrival(names) and not names_prompt(names)
+    return Columns().are_in(names) and not names_prompt(names)
 
 
 def _to_json(kind: str, requests: Sequence[Prompt] | Sequence[Arrival]) -> str:

@@ -8,22 +8,26 @@ from pathlib import Path
 
 from specrl.engine.errors import InputError
 from specrl.inputs import limits
-from specrl.inputs.fields import Recogniser, Record
-from specrl.inputs.tables import Header, find_header, table_records
+from specrl.inputs.fields import Recogniser, Record, fold, show
+from specrl.inputs.tables import Header, Row, find_header, table_records
 
 logger = logging.getLogger(__name__)
 
 _PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff"
-_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-MAGICS = (_PARQUET, _ARROW_FILE, _ARROW_STREAM, *_WORKBOOKS)
+WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+MAGICS = (_PARQUET, _ARROW_FILE, _ARROW_STREAM, *WORKBOOKS)
 
 
-def binary_records(path: Path, content: bytes, recognises: Recogniser, advice: str) -> Iterator[Record]:
-    is_workbook = content.startswith(_WORKBOOKS)
+def binary_records(
+    path: Path, content: bytes, recognises: Recogniser, advice: str, sheet: str | None
+) -> Iterator[Record]:
+    is_workbook = content.startswith(WORKBOOKS)
     kind = "a spreadsheet workbook" if is_workbook else "a Parquet or Arrow file"
     try:
         yield from (
-            _sheet_records(path, content, recognises, advice) if is_workbook else _arrow_records(content)
+            _sheet_records(path, content, recognises, advice, sheet)
+            if is_workbook
+            else _arrow_records(content)
         )
     except ImportError as error:
         remedy = "Run pip install '.[tables]' in your clone of specrl, or save the file as CSV or JSON Lines."
@@ -56,19 +60,38 @@ def _arrow_records(content: bytes) -> Iterator[Record]:
             yield Record(line := line + 1, row)
 
 
-def _sheet_records(path: Path, content: bytes, recognises: Recogniser, advice: str) -> Iterator[Record]:
+def _sheet_records(
+    path: Path, content: bytes, recognises: Recogniser, advice: str, chosen: str | None
+) -> Iterator[Record]:
     from python_calamine import CalamineWorkbook
 
     book = CalamineWorkbook.from_filelike(io.BytesIO(content))
-    for name in book.sheet_names:
+    names = book.sheet_names
+    if chosen is not None:
+        names = [chosen] if chosen in names else [name for name in names if fold(name) == fold(str(chosen))]
+        if not names:
+            choices = ", ".join(map(show, book.sheet_names))
+            raise InputError(f"{path} has no sheet {show(chosen)}. Give --sheet one of {choices}.")
+    tables: dict[str, tuple[list[Row], Header]] = {}
+    unknown = []
+    for name in names:
         sheet = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
         rows = [(line, list(map(_cell_text, cells))) for line, cells in enumerate(sheet, 1)]
         top = rows[: limits.MAX_TITLE_LINES + 1]
-        if header := find_header((Header(line, list(map(str.strip, row))) for line, row in top), recognises):
-            if len(book.sheet_names) > 1:
-                logger.warning("%s has several sheets, and only %r is read.", path, name)
-            return table_records(path, rows, header)
-    raise InputError(f"{path} has no sheet with a known header. {advice}")
+        header = find_header((Header(line, list(map(str.strip, row))) for line, row in top), recognises)
+        if header and any(any(cells) for _, cells in rows[header.line :]):
+            tables[name] = rows, header
+        elif not header and any(any(cells) for _, cells in rows):
+            unknown.append(name)
+    if not tables:
+        which = "no sheet with" if chosen is None else f"in {show(chosen)} no table with"
+        raise InputError(f"{path} has {which} a known header and rows below it. {advice}")
+    if len(tables) > 1:
+        choices = ", ".join(map(show, tables))
+        raise InputError(f"{path} has several sheets of data: {choices}. Choose one with --sheet.")
+    if unknown:
+        logger.warning("%s: not used, with no known header: sheet %s.", path, ", ".join(map(show, unknown)))
+    return table_records(path, *tables.popitem()[1])
 
 
 def _cell_text(cell: object) -> str:

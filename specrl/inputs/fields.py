@@ -1,5 +1,6 @@
 """Records, and looking up their fields however the names are spelled."""
 
+import logging
 import re
 import reprlib
 import unicodedata
@@ -10,6 +11,8 @@ from pathlib import Path
 
 from specrl.inputs import limits
 
+logger = logging.getLogger(__name__)
+
 LIST_FIELDS = ("turns", "messages", "conversations", "conversation")
 
 # Says whether these folded names belong to a record, as opposed to a title or a wrapping object.
@@ -18,6 +21,7 @@ Recogniser = Callable[[Set[str]], bool]
 # Stands for a name given twice with different values, which matters only if the field is used.
 _CONFLICT = object()
 
+_MAX_NAMED = 100
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = 60
 _SHORT.maxlevel = 2
@@ -78,6 +82,18 @@ def pick(fields: Mapping[str, object], *names: str) -> object:
         if not is_blank(value):
             return value
     return None
+
+
+def others(value: object, used: Set[str]) -> dict[str, object]:
+    """The filled fields whose folded names are not `used`, as the file spells them."""
+    given = value.items() if isinstance(value, dict) else ()
+    return {str(name): item for name, item in given if fold(str(name)) not in used and not is_blank(item)}
+
+
+def report_unused(path: Path, names: Iterable[str]) -> None:
+    if shown := [show(name) for name in names if name]:  # a data frame's index has no name
+        more = f" and {len(shown) - _MAX_NAMED:,} more" if len(shown) > _MAX_NAMED else ""
+        logger.warning("%s: not used: %s%s.", path, ", ".join(shown[:_MAX_NAMED]), more)
 
 
 def as_text(value: object, what: str) -> str:

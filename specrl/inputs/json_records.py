@@ -83,7 +83,14 @@ def _unwrap(text: str, start: int, only: Record, recognises: Recogniser) -> list
         return [only]
     members = islice(pairwise(_walk(text, start + 1, closing=None)), 0, None, 2)
     opening = next(position for (_, name), (position, _) in members if name.value == lists[0])
-    return [record for _, record in _walk(text, opening + 1, closing=None)]
+    records = [record for _, record in _walk(text, opening + 1, closing=None)]
+    # What stands beside the list, such as a system message, holds for every record in it.
+    if not (shared := {name: item for name, item in only.value.items() if name != lists[0]}):
+        return records
+    return [
+        Record(each.line, shared | (each.value if isinstance(each.value, dict) else {"prompt": each.value}))
+        for each in records
+    ]
 
 
 def _explain(error: Exception) -> str:

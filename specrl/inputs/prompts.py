@@ -1,14 +1,14 @@
 """Prompt files: which field of a record is the prompt, and what comes with it."""
 
 import dataclasses
-import logging
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
-from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from specrl.engine.errors import InputError
+from specrl.inputs import limits
 from specrl.inputs.cells import CHAT, STRING_LIST, parse_cell
 from specrl.inputs.chats import read_chat
 from specrl.inputs.fields import (
@@ -20,14 +20,16 @@ from specrl.inputs.fields import (
     fold,
     is_blank,
     located,
+    others,
     pick,
+    report_unused,
     show,
     show_names,
 )
+from specrl.inputs.material import MATERIAL_NAMES, instances_of, refuse_material, with_material, with_system
 from specrl.inputs.records import read_records
 from specrl.inputs.settings import SETTING_NAMES, read_settings
-
-logger = logging.getLogger(__name__)
+from specrl.inputs.unsupported import refuse_unsupported
 
 _PROMPT_FIELDS = ("prompt", "text", "question", "instruction", *LIST_FIELDS)
 FIELD_ADVICE = "Name the prompt's field or column `prompt`, or choose it with --prompt-field."
@@ -36,7 +38,7 @@ _CHAT_URL = "/v1/chat/completions"
 _COMPLETIONS_URL = "/v1/completions"
 # These parts of a batch request cannot change its text, whatever their values.
 _BOOKKEEPING = frozenset(map(fold, ("model", "user", "metadata", "store", "stream", "stream_options")))
-_DEFAULTS: dict[str, object] = {"n": 1, "bestof": 1, "responseformat": {"type": "text"}}
+_TOTALS = ("total", "totals", "grandtotal", "sum")
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,9 @@ class Prompt:
     error: str | None = None
 
 
-def read_prompts(path: Path, field: str | None = None) -> list[Prompt]:
+def read_prompts(path: Path, field: str | None = None, sheet: str | None = None) -> list[Prompt]:
     """A prompt for every record, in order. A bad record keeps its place and carries an `error`."""
-    records = read_records(path, lambda names: names_prompt(names, field), FIELD_ADVICE)
+    records = read_records(path, lambda names: names_prompt(names, field), FIELD_ADVICE, sheet)
     return prompts_from_records(path, records, field)
 
 
@@ -65,21 +67,27 @@ def names_prompt(names: Set[str], field: str | None = None) -> bool:
     return not names.isdisjoint(_PROMPT_FIELDS)
 
 
-def prompts_from_records(path: Path, records: Sequence[Record], field: str | None = None) -> list[Prompt]:
-    warn_once = cache(lambda message: logger.warning("%s: %s", path, message))
-    prompts = [_read_record(path, record, field, warn_once) for record in records]
+def prompts_from_records(path: Path, stream: Iterator[Record], field: str | None = None) -> list[Prompt]:
+    records = list(islice(stream, limits.MAX_RECORDS + 1))
+    if len(records) > limits.MAX_RECORDS:
+        raise InputError(f"{path} has more than {limits.MAX_RECORDS:,} records. Use a part of it.")
+    unused: dict[str, object] = {}
+    prompts = [_read_record(path, record, field, unused) for record in records]
+    if len(records) > 1 and records[-1].delimiter and fold(prompts[-1].text or "") in _TOTALS:
+        message = "this looks like a row of totals. Remove it, or move it up if it is a prompt."
+        prompts[-1] = Prompt(None, None, records[-1].line, error=located(path, records[-1].line, message))
     if all(prompt.error for prompt in prompts):
         raise InputError(f"{prompts[0].error} No record in the file can be used.")
-    if records[-1].delimiter and fold(prompts[-1].text or "") in ("total", "grandtotal", "sum"):
-        warn_once("the last row looks like a row of totals, but is sent as a prompt. Remove it if it is one.")
+    report_unused(path, unused)
     return prompts
 
 
-def _read_record(path: Path, record: Record, field: str | None, warn: Callable[[str], None]) -> Prompt:
+def _read_record(path: Path, record: Record, field: str | None, unused: dict[str, object]) -> Prompt:
+    """This and the functions below add to `unused` the fields that they leave unread."""
     custom_id = None
     try:
         if field is None and isinstance(record.value, str | list):
-            return _read_content(record.value, "prompt", record.line)
+            return _read_content(record.value, "prompt", record.line, unused)
         if field is not None and isinstance(record.value, str):
             raise RecordError(f"plain text has no field {show(field)}. Leave out --prompt-field.")
         fields = record.fields()
@@ -87,9 +95,16 @@ def _read_record(path: Path, record: Record, field: str | None, warn: Callable[[
             custom_id = str(given_id) if type(given_id) is int else as_text(given_id, "custom_id")
         body = fields.get("body")
         if isinstance(body, dict) and (field is None or fold(field) not in fields.keys() - {"body"}):
-            prompt = _read_batch_request(body, pick(fields, "url"), record.line)
+            rest = others(record.value, {"customid", "method", "url", "body"})
+            if stray := [name for name in rest if fold(name) in SETTING_NAMES | MATERIAL_NAMES]:
+                raise RecordError(f"{show(stray[0])} is outside the request's body. Move or remove it.")
+            prompt = _read_batch_request(body, pick(fields, "url"), record.line, unused)
         else:
-            prompt = _read_fields(fields, field or _choose_field(path, record, fields), record, warn)
+            name = field or _choose_field(path, record, fields)
+            rest = others(record.value, SETTING_NAMES | MATERIAL_NAMES | {"customid", fold(name)})
+            prompt = _read_fields(fields, name, record, unused)
+        refuse_unsupported(rest, "the record")
+        unused |= rest
         return dataclasses.replace(prompt, custom_id=custom_id)
     except RecordError as error:
         return Prompt(None, None, record.line, custom_id, error=located(path, record.line, str(error)))
@@ -108,7 +123,7 @@ def _choose_field(path: Path, record: Record, fields: Mapping[str, object]) -> s
 
 
 def _read_fields(
-    fields: Mapping[str, object], name: str, record: Record, warn: Callable[[str], None]
+    fields: Mapping[str, object], name: str, record: Record, unused: dict[str, object]
 ) -> Prompt:
     if fold(name) not in fields:
         raise RecordError(f"no field {show(name)} among {show_names(record)}. Check --prompt-field.")
@@ -118,18 +133,32 @@ def _read_fields(
         if is_list_cell or CHAT.match(value) or (STRING_LIST.fullmatch(value) and value.strip("[ ]")):
             value = parse_cell(value, name)
     if isinstance(value, list) and len(value) > 1 and isinstance(value[0], str):
-        value = value[0]
         if not holds_list:
-            warn(f"a list under {name} is taken as the turns of a chat, and only the first is sent.")
-    prompt = _read_content(value, name, record.line)
-    text = prompt.text and _with_material(prompt.text, fold(name), fields, warn)
-    return dataclasses.replace(prompt, text=text, settings=read_settings(fields, record.delimiter))
+            raise RecordError(
+                f"{name} is a list of {len(value)} texts, which could be turns or separate prompts. "
+                "Name the field `turns`, or give one text in each record."
+            )
+        value, unused[f"{name} after the first"] = value[0], True
+    prompt = _read_content(value, name, record.line, unused)
+    beside = {key: item for key, item in fields.items() if key != fold(name)}
+    if len(instances_of(beside)) > 1:
+        unused["instances after the first"] = True
+    if prompt.messages:
+        refuse_material(beside)
+        text, messages = None, with_system(prompt.messages, beside)
+    else:
+        text = with_material(prompt.text or "", fold(name), beside)
+        messages = with_system([{"role": "user", "content": text}], beside)
+    settings = read_settings(beside, record.delimiter)
+    if text and len(messages) == 1:
+        return Prompt(text, None, record.line, settings=settings)
+    return Prompt(None, messages, record.line, settings=settings)
 
 
-def _read_content(value: object, name: str, line: int) -> Prompt:
+def _read_content(value: object, name: str, line: int, unused: dict[str, object]) -> Prompt:
     if isinstance(value, list):
         if value and isinstance(value[0], dict):
-            return Prompt(None, read_chat(value), line)
+            return Prompt(None, read_chat(value, unused), line)
         if len(value) > 1:
             raise RecordError(f"{name} is a list of {len(value)} items. Give one text in each record.")
         value = value[0] if value else None
@@ -138,25 +167,9 @@ def _read_content(value: object, name: str, line: int) -> Prompt:
     return Prompt(as_text(value, name), None, line)
 
 
-def _with_material(text: str, name: str, fields: Mapping[str, object], warn: Callable[[str], None]) -> str:
-    """Add what the text is about, from where SQuAD, BoolQ, Self-Instruct, Alpaca and Dolly keep it."""
-    if name == "question" and (context := pick(fields, "context", "passage")):
-        passages = context if isinstance(context, list) else [context]
-        if all(isinstance(passage, str) for passage in passages):
-            return "\n\n".join([*(as_text(passage, "context") for passage in passages), text])
-        warn("a context that is not text is left out. Join it to the question to have it sent.")
-    if name == "instruction":
-        instances = pick(fields, "instances")
-        if isinstance(instances, str) and instances.startswith("[{"):
-            instances = parse_cell(instances, "instances")
-        if isinstance(instances, list) and instances:
-            fields = fields_of(instances[0], "the first instance")
-        if (material := pick(fields, "input", "context")) is not None:
-            return f"{text}\n\n{as_text(material, 'input')}"
-    return text
-
-
-def _read_batch_request(given: dict[str, object], url: object, line: int) -> Prompt:
+def _read_batch_request(
+    given: dict[str, object], url: object, line: int, unused: dict[str, object]
+) -> Prompt:
     body = fields_of(given, "body")
     url = url or (_CHAT_URL if "messages" in body else _COMPLETIONS_URL)
     endpoint = "/v1/" + as_text(url, "url").strip().lower().strip("/").removeprefix("v1/")
@@ -164,11 +177,9 @@ def _read_batch_request(given: dict[str, object], url: object, line: int) -> Pro
         raise RecordError(f"url must be {_CHAT_URL} or {_COMPLETIONS_URL}, but is {show(url)}.")
     raw = endpoint == _COMPLETIONS_URL
     name = "prompt" if raw else "messages"
-    prompt = _read_content(pick(body, name), name, line)
+    prompt = _read_content(pick(body, name), name, line, unused)
     if raw != (prompt.messages is None):
         raise RecordError(f"{name} must be {'text' if raw else 'a list of messages'} for {endpoint}.")
-    known = SETTING_NAMES | _BOOKKEEPING | {name}
-    for key, value in given.items():
-        if fold(key) not in known and value and value != _DEFAULTS.get(fold(key)):
-            raise RecordError(f"{show(key)} is not supported in a prompt file. Remove it from the body.")
+    unused |= (rest := others(given, SETTING_NAMES | {name}))
+    refuse_unsupported(others(rest, _BOOKKEEPING), "the body", also_unknown=True)
     return dataclasses.replace(prompt, raw=raw, settings=read_settings(body, None))

@@ -22,6 +22,8 @@ def to_request(prompt: Prompt, engine: LiveEngine, params: SamplingParams) -> Re
     targets = {name: settings.pop(name, math.inf) for name in ("slo_ttft", "slo_tpot")}
     try:
         if prompt.messages is not None:
+            if prompt.raw:
+                raise InputError("A chat or a system message needs the chat template. Leave out --raw.")
             ids = engine.tokenizer.encode_chat(prompt.messages)
         else:
             ids = engine.tokenizer.encode_prompt(prompt.text or "", raw=prompt.raw)
@@ -32,10 +34,15 @@ def to_request(prompt: Prompt, engine: LiveEngine, params: SamplingParams) -> Re
     return request
 
 
-def prompts_or_bundled(path: Path | None, field: str | None) -> list[Prompt]:
+def prompts_or_bundled(path: Path | None, field: str | None, sheet: str | None = None) -> list[Prompt]:
     from specrl.envs.workloads import bundled_prompts
 
-    return read_prompts(path, field) if path else [Prompt(text, None, line=0) for text in bundled_prompts()]
+    if path:
+        return read_prompts(path, field, sheet)
+    if field or sheet:
+        flag = "--prompt-field" if field else "--sheet"
+        raise InputError(f"{flag} names a part of --prompts. Give that file, or leave it out.")
+    return [Prompt(text, None, line=0) for text in bundled_prompts()]
 
 
 def usable_requests(prompts: Sequence[Prompt], engine: LiveEngine, params: SamplingParams) -> list[Request]:

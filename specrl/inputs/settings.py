@@ -15,7 +15,10 @@ _WHOLE = ("max_tokens", "min_tokens", "top_k", "seed")
 _FRACTIONS = ("temperature", "top_p", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
 _OTHERS = ("stop", "stop_token_ids", "logit_bias", "ignore_eos")
 _SPELLINGS = {
-    "max_tokens": ("max_completion_tokens", "max_tokens", "max_new_tokens"),
+    "max_tokens": (
+        *("max_tokens", "max_completion_tokens", "max_new_tokens", "max_output_tokens"),
+        *("output_tokens_count", "completion_tokens_count", "output_tokens", "output_len", "output_length"),
+    ),
     "slo_ttft": ("slo_ttft", "slo_ttft_s", "slo_ttft_ms"),
     "slo_tpot": ("slo_tpot", "slo_tpot_s", "slo_tpot_ms"),
 }
@@ -53,14 +56,17 @@ def read_targets(fields: Mapping[str, object], delimiter: str | None) -> dict[st
 
 
 def _read_number(fields: Mapping[str, object], name: str, delimiter: str | None) -> float | None:
+    given = {}
     for spelling in _SPELLINGS.get(name, (name,)):
         if (value := pick(fields, spelling)) is not None:
             whole, in_milliseconds = name in _WHOLE, spelling.endswith("_ms")
             # None of the fractional settings reaches a thousand, so their comma can only be decimal.
             mark = None if whole or in_milliseconds else "," if "," in str(value) else "."
             exact = parse_number(value, spelling, whole=whole, mark=mark, delimiter=delimiter)
-            return int(exact) if whole else float(exact / 1000 if in_milliseconds else exact)
-    return None
+            given[spelling] = int(exact) if whole else float(exact / 1000 if in_milliseconds else exact)
+    if len(set(given.values())) > 1:
+        raise RecordError(f"{' and '.join(given)} are one setting, with different values. Keep one.")
+    return next(iter(given.values()), None)
 
 
 def _read_other(fields: Mapping[str, object], name: str, is_cell: bool) -> object:

@@ -1,21 +1,17 @@
 """From a path to bytes, and from bytes to text."""
 
 import gzip
-import logging
 import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from charset_normalizer import from_bytes
+from bs4 import UnicodeDammit
 
 from specrl.engine.errors import InputError
 from specrl.inputs import limits
 from specrl.inputs.fields import located
 
-logger = logging.getLogger(__name__)
-
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _OTHER_FORMATS = {
     b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it first",
     b"\xfd7zXZ": "compressed with xz. Unpack it first",
@@ -23,42 +19,39 @@ _OTHER_FORMATS = {
 }
 
 
-def read_bytes(path: Path, wanted: int) -> tuple[bytes, bool]:
-    """The content, unzipped, and whether it is whole. Of more than `wanted` bytes, only the head is kept."""
+def read_bytes(path: Path) -> bytes:
+    """The content, unzipped."""
     try:
         with path.open("rb") as raw:
             file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-            content = file.read(min(wanted, limits.HEAD_BYTES) if path.stat().st_size > wanted else wanted)
-            is_whole = not file.read(1)
+            content = file.read(limits.MAX_FILE_BYTES + 1)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is a damaged gzip file ({error}). Copy or compress it again.") from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Give the path of a readable file.") from None
-    if is_whole:
-        return content, True
-    end = min(len(content), limits.HEAD_BYTES) // 4 * 4
-    while end and not content[end - 1 : end].isascii():  # so that no character is cut in two
-        end -= 4
-    return content[:end], False
-
-
-def decode(path: Path, content: bytes) -> str:
-    """The text, with every line end as a line feed."""
+    if len(content) > limits.MAX_FILE_BYTES:
+        raise InputError(f"{path} has more than {limits.MAX_FILE_BYTES:,} bytes. Use a part of it.")
+    if not content:
+        raise InputError(f"{path} is empty. Add at least one record.")
     for magic, description in _OTHER_FORMATS.items():
         if content.startswith(magic):
             raise InputError(f"{path} is {description}.")
-    match = from_bytes(content, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
-    if match is None:
-        raise InputError(f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it as UTF-8.")
-    if match.encoding != "utf_8" and not match.bom:
-        name = "Windows-1252" if match.encoding == "cp1252" else match.encoding
-        logger.warning("%s is read as %s. If that garbles it, save it as UTF-8.", path, name)
-    text = content.decode(match.encoding).replace("\r\n", "\n").replace("\r", "\n")
+    return content
+
+
+def decode(content: bytes) -> str:
+    return UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+
+
+def tidy_lines(path: Path, text: str) -> str:
+    """With every line end as a line feed."""
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
     # Joining files leaves their marks at the start of lines; DOS tools end a file with Ctrl-Z.
     text = text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise InputError(located(path, line, "a NUL byte, so this is not text. Save the file as UTF-8."))
+        cause = "a NUL byte, so this is not text, or is UTF-16 with no byte-order mark"
+        raise InputError(located(path, line, f"{cause}. Save the file as UTF-8."))
     return text
 
 

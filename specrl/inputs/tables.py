@@ -2,6 +2,7 @@
 
 import csv
 import logging
+import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -19,6 +20,7 @@ Row = tuple[int, list[str]]  # the line it starts on, and its cells
 # Text never holds a NUL, so with that a table of one column keeps the commas in its unquoted rows.
 _DELIMITERS = "\0,;\t|"
 _MAX_HEADER_CHARS = 2**16
+_NAME = re.compile(r"(?:Unnamed: \d+|[\w ()\[\]/#%.-]{0,40})")  # the first is pandas' for a column with none
 
 
 class Header(NamedTuple):
@@ -31,6 +33,11 @@ class Header(NamedTuple):
     def could_be_prose(self) -> bool:
         """True of `Question, then: why?` and `Text`; false of `id,question`."""
         return self.is_spaced or sum(map(bool, self.names)) < 2
+
+    @property
+    def has_only_names(self) -> bool:
+        """False of `Text|Image: which is better?`."""
+        return all(map(_NAME.fullmatch, self.names))
 
 
 def text_headers(text: str) -> Iterator[Header]:
@@ -49,16 +56,44 @@ def find_header(candidates: Iterable[Header], recognises: Recogniser) -> Header 
     first = next(headers, None)
     if first is not None and sum(map(bool, first.names)) == 1:
         following = next((header for header in headers if header.line > first.line), None)
-        if following is not None and not following.could_be_prose:
+        if following is not None and following.has_only_names and not following.could_be_prose:
             return following  # the first was a title that happens to be a column's name
     return first
+
+
+def holds_table(path: Path, text: str, header: Header) -> bool:
+    """For a file whose name does not tell. A line that only looks like a header is a prompt."""
+    if header.could_be_prose:
+        return False
+    lines = split_lines(text)
+    has_title = any(map(fold, list(islice(lines, header.line))[:-1]))
+    _allow_long_cells()
+    try:
+        rows = list(
+            islice(filter(any, csv.reader(lines, delimiter=header.delimiter)), limits.MAX_TITLE_LINES)
+        )
+    except csv.Error:  # a quote that never closes
+        return False
+    # In prose, a space follows a comma.
+    fits = [len(row) > 1 and not any(cell.startswith(" ") for cell in row[1:]) for row in rows]
+    if not any(fits) or not (all(fits) or header.has_only_names):
+        return False
+    # A spreadsheet's own text format has tabs, and may have a title.
+    if header.has_only_names and (header.delimiter == "\t" or (all(fits) and not has_title)):
+        return True
+    remedy = "End the file's name in .csv if it is a table, or save the prompts as JSON Lines."
+    raise InputError(located(path, header.line, f"this could be a table's header or a prompt. {remedy}"))
+
+
+def _allow_long_cells() -> None:
+    """The csv module has only a process-wide limit, and its default is below a long prompt."""
+    csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_TEXT_CHARS))
 
 
 def text_rows(path: Path, text: str, header: Header) -> Iterator[Row]:
     lines = split_lines(text)
     yield from enumerate(([title] for title in islice(lines, header.line)), 1)
-    # The csv module has only a process-wide limit, and its default is below a long prompt.
-    csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_TEXT_CHARS))
+    _allow_long_cells()
     rows = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
     line = header.line + 1
     try:

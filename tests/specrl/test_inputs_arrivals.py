@@ -1,4 +1,3 @@
-import gzip
 import json
 
 import pytest
@@ -6,18 +5,19 @@ import pytest
 from specrl.engine.errors import InputError
 from specrl.inputs import limits
 from specrl.inputs.arrivals import Arrival, read_arrivals
+from specrl.inputs.columns import Columns
 
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
-OWN = "time,prompt_tokens,output_tokens\n"
+OWN = "time_s,prompt_tokens,output_tokens\n"
 EXPECTED = [Arrival(0.0, 1200, 30), Arrival(1.5, 45, 2000)]
 
 
 @pytest.fixture
 def read(tmp_path):
-    def write_and_read(content, name="trace.csv"):
+    def write_and_read(content, name="trace.csv", **flags):
         path = tmp_path / name
         path.write_text(content, encoding="utf-8")
-        return read_arrivals(path)
+        return read_arrivals(path, Columns(**flags))
 
     return write_and_read
 
@@ -52,7 +52,8 @@ def test_time_spellings(read, first, second):
         OWN + '0,"1,200",30\n1.5,45,"2,000"\n',
         "Monday's trace;;\n\nTime (s);Prompt tokens;Output tokens\r\n0;1.200;30\r\n;;\r\n1,5;45;2.000\r\n",
         "Timestamp (ms)\tinput_tokens\toutput_tokens\n0\t1\u00a0200\t30\n1500\t45\t2000\n",
-        "timestamp,input_length,output_length\n0,1200,30\n1500,45,2000\n",
+        "timestamp,input_length,output_length,hash_ids\n0,1200,30,[0]\n1500,45,2000,[1]\n",
+        "arrived_at,num_prefill_tokens,num_decode_tokens\n0.0,1200,30\n1.5,45,2000\n",
     ],
 )
 def test_spreadsheet_variants(read, content):
@@ -64,7 +65,9 @@ def test_spreadsheet_day_numbers(read):
 
 
 def test_mooncake_is_in_milliseconds_and_ties_keep_their_order(read):
-    rows = [{"timestamp": 500, "input_length": length, "output_length": 1} for length in (9, 3)]
+    rows = [
+        {"timestamp": 500, "input_length": length, "output_length": 1, "hash_ids": [0]} for length in (9, 3)
+    ]
     rows.append({"timestamp": 250, "input_length": 5, "output_length": 1, "slo_ttft": 2, "slo_tpot_ms": 50})
     expected = [Arrival(0.0, 5, 1, 2.0, 0.05), Arrival(0.25, 9, 1), Arrival(0.25, 3, 1)]
     assert read("\n".join(map(json.dumps, rows)), "trace.jsonl") == expected
@@ -83,7 +86,7 @@ def test_mooncake_is_in_milliseconds_and_ties_keep_their_order(read):
         ("timestamp,prompt_tokens,output_tokens\n0,1,1\n", "seconds or milliseconds"),
         ("time;prompt_tokens;output_tokens\n0;1;1\n1.250;1;1\n", "line 3: .*could be 1.25 or 1250"),
         (OWN + "0,2.000,1\n", "line 2: .*could be 2 or 2000"),
-        (OWN + "nan,1,1\n1,1,1\n", "line 2: time must be a number"),
+        (OWN + "nan,1,1\n1,1,1\n", "line 2: time_s must be a number"),
         (OWN + "0,1.5,1\n", "line 2: prompt_tokens must be a whole number"),
         (OWN + "0,1,-1\n", "line 2: token counts must be from 0"),
         (OWN + "0,1\n1,1,1\n", "line 2: .*output"),
@@ -96,18 +99,44 @@ def test_doubtful_traces_name_the_line_and_the_cause(read, content, message):
 
 
 @pytest.mark.parametrize(
-    ("column", "last", "span", "said"),
+    ("names", "last", "flags", "span"),
     [
-        ("timestamp", 600.125, 600.125, "timestamp is taken as seconds, a span of 600.1 s"),
-        ("timestamp", 600, 0.6, "timestamp is taken as milliseconds, a span of 0.6 s"),
-        ("time", 600, 600, "time is taken as seconds"),
-        ("timestamp_s", 600, 600, None),
-        ("timestamp_ms", 600.5, 0.6005, None),
+        ("timestamp,input_length,output_length", 600.125, {}, 600.125),
+        ("timestamp,input_length,output_length,hash_ids", 600, {}, 0.6),
+        ("timestamp,input_length,output_length,hash_ids,chat_id", 600, {}, 600),
+        ("timestamp,input_length,output_length,hash_ids", 600, {"time_unit": "s"}, 600),
+        ("timestamp_ms,input_length,output_length", 600.5, {}, 0.6005),
+        ("time,input_length,output_length", 600, {"time_unit": "ms"}, 0.6),
+        ("sent_ms,input_length,output_length", 600, {"time_column": "sent_ms"}, 0.6),
     ],
 )
-def test_an_assumed_unit_is_reported(read, caplog, column, last, span, said):
-    assert read(f"{column},input_length,output_length\n0,4,9\n{last},4,9\n")[-1].time == span
-    assert said in caplog.text if said else not caplog.text
+def test_the_unit_comes_from_the_flag_the_name_or_the_format(read, names, last, flags, span):
+    rest = ",4" * names.count(",")
+    assert read(f"{names}\n0{rest}\n{last}{rest}\n", **flags)[-1].time == span
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "message"),
+    [
+        ("time,prompt_tokens,output_tokens\n0,1,1\n1.5,1,1\n", {}, "no unit.*--time-unit"),
+        ("arrived_at,prompt_tokens,output_tokens\n0,1,1\n", {}, "no unit.*--time-unit"),
+        ("timestamp,input_length,output_length\n0,1,1\n600,1,1\n", {}, "no unit.*--time-unit"),
+        (OWN + "0,1,1\n", {"time_unit": "ms"}, "in s by its name"),
+        (OWN + "0,1,1\n", {"time_unit": "hours"}, "--time-unit takes"),
+        (AZURE + "2023-02-01 10:00,1,1\n", {"time_unit": "s"}, "holds dates"),
+        (OWN + "0,1,1\n", {"input_column": "size"}, "no prompt length.*--input-column"),
+        (OWN + "0,1,1\n", {"input_column": "output_tokens"}, "cannot also be"),
+        ("arrival," + OWN + "0,0,1,1\n", {}, "Choose one with --time-column"),
+    ],
+)
+def test_an_unsettled_column_or_unit_names_its_flag(read, content, flags, message):
+    with pytest.raises(InputError, match=message):
+        read(content, **flags)
+
+
+def test_unused_columns_are_named_once(read, caplog):
+    read("Model,slo_ttft," + OWN + "a,1,0,1,1\n" * 3)
+    assert [message.split(": ", 1)[1] for message in caplog.messages] == ["not used: 'Model'."]
 
 
 def test_failed_requests_keep_their_place_with_one_token(read, caplog):
@@ -116,26 +145,10 @@ def test_failed_requests_keep_their_place_with_one_token(read, caplog):
     assert "line 3: 2 of 3 requests have 0 tokens" in caplog.text
 
 
-def long_trace(num_rows):
-    return "time_s,prompt_tokens,output_tokens\n" + "".join(f"{row},5,1234\n" for row in range(num_rows))
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-@pytest.mark.parametrize(("name", "pack"), [("t.csv", bytes), ("t.csv.gz", gzip.compress)])
-def test_a_limit_leaves_the_rest_of_a_trace_unread(tmp_path, monkeypatch, caplog, name, pack, encoding):
-    monkeypatch.setattr(limits, "HEAD_BYTES", 1001)
-    (tmp_path / name).write_bytes(pack(long_trace(500).encode(encoding) + b"\0\x81"))
-    assert read_arrivals(tmp_path / name, limit=3) == [Arrival(time, 5, 1234) for time in range(3)]
-    assert not caplog.text
-    assert {row.output_tokens for row in read_arrivals(tmp_path / name, limit=400)} == {1234}
-    assert "only its first" in caplog.text
-
-
-@pytest.mark.parametrize(("limit", "value"), [("MAX_RECORDS", 100), ("MAX_FILE_BYTES", len(long_trace(100)))])
-def test_only_a_trace_past_the_limits_is_cut_to_its_first_rows(read, monkeypatch, caplog, limit, value):
-    monkeypatch.setattr(limits, limit, value)
-    monkeypatch.setattr(limits, "HEAD_ROWS", 10)
-    assert len(read(long_trace(100))) == 100
-    assert not caplog.text
-    assert [row.time for row in read(long_trace(101))] == list(range(10))
-    assert "only its first 10 rows" in caplog.text
+@pytest.mark.parametrize("count", [100, 101, 190, 191, 350])
+def test_a_trace_with_too_many_rows_gives_its_earliest(read, monkeypatch, caplog, count):
+    monkeypatch.setattr(limits, "MAX_RECORDS", 100)
+    monkeypatch.setattr(limits, "KEPT_ROWS", 10)
+    trace = read(OWN + "".join(f"{time},{time + 1},1\n" for time in reversed(range(count))))
+    assert trace == [Arrival(time, time + 1, 1) for time in range(10 if count > 100 else count)]
+    assert ("only its earliest 10" in caplog.text) == (count > 100)

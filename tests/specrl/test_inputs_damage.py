@@ -26,8 +26,8 @@ SAMPLES = [
     ("p.csv", 'Title\nprompt;temperature;stop\n"a\nb";0,5;["x"]\nc;1;\n'),
     ("p.txt", "One\nTwo\n"),
     ("a.csv", "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46.68,3,4\n1/2/23 6:15 PM,5,6\n"),
-    ("a.tsv", "time\tprompt_tokens\toutput_tokens\tslo_ttft\n0,5\t1.200\t4\t1\n2\t5\t6\t\n"),
-    ("a.jsonl", '{"timestamp": 0, "input_length": 3, "output_length": 4}\n' * 2),
+    ("a.tsv", "time_s\tprompt_tokens\toutput_tokens\tslo_ttft\n0,5\t1.200\t4\t1\n2\t5\t6\t\n"),
+    ("a.jsonl", '{"timestamp_ms": 0, "input_length": 3, "output_length": 4}\n' * 2),
 ]
 FRAGMENTS = [*'{}[]",;:.-\n\t\\0', "", "null", "1e999", "NaN", "9" * 30, "\\ud800", "+99:99", "²", "```"]
 NAMES = [
@@ -53,7 +53,10 @@ NAMES += [
     "0",
     "ignore_eos",
     "slo_ttft",
-    "time",
+    "time_s",
+    "system",
+    "context",
+    "n",
     "prompt_tokens",
     "output_tokens",
     "text",

@@ -68,21 +68,14 @@ def test_a_lone_chat_is_no_data_frame(tmp_path):
     assert [prompt.messages for prompt in read_json(tmp_path, {"prompt": [USER, ANSWER]})] == [[USER]]
 
 
-def test_turns_under_prompt_give_the_first_with_one_warning(tmp_path, caplog):
-    prompts = read_json(tmp_path, [{"prompt": ["Write", "Rewrite"], "prompt_id": 1}] * 2)
-    assert [prompt.text for prompt in prompts] == ["Write"] * 2
-    assert caplog.text.count("only the first is sent") == 1
-
-
 @pytest.mark.parametrize("column", ["prompt", "messages"])
 def test_a_chat_in_a_cell_is_a_chat(tmp_path, column):
     cells = json.dumps([USER, ANSWER]), repr([USER, ANSWER]), f"[{USER}\n {ANSWER}]"
     assert [prompt.messages for prompt in read_cells(tmp_path, column, *cells)] == [[USER]] * 3
 
 
-@pytest.mark.parametrize("column", ["prompt", "turns"])
-def test_turns_that_numpy_printed_are_not_joined(tmp_path, column):
-    prompts = read_cells(tmp_path, column, "['Write' 'Rewrite']", "[\"Don't\"\n 'Do']")
+def test_turns_that_numpy_printed_are_not_joined(tmp_path):
+    prompts = read_cells(tmp_path, "turns", "['Write' 'Rewrite']", "[\"Don't\"\n 'Do']")
     assert [prompt.text for prompt in prompts] == ["Write", "Don't"]
 
 
@@ -108,7 +101,6 @@ class TestBinaryTables:
         times = [datetime(2024, 5, 9, 23, 59, 58, 500_000), datetime(2024, 5, 10)]
         table = pa.table({"TIMESTAMP": times, "ContextTokens": [1200, 4], "GeneratedTokens": [3, 9]})
         assert read_arrivals(save(tmp_path / name, table)) == [Arrival(0, 1200, 3), Arrival(1.5, 4, 9)]
-        assert read_arrivals(tmp_path / name, limit=1) == [Arrival(0, 1200, 3)]
 
     def test_a_file_cut_short_is_refused(self, tmp_path, name):
         path = save(tmp_path / name, pa.Table.from_pylist(ROWS))

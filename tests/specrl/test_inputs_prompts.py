@@ -39,7 +39,7 @@ def batch(url, **body):
         ("p.jsonl", "// saved today\n" + JSON_LINES.replace("prompt", "Question").replace("\n", ",\r\n")),
         ("p.jsonl", f"```json\n{JSON_LINES}```\n"),
         ("p.jsonl", codecs.BOM_UTF8 + JSON_LINES.encode()),
-        ("p.jsonl", JSON_LINES.encode("utf-16-be")),
+        ("p.jsonl", codecs.BOM_UTF16_BE + JSON_LINES.encode("utf-16-be")),
         ("p.jsonl.gz", gzip.compress(JSON_LINES.encode("utf-32"))),
         ("p", gzip.compress(JSON_LINES.encode())),
         ("p.json", JSON_LINES),
@@ -65,10 +65,9 @@ def test_plain_text_that_resembles_other_formats_stays_plain(read):
     assert [prompt.text for prompt in read("p.txt", "\n".join(lines))] == lines
 
 
-def test_skipped_titles_and_guessed_encodings_are_reported(read, caplog):
+def test_skipped_titles_are_reported(read, caplog):
     read("p.csv", ("My prompts\n" + TABLE).encode("cp1252"))
     assert "line 1: 'My prompts' is above the header" in caplog.text
-    assert "Windows-1252" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -179,7 +178,7 @@ def test_prompt_field_settles_doubt(read):
         ("p.json", '["a",\n"b",\nc]', "line 3: invalid JSON"),
         ("p.json", '["a",\n"b"', "line 2: invalid JSON"),
         ("p.jsonl", '{"prompt": ""}', "line 1: prompt is empty"),
-        ("p.txt", "Hi\nПривет".encode("cp1251"), "Save it as UTF-8"),
+        ("p.txt", "Hi".encode("utf-16-le"), "no byte-order mark"),
         ("p.xlsx", b"PK\x03\x04", "spreadsheet"),
         ("p.gz", gzip.compress(b"Hello", mtime=0)[:-3], "damaged gzip"),
     ],
@@ -213,13 +212,11 @@ def test_records_bodies_and_cells_carry_the_same_settings(read):
     assert [prompt.settings for prompt in prompts] == [expected] * 3
 
 
-def test_a_question_follows_its_context(read, caplog):
-    records = [{"question": "Who?", "context": context} for context in ("Al.", ["Al.", "Bo."], "", {"a": 1})]
+def test_a_question_follows_its_context(read):
+    records = [{"question": "Who?", "context": context} for context in ("Al.", ["Al.", "Bo."], "")]
     texts = [prompt.text for prompt in read("p.json", json.dumps(records))]
-    assert texts == ["Al.\n\nWho?", "Al.\n\nBo.\n\nWho?", "Who?", "Who?"]
-    assert "not text is left out" in caplog.text
+    assert texts == ["Al.\n\nWho?", "Al.\n\nBo.\n\nWho?", "Who?"]
 
 
-def test_a_row_of_totals_is_reported(read, caplog):
-    assert read("p.csv", "prompt,max_tokens\na,1\nb,2\nTotal,3\n")[-1].text == "Total"
-    assert "row of totals" in caplog.text
+def test_a_row_of_totals_is_not_sent(read):
+    assert "row of totals" in read("p.csv", "prompt,max_tokens\na,1\nb,2\nTotal,3\n")[-1].error

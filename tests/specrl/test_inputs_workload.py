@@ -47,8 +47,9 @@ def test_public_data_loads_as_it_is(name, count):
 
 
 def test_a_trace_is_summarised(tmp_path):
-    (tmp_path / "t.csv").write_text("time,prompt_tokens,output_tokens\n0,5,6\n4,7,8\n")
-    assert "Arrivals: 2 over 4.0 s" in run(tmp_path / "t.csv").stdout
+    (tmp_path / "t.csv").write_text("at,text,out\n0,5,6\n4,7,8\n")
+    flags = ("--time-column", "at", "--input-column", "text", "--output-column", "out", "--time-unit", "s")
+    assert "Arrivals: 2 over 4.0 s" in run(tmp_path / "t.csv", *flags).stdout
 
 
 def test_a_bad_record_is_shown_and_then_exits_with_2(tmp_path):

@@ -1,0 +1,51 @@
+"""Fields that would change an answer in a way that specrl cannot follow. They make a record bad."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+
+from specrl.inputs.fields import RecordError, fold, is_blank, show
+
+_TOOLS = "tools functions tool_calls function_calls"
+_MEDIA = "image images image_url image_path img picture photo video videos audio audios"
+_MORE_TEXT = "history chat_history documents suffix choices options reasoning_content"
+_FORMS = "guided_json guided_regex guided_choice guided_grammar structured_outputs grammar json_schema"
+_TEMPLATES = "chat_template chat_template_kwargs reasoning_effort"
+_SAMPLING = "bad_words allowed_token_ids stop_sequences stop_strings truncate_prompt_tokens min_new_tokens"
+_NESTED = "sampling_params generation_config generation_kwargs parameters extra_body"
+_COUNTS = "n best_of num_beams num_return_sequences length_penalty typical_p"
+_SWITCHES = "echo use_beam_search include_stop_str_in_output continue_final_message"
+
+# By folded name, the values that ask for nothing. So does an empty one.
+_HARMLESS: dict[str, tuple[object, ...]] = {
+    fold(name): values
+    for names, values in (
+        (" ".join((_TOOLS, _MEDIA, _MORE_TEXT, _FORMS, _TEMPLATES, _SAMPLING, _NESTED)), ()),
+        ("do_sample enable_thinking add_special_tokens", ()),
+        (_COUNTS, (1,)),
+        (_SWITCHES, (False,)),
+        ("tool_choice function_call", ("none", "auto")),
+        ("skip_special_tokens add_generation_prompt", (True,)),
+        ("response_format", ({"type": "text"},)),
+        ("modalities", (["text"],)),
+    )
+    for name in names.split()
+}
+
+
+def refuse_unsupported(given: Mapping[str, object], where: str, *, also_unknown: bool = False) -> None:
+    """`given` holds the fields that no reader took, as the file spells them."""
+    for name, value in given.items():
+        harmless = _HARMLESS.get(fold(name), (False,) if also_unknown else None)
+        if harmless is not None and not is_blank(value) and _typed(value) not in (*harmless, None, [], {}):
+            raise RecordError(
+                f"{show(name)} is not supported, and would change the answer. Remove it from {where}."
+            )
+
+
+def _typed(value: object) -> object:
+    """A table holds 1, FALSE and [] as text."""
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value.lower())
+    return value
