@@ -78,7 +78,7 @@ def save_eagle3(target, folder: Path) -> str:
         architectures=["LlamaForCausalLMEagle3"],
         draft_vocab_size=vocabulary - dropped,
         norm_before_residual=True,  # so that each step's embedding outweighs the one before
-        eagle_config={"eagle_aux_hidden_state_layer_ids": [tap + 1 for tap in TAPS]},
+        eagle_aux_hidden_state_layer_ids=[tap + 1 for tap in TAPS],
     ).save_pretrained(folder)
     return _save_weights(weights, folder)
 

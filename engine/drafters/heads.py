@@ -16,8 +16,9 @@ from specrl.engine.drafters.rounds import RoundDrafter
 from specrl.engine.errors import InputError
 from specrl.engine.heads.base import Head
 from specrl.engine.heads.block import BlockHead
-from specrl.engine.heads.checkpoint import HeadCheckpoint, head_kind
+from specrl.engine.heads.checkpoint import HeadCheckpoint
 from specrl.engine.heads.eagle3 import Eagle3
+from specrl.engine.heads.kinds import head_kind
 from specrl.engine.models.base import Rows
 from specrl.engine.models.checkpoints import Checkpoint
 from specrl.engine.models.link import Download

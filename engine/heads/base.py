@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from specrl.engine.errors import InputError
 from specrl.engine.heads.checkpoint import HeadCheckpoint
 from specrl.engine.models.base import ModelShape, PagedModel
 from specrl.engine.models.decoder import Decoder, rotary_tables
@@ -47,15 +46,8 @@ class Head(PagedModel):
         self.width = config.hidden_size
         self._head_dim = getattr(config, "head_dim", None) or self.width // config.num_attention_heads
         self._layers = [self._take_layer(index) for index in range(config.num_hidden_layers)]
-        self._final_norm = self._vector("norm.weight")
-        self._embeddings = self._optional("embed_tokens.weight")
-        self._output = self._pack("lm_head") if "lm_head.weight" in self._weights else None
-        offsets = self._weights.pop("d2t", None)
-        self._target_ids = (
-            None if offsets is None else (torch.arange(len(offsets)) + offsets).to(backend.device)
-        )
-        if self._target_ids is not None:
-            self._require_tokens("d2t", self._target_ids)
+        self._final_norm = self._vector("norm.weight", self.width)
+        self._take_vocabulary()
         self._take_own_weights()
         self.shape = ModelShape(
             config.vocab_size,
@@ -66,48 +58,63 @@ class Head(PagedModel):
             self._num_parameters,
             self._weight_bytes,
         )
-        self._fc = self._pack("fc")  # it runs in the target's pass, and so is not in the shape
+        # It runs in the target's pass, and so is not in the shape.
+        self._fc = self._pack(len(checkpoint.taps) * checkpoint.target_width, {"fc": self.width})
         rotary = LlamaRotaryEmbedding(config)
         self._cos, self._sin = rotary_tables(rotary, max_length, self._head_dim, backend.device)
-        rotated = (getattr(config, "rope_parameters", None) or {}).get("partial_rotary_factor", 1)
-        if self._weights or config.hidden_act != "silu" or rotated != 1:
-            unknown = (
-                f"the tensor {min(self._weights)}" if self._weights else "its activation or rotary embedding"
-            )
-            raise InputError(
-                f"{checkpoint.name} is a variant of {checkpoint.kind} that the built-in engine cannot run: "
-                f"it has no place for {unknown}. Use --engine vllm."
-            )
+        if self._weights:
+            raise checkpoint.cannot_run(f"it has no place for the tensor {min(self._weights)}")
 
     def _take_own_weights(self) -> None:
         """Those of its kind."""
 
+    def _take_vocabulary(self) -> None:
+        """The target's embeddings and output layer serve a head that has none, if their sizes fit."""
+        size = self._num_scores = self._config.vocab_size
+        self._target_ids = self._embeddings = self._output = None
+        if "d2t" in self._weights:
+            self._num_scores = self._weights["d2t"].numel()
+            offsets = self._take("d2t", self._num_scores).long()
+            self._target_ids = (torch.arange(len(offsets)) + offsets).to(self.backend.device)
+            self._require_tokens("d2t", self._target_ids)
+        elif (self._checkpoint.settings.get("draft_vocab_size") or size) < size:
+            raise self._checkpoint.cannot_run("it lacks the tensor d2t")
+        is_other_width = self.width != self._checkpoint.target_width
+        if is_other_width or "embed_tokens.weight" in self._weights:
+            self._embeddings = self._vector("embed_tokens.weight", size, self.width)
+        if is_other_width or self._num_scores != size or "lm_head.weight" in self._weights:
+            self._output = self._pack(self.width, {"lm_head": self._num_scores})
+
     def _require_tokens(self, name: str, ids: Tensor) -> None:
-        if not 0 <= ids.min() <= ids.max() < self._config.vocab_size:
-            raise InputError(
-                f"The {name} of {self._checkpoint.name} points outside its vocabulary. Download it again."
-            )
+        if not (ids.numel() and 0 <= ids.min() <= ids.max() < self._config.vocab_size):
+            raise self._checkpoint.cannot_run(f"its {name} points outside its vocabulary")
 
-    def _take(self, name: str) -> Tensor:
+    def _take(self, name: str, *shape: int) -> Tensor:
+        """The compiled kernels trust the configuration's sizes, so each tensor must have them."""
         if name not in self._weights:
-            raise InputError(f"The head {self._checkpoint.name} lacks the tensor {name}. Download it again.")
-        return self._weights.pop(name)
+            raise self._checkpoint.cannot_run(f"it lacks the tensor {name}")
+        if (tensor := self._weights.pop(name)).shape != shape:
+            raise self._checkpoint.cannot_run(
+                f"its {name} has the shape {list(tensor.shape)}, where config.json implies {list(shape)}"
+            )
+        return tensor
 
-    def _vector(self, name: str) -> Tensor:
-        return self.backend.place(self._take(name))
+    def _vector(self, name: str, *shape: int) -> Tensor:
+        return self.backend.place(self._take(name, *shape))
 
-    def _optional(self, name: str) -> Tensor | None:
-        return self._vector(name) if name in self._weights else None
-
-    def _pack(self, *names: str) -> Linear:
-        """Fuses matrices that share an input."""
-        weight = torch.cat([self._take(f"{name}.weight") for name in names])
-        has_bias = f"{names[0]}.bias" in self._weights
-        bias = torch.cat([self._take(f"{name}.bias") for name in names]) if has_bias else None
+    def _pack(self, inputs: int, outputs: dict[str, int]) -> Linear:
+        """Fuses matrices that share an input. `outputs` has each one's rows, by its name."""
+        weight = torch.cat([self._take(f"{name}.weight", rows, inputs) for name, rows in outputs.items()])
+        bias = None
+        if any(f"{name}.bias" in self._weights for name in outputs):
+            bias = torch.cat([self._take(f"{name}.bias", rows) for name, rows in outputs.items()])
         linear = self.backend.pack(weight, bias, quantize=self._quantize)
         self._num_parameters += weight.numel()
         self._weight_bytes += linear.nbytes
         return linear
+
+    def _input_width(self, layer: int) -> int:
+        return int(self.width)
 
     def _take_layer(self, index: int) -> HeadLayer:
         layer, settings = f"layers.{index}", self._checkpoint.settings
@@ -118,16 +125,31 @@ class Head(PagedModel):
             or settings.get("sliding_window")
             or getattr(self._config, "sliding_window", None)
         )
+        if has_window and not window:
+            raise self._checkpoint.cannot_run("it has sliding layers, and no sliding_window")
+        config, attention, mlp = self._config, f"{layer}.self_attn", f"{layer}.mlp"
+        width, inputs, inner = self.width, self._input_width(index), config.intermediate_size
+        queries, keys = (
+            config.num_attention_heads * self._head_dim,
+            config.num_key_value_heads * self._head_dim,
+        )
+        norms = [f"{attention}.q_norm.weight", f"{attention}.k_norm.weight"]
+        # SpecForge's EAGLE-3 has Llama's layers, whatever family its configuration names.
+        is_qwen3 = config.model_type == "qwen3" and (
+            self._checkpoint.kind != "eagle3" or "speculators_model_type" in settings
+        )
+        has_norms = is_qwen3 or any(name in self._weights for name in norms)
+        query_norm, key_norm = (self._vector(name, self._head_dim) if has_norms else None for name in norms)
         return HeadLayer(
-            attention_norm=self._vector(f"{layer}.input_layernorm.weight"),
-            query=self._pack(f"{layer}.self_attn.q_proj"),
-            key_value=self._pack(f"{layer}.self_attn.k_proj", f"{layer}.self_attn.v_proj"),
-            query_norm=self._optional(f"{layer}.self_attn.q_norm.weight"),
-            key_norm=self._optional(f"{layer}.self_attn.k_norm.weight"),
-            attention_out=self._pack(f"{layer}.self_attn.o_proj"),
-            mlp_norm=self._vector(f"{layer}.post_attention_layernorm.weight"),
-            gate_up=self._pack(f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"),
-            down=self._pack(f"{layer}.mlp.down_proj"),
+            attention_norm=self._vector(f"{layer}.input_layernorm.weight", width),
+            query=self._pack(inputs, {f"{attention}.q_proj": queries}),
+            key_value=self._pack(inputs, {f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}),
+            query_norm=query_norm,
+            key_norm=key_norm,
+            attention_out=self._pack(queries, {f"{attention}.o_proj": width}),
+            mlp_norm=self._vector(f"{layer}.post_attention_layernorm.weight", width),
+            gate_up=self._pack(width, {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}),
+            down=self._pack(inner, {f"{mlp}.down_proj": width}),
             window=(window or 0) if has_window else 0,
         )
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from specrl.engine.errors import InputError
 from specrl.engine.heads.base import Head, HeadLayer
 from specrl.engine.models.base import Layout, Rows
-from specrl.kernels.layout import KVCache, RaggedBatch
+from specrl.kernels.layout import KVCache, Linear, RaggedBatch
 from specrl.kernels.reference import rotate
 
 Draw = Callable[[Rows], tuple[Tensor, Tensor]]  # a token for each row, and its confidence
@@ -28,7 +28,8 @@ class BlockHead(Head):
                 f"The configuration of {self._checkpoint.name} needs mask_token_id and block_size."
             )
         self.block_size, self._mask_token = int(settings["block_size"]), int(settings["mask_token_id"])
-        self._first_slot = 0 if settings.get("sample_from_anchor", self._checkpoint.kind == "dspark") else 1
+        from_anchor = self._checkpoint.kind == "dspark" and not settings.get("dspark_bonus_anchor")
+        self._first_slot = 0 if settings.get("sample_from_anchor", from_anchor) else 1
         self.depth = self.block_size - self._first_slot  # tokens that a block drafts
         self._require_tokens("mask_token_id", torch.tensor(self._mask_token))
         stated = [settings[key] for key in ("is_causal", "causal") if settings.get(key) is not None]
@@ -36,18 +37,38 @@ class BlockHead(Head):
         has_sliding_layers = "sliding_attention" in (getattr(self._config, "layer_types", None) or ())
         if settings.get("sliding_window_non_causal") or not (stated or has_sliding_layers):
             self._is_causal = False
-        self._context_norm = self._vector("hidden_norm.weight")
-        self._markov_in = self._optional("markov_head.markov_w1.weight")
-        self._markov_out, self._gate, self._recurrence, self._confidence = (
-            self._pack(name) if f"{name}.weight" in self._weights else None
-            for name in (
-                "markov_head.markov_w2",
-                "markov_head.gate_proj",
-                "markov_head.joint_proj",
-                "confidence_head.proj",
-            )
-        )
+        self._context_norm = self._vector("hidden_norm.weight", self.width)
+        rank = self._take_markov_head()
         self._confides_in_markov = settings.get("confidence_head_with_markov")
+        self._confidence = self._part(
+            "confidence_head.proj",
+            self.width + (rank if self._confides_in_markov else 0),
+            1,
+            is_stated=bool(settings.get("enable_confidence_head")),
+        )
+
+    def _take_markov_head(self) -> int:
+        """Returns its rank, which is 0 if there is none."""
+        settings, name = self._checkpoint.settings, "markov_head.markov_w1.weight"
+        rank = int(
+            self._weights[name].shape[-1] if name in self._weights else settings.get("markov_rank") or 0
+        )
+        self._markov_in = self._markov_out = self._gate = self._recurrence = None
+        if rank:
+            kind, joint = settings.get("markov_head_type"), self.width + rank
+            self._markov_in = self._vector(name, self._config.vocab_size, rank)
+            self._markov_out = self._pack(rank, {"markov_head.markov_w2": self._num_scores})
+            if kind in (None, "gated"):
+                self._gate = self._part("markov_head.gate_proj", joint, rank, is_stated=bool(kind))
+            if kind in (None, "rnn") and not self._gate:
+                self._recurrence = self._part(
+                    "markov_head.joint_proj", joint + rank, 3 * rank, is_stated=bool(kind)
+                )
+        return rank
+
+    def _part(self, name: str, inputs: int, outputs: int, *, is_stated: bool) -> Linear | None:
+        """A matrix that may be absent, unless the configuration states it."""
+        return self._pack(inputs, {name: outputs}) if is_stated or f"{name}.weight" in self._weights else None
 
     def _feature_of(self, taps: Tensor) -> Tensor:
         return self._norm(super()._feature_of(taps), self._context_norm)

@@ -17,10 +17,21 @@ class Eagle3(Head):
 
     def _take_own_weights(self) -> None:
         settings, taps = self._checkpoint.settings, range(len(self._checkpoint.taps))
-        self._feature_norm = self._vector("layers.0.hidden_norm.weight")
-        self._joint_norm = self._vector("input_norm.weight") if settings.get("norm_before_fc") else None
-        self._tap_norms = [self._vector(f"fc_norm.{tap}.weight") for tap in taps if settings.get("fc_norm")]
+        tap_width = self._checkpoint.target_width
+        self._feature_norm = self._vector("layers.0.hidden_norm.weight", self.width)
+        self._joint_norm = (
+            self._vector("input_norm.weight", len(taps) * tap_width)
+            if settings.get("norm_before_fc")
+            else None
+        )
+        self._tap_norms = [
+            self._vector(f"fc_norm.{tap}.weight", tap_width) for tap in taps if settings.get("fc_norm")
+        ]
         self._adds_normed, self._passes_on_normed = map(settings.get, ("norm_before_residual", "norm_output"))
+
+    def _input_width(self, layer: int) -> int:
+        """The first layer reads an embedding beside the feature."""
+        return int(self.width) * (1 if layer else 2)
 
     def attach(self, target: Runner) -> None:
         super().attach(target)

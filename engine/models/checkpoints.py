@@ -17,6 +17,8 @@ from tokenizers import Tokenizer as RawTokenizer
 from tokenizers import decoders, models, pre_tokenizers
 
 from specrl.engine.errors import InputError
+from specrl.engine.models import refusals
+from specrl.engine.models.files import read_json, stored_types, weight_files
 from specrl.engine.tokenizer import Tokenizer
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
@@ -68,8 +70,6 @@ def require_attention_only(name: str, config: Any) -> None:
         raise InputError(
             f"{name} ({config.model_type}) is not a decoder that the built-in engine runs. Choose another."
         )
-    if getattr(config, "quantization_config", None):
-        raise InputError(f"{name} has quantised weights. Use its 16-bit checkpoint, or --engine vllm.")
 
 
 class Context(NamedTuple):
@@ -84,6 +84,8 @@ def context_of(config: Any) -> Context:
     length = int(getattr(text, "max_position_embeddings", None) or 2048)
     rope = getattr(text, "rope_parameters", None) or {}
     original, factor = rope.get("original_max_position_embeddings") or length, rope.get("factor") or 1
+    if chunks := getattr(text, "dual_chunk_attention_config", None):  # ordinary attention within one chunk
+        return Context(*[min(length, chunks["chunk_size"] - chunks["local_size"])] * 2)
     match rope.get("rope_type"):
         case "yarn":  # some configurations give the scaled length, and Qwen's recipe the original one
             return Context(*[max(length, int(original * factor))] * 2)
@@ -103,9 +105,20 @@ def with_fixed_rotations(config: Any, max_length: int) -> Any:
     return config
 
 
-def load_weights(name: str, config: Any) -> Any:
-    """In the checkpoint's own precision. Only safetensors: the other format is a pickle."""
+def load_weights(checkpoint: "Checkpoint", config: Any) -> Any:
+    """In the checkpoint's own precision. Every tensor must be used, but for harmless leftovers."""
+    name = checkpoint.name
+    tables = tuple(key for key, value in checkpoint.skeleton.named_buffers() if not value.is_floating_point())
     with opening(name, "weights"):
+        types = stored_types(weight_files(name, getattr(config, "transformers_weights", None)))
+        refusals.require_floats(
+            name,
+            {
+                tensor: stored
+                for tensor, stored in types.items()
+                if not (refusals.is_leftover(tensor, config) or tensor.endswith(tables))
+            },
+        )
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             name,
             config=config,
@@ -113,10 +126,10 @@ def load_weights(name: str, config: Any) -> Any:
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that the report names them
         )
-        model, report = loaded
-        if missing := sorted(report["missing_keys"]):
-            raise ValueError(f"it lacks {len(missing)} tensors, such as {missing[0]}.")
+    model, report = loaded
+    refusals.require_exact_fit(name, config, report)
     return model
 
 
@@ -132,12 +145,10 @@ def load_tokenizer(name: str, config: Any = None, **hub: Any) -> Tokenizer:
         source = transformers.AutoTokenizer.from_pretrained(name, **{"trust_remote_code": False} | hub)
         if len(source) <= len(source.all_special_ids):
             raise FileNotFoundError("it has no tokenizer files.")
-    try:
-        eos = transformers.GenerationConfig.from_pretrained(
-            name, revision=hub.get("revision") or "main"
-        ).eos_token_id
-    except (OSError, ValueError):
-        eos = config and getattr(config.get_text_config(), "eos_token_id", None)
+        generation = read_json(name, "generation_config.json", hub.get("revision"))
+    eos = generation.get("eos_token_id")
+    if eos is None and config:
+        eos = getattr(config.get_text_config(), "eos_token_id", None)
     return Tokenizer(source, [eos] if isinstance(eos, int) else eos or ())
 
 
@@ -162,6 +173,12 @@ class Checkpoint:
     def open(cls, name: str, *, random_weights: bool = False) -> "Checkpoint":
         config = load_config(name, random_weights=random_weights)
         require_attention_only(name, config)
+        with opening(name, "configuration"):
+            settings = config.get_text_config().to_dict() | config.to_dict()
+            refusals.require_unquantized(name, settings, has_files=not random_weights)
+            refusals.require_known_arithmetic(name, config)
+            if not random_weights:
+                refusals.require_no_adapter(name)
         return cls(name, config, random_weights)
 
     @cached_property

@@ -39,8 +39,6 @@ def load_model(checkpoint: Checkpoint, backend: Backend, max_length: int, *, qua
     max_length = min(max_length, context_of(checkpoint.config).longest)
     config = with_fixed_rotations(checkpoint.config, max_length)
     source = (
-        random_model(config, backend.device)
-        if checkpoint.is_random
-        else load_weights(checkpoint.name, config)
+        random_model(config, backend.device) if checkpoint.is_random else load_weights(checkpoint, config)
     )
     return (Decoder if is_lean(config) else GenericModel)(source, backend, max_length, quantize=quantize)

@@ -14,6 +14,8 @@ from specrl.engine.control.ledger import MAIN
 from specrl.engine.control.plan import Plan, trim
 from specrl.engine.control.rules import OFF, Rule, Setting
 from specrl.engine.errors import InputError
+from specrl.engine.heads.checkpoint import HeadCheckpoint
+from specrl.engine.models.checkpoints import Checkpoint
 from specrl.engine.recordings import RecordingSet
 from specrl.engine.requests import Request, SamplingParams
 from specrl.envs.twin import Machine, Twin, replay_request
@@ -89,7 +91,7 @@ def as_its_authors_save_it(head, folder):
     own = {
         "eagle3": {
             "architectures": ["LlamaForCausalLM"],
-            "eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 2, 3]},
+            "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]},
         },
         "dflash": {"architectures": ["DFlashDraftModel"], "dflash_config": block, "num_target_layers": 4},
         "dspark": {"architectures": ["Qwen3DSparkModel"], "confidence_head_with_markov": True, **block},
@@ -262,28 +264,124 @@ def test_a_head_for_another_target_is_refused(tmp_path, changes, cause):
         open_tiny(other, str(SAMPLES / "dflash"))
 
 
+def altered(head, folder, settings=(), tensors=()):
+    """In its authors' format. A tensor given as None is left out."""
+    config, file = as_its_authors_save_it(head, folder) / "config.json", folder / "model.safetensors"
+    config.write_text(json.dumps(json.loads(config.read_text()) | dict(settings)))
+    weights = load_file(file) | dict(tensors)
+    save_file({name: weight.clone() for name, weight in weights.items() if weight is not None}, file)
+    return folder
+
+
+LAYERS = "eagle_aux_hidden_state_layer_ids"
+BLOCK = {"mask_token_id": 255, "target_layer_ids": [0, 1, 2]}
+
+
 @pytest.mark.parametrize(
-    ("damage", "cause"),
+    ("settings", "inputs"),
     [
-        ("extra", "no place for the tensor conv"),
-        ("missing", "lacks the tensor fc"),
-        ("pickle", "safetensors"),
-        ("kind", "is a peagle head"),
-        ("ids", "d2t .* points outside"),
+        ({}, (2, 6, 9)),
+        ({"eagle_config": {LAYERS: [1, 5, 8]}}, (2, 6, 9)),
+        ({"eagle_config": {LAYERS: [0, 3, 11]}}, (1, 4, 12)),
+        ({"eagle_config": {LAYERS: [2, 6, 9]}}, (2, 6, 9)),
+        ({"eagle_config": {LAYERS: [8, 10, 12]}}, (8, 10, 12)),
+        ({LAYERS: [1, 5, 8]}, (1, 5, 8)),
     ],
 )
-def test_a_head_that_cannot_run_says_why(tmp_path, damage, cause):
-    folder = shutil.copytree(SAMPLES / "eagle3", tmp_path / "head")
-    file, config = folder / "model.safetensors", folder / "config.json"
-    weights = {
-        name: w.clone() for name, w in load_file(file).items() if damage != "missing" or name != "fc.weight"
-    }
-    if damage == "ids":
-        weights["d2t"] += 1000
-    save_file(weights | ({"conv.weight": torch.ones(1)} if damage == "extra" else {}), file)
-    if damage == "pickle":
-        file.rename(folder / "pytorch_model.bin")
-    if damage == "kind":
-        config.write_text(json.dumps(json.loads(config.read_text()) | {"speculators_model_type": "peagle"}))
+def test_eagle3s_layer_ids_mean_what_their_writer_meant(tmp_path, settings, inputs):
+    target = Checkpoint("deep", build_model(hidden_size=48, num_hidden_layers=12).config, True)
+    folder = altered("eagle3", tmp_path, {"eagle_config": None} | settings)
+    assert HeadCheckpoint.open(str(folder), target).taps == inputs
+
+
+@pytest.mark.parametrize(
+    ("head", "settings", "cause"),
+    [
+        ("dflash", {"dflash_config": {"mask_token_id": 255}}, "has no target_layer_ids"),
+        ("dspark", {"target_layer_ids": []}, "has no target_layer_ids"),
+        ("dspark", {"target_layer_ids": [0, 1]}, r"fc.weight has the shape \[48, 144\]"),
+        ("eagle3", {"eagle_config": {"use_aux_hidden_state": False}}, "EAGLE-3 .* use_aux_hidden_state"),
+        ("eagle3", {"eagle_config": {"parallel_draft_step": 4}}, "parallel_draft_step = 4"),
+        ("eagle3", {"logit_scale": 0.5}, "logit_scale"),
+        ("eagle3", {"hidden_act": "gelu"}, "hidden_act"),
+        ("eagle3", {"model_type": "gemma3_text"}, "model_type"),
+        ("eagle3", {"num_key_value_heads": 4}, "k_proj.weight has the shape"),
+        ("eagle3", {"quantization_config": {"quant_method": "fp8"}}, "quantised"),
+        ("dflash", {"is_neox_style": False}, "is_neox_style"),
+        ("dflash", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("dflash", {"dflash_config": BLOCK | {"attention_value_scale": 0.6}}, "attention_value_scale"),
+        ("dflash", {"dflash_config": BLOCK | {"projector_type": "domino"}}, "domino"),
+        ("dflash", {"dflash_config": BLOCK | {"new_trick": 2}}, "new_trick"),
+        ("dflash", {"use_swa": True}, "no sliding_window"),
+        ("dflash", {"enable_confidence_head": True}, "lacks the tensor confidence_head"),
+        ("dspark", {"markov_head_type": "gated"}, "lacks the tensor markov_head.gate_proj"),
+    ],
+)
+def test_a_setting_that_a_head_cannot_honour_is_named(tmp_path, head, settings, cause):
     with pytest.raises(InputError, match=cause):
-        engine_with(folder)
+        engine_with(altered(head, tmp_path, settings))
+
+
+@pytest.mark.parametrize(
+    ("head", "tensors", "cause"),
+    [
+        ("eagle3", {"conv.weight": torch.ones(1)}, "no place for the tensor conv"),
+        ("eagle3", {"fc.weight": None}, "variant of EAGLE-3 .* lacks the tensor fc"),
+        ("eagle3", {"d2t": None}, "lacks the tensor d2t"),
+        ("eagle3", {"lm_head.weight": None}, "lacks the tensor lm_head"),
+        ("eagle3", {"d2t": torch.full((64,), 1000)}, "d2t points outside"),
+        ("eagle3", {"norm.weight": torch.ones(8)}, "norm.weight has the shape"),
+        ("eagle3", {"fc.weight": torch.ones(48, 144).to(torch.float8_e4m3fn)}, "fc.weight as F8_E4M3"),
+        ("dflash", {"mask_embedding": torch.ones(48)}, "no place for the tensor mask_embedding"),
+        ("dflash", {"layers.0.self_attn.k_norm.weight": None}, "lacks the tensor .*k_norm"),
+        ("dspark", {"markov_head.markov_w2.weight": None}, "lacks the tensor markov_head.markov_w2"),
+    ],
+)
+def test_a_tensor_that_does_not_fit_a_head_is_named(tmp_path, head, tensors, cause):
+    with pytest.raises(InputError, match=cause):
+        engine_with(altered(head, tmp_path, tensors=tensors))
+
+
+def test_a_heads_placeholders_and_neutral_settings_change_nothing(tmp_path):
+    settings = {"logit_scale": 1.0, "dflash_config": BLOCK | {"num_anchors": 512, "new_trick": False}}
+    tensors = {"mask_embedding": torch.zeros(48), "rotary_emb.inv_freq": torch.ones(8)}
+    assert_drafts_as_the_reference(engine_with(altered("dflash", tmp_path, settings, tensors)), "dflash")
+
+
+def test_dsparks_bonus_anchor_drafts_nothing(tmp_path):
+    assert engine_with(altered("dspark", tmp_path, {"dspark_bonus_anchor": True})).drafter._model.depth == 4
+
+
+@pytest.mark.parametrize("file", ["mask_embedding.pt", "hf_quant_config.json"])
+def test_a_file_that_would_change_a_head_is_named(tmp_path, file):
+    (altered("dflash", tmp_path) / file).write_text("{}")
+    with pytest.raises(InputError, match=file):
+        engine_with(tmp_path)
+
+
+def test_a_pickled_head_is_refused(tmp_path):
+    (altered("eagle3", tmp_path) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(InputError, match="pickle"):
+        engine_with(tmp_path)
+
+
+ONE_LAYER = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "num_hidden_layers": 1}
+
+
+@pytest.mark.parametrize(
+    ("settings", "file", "kind"),
+    [
+        (ONE_LAYER, "model.safetensors", "EAGLE-1 or EAGLE-2"),
+        (ONE_LAYER, "pytorch_model.bin", "EAGLE-1 or EAGLE-2"),
+        ({"architectures": ["LlamaForCausalLMEagle"]}, "pytorch_model.bin", "EAGLE-1 or EAGLE-2"),
+        ({"speculators_model_type": "peagle"}, "model.safetensors", "P-EAGLE"),
+        ({"architectures": ["PEagleDraftModel"], "draft_vocab_size": 64}, "model.safetensors", "P-EAGLE"),
+        ({"medusa_num_heads": 2}, "medusa_lm_head.pt", "Medusa"),
+        ({"model_type": "mlp_speculator"}, "model.safetensors", "MLP speculator"),
+    ],
+)
+def test_other_kinds_of_head_are_named(tmp_path, settings, file, kind):
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    save_file({"fc.weight": torch.ones(48, 96)}, tmp_path / file)
+    with pytest.raises(InputError, match=f"of the kind {kind}"):
+        engine_with(tmp_path)
