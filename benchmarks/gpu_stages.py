@@ -212,7 +212,7 @@ def logits(scale: Scale) -> bool:
         wanted = {"input_ids": text.to(scale.device), "logits_to_keep": VERIFY_TOKENS + 1}
         truth = copy.deepcopy(source).float()(**wanted).logits[0]
         allowed = LOGITS_TOLERANCE * _error(source(**wanted).logits[0], truth)
-        for backend in (scale.backend, scale.backend.batch_invariant(config.head_dim)):
+        for backend in (scale.backend, scale.backend.batch_invariant()):
             texts, slot = Texts(Link(backend), 1, length), np.zeros(1, np.int64)
             runner = runner_for(
                 Decoder(copy.deepcopy(source), backend, length), texts, pages_for(length), VERIFY_TOKENS
@@ -230,7 +230,7 @@ def logits(scale: Scale) -> bool:
 
 
 def engine_for(
-    scale: Scale, batch_size: int, *, is_scripted: bool = True, exact: bool = False
+    scale: Scale, batch_size: int, *, is_scripted: bool = True, exact: bool = True
 ) -> BuiltinEngine:
     """Scripted, each pass runs in full and is then overruled, so that three draft tokens in four are hits."""
     gc.collect()  # the engine before, if any
@@ -361,7 +361,7 @@ def exact(scale: Scale) -> bool:
             )
             print(f"Plain step at batch {size}: {1e3 * seconds[size, is_exact]:.2f} ms")
         flips, tokens = _flips(engine, scale, sizes[-1])
-        print(f"{'With' if is_exact else 'Without'} --exact, {flips} of {tokens} tokens flipped")
+        print(f"With {'--exact' if is_exact else '--no-exact'}, {flips} of {tokens} tokens flipped")
         del engine
     for size in sizes:
         print(f"--exact at batch {size}: {seconds[size, True] / seconds[size, False]:.2f} times as long")

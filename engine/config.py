@@ -24,7 +24,7 @@ class EngineConfig:
     max_depth: int = 8
     kv_cache_tokens: int | None = None  # None to size it from free memory
     quantize_draft: bool | None = None  # None: when it is large enough to gain, and is not the target itself
-    exact: bool = False  # batch-invariant arithmetic in the target
+    exact: bool | None = None  # batch-invariant arithmetic in the target; None for wherever it can be had
     random_weights: bool = False
     engine_args: dict[str, Any] = field(default_factory=dict)  # passed to vLLM
     share_suffix: bool = False  # whether served answers are drafted from for other requests
@@ -37,6 +37,7 @@ class EngineConfig:
             "max_model_len": (self.max_model_len is None or self.max_model_len >= 2, "at least 2"),
             "max_depth": (1 <= self.max_depth <= DEPTH_LIMIT, f"from 1 to {DEPTH_LIMIT}"),
             "kv_cache_tokens": (self.kv_cache_tokens is None or self.kv_cache_tokens >= 16, "at least 16"),
+            "exact": (self.exact in (None, True, False), "True, False or None"),
         }
         for name, (holds, wanted) in checks.items():
             if not holds:

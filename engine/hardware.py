@@ -44,3 +44,12 @@ def free_bytes(device: torch.device) -> int:
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
         free = min(free, limit - psutil.Process().memory_info().rss)
     return free
+
+
+def require_memory(needed: int, device: torch.device, what: str) -> None:
+    if needed > (free := free_bytes(device)):
+        raise InputError(
+            f"There is too little memory. {what} {needed / 1e9:.1f} GB, "
+            f"and {device} has {free / 1e9:.1f} GB free. "
+            "Choose smaller models, lower --kv-cache-tokens, or free some."
+        )

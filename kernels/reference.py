@@ -1,5 +1,7 @@
 """Every operation in plain PyTorch. The other back ends override what they do faster."""
 
+from collections.abc import Callable, Iterator
+from copy import copy
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -7,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from specrl.kernels.invariance import TiledLinear, in_tiles
 from specrl.kernels.layout import PAGE_SIZE, KVCache, Linear, RaggedBatch, Stack, Taps
 from specrl.kernels.noise import gumbel
 
@@ -52,26 +55,47 @@ def _least_kept(scores: Tensor, weights: Tensor, needed: Tensor) -> Tensor:
     return as_float(ranks)
 
 
+def _gated_activation(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
 class Backend:
     """The reference back end. Activations and the cache are `dtype`, on `device`."""
 
     name = "reference"
     capturable = False  # whether no operation waits for the device, or sizes its work by a tensor's values
     can_quantize = False
+    is_exact = False  # whether it is batch-invariant
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
 
-    def batch_invariant(self, head_dim: int) -> "Backend | None":
-        """One that gives a token the same bits at any depth and beside any neighbour, if there is one."""
-        return None
+    def batch_invariant(self) -> "Backend | None":
+        """One that gives a token the same bits at any depth and beside any neighbour, if there is one.
+
+        The reference takes tokens one at a time, which a GPU cannot afford, nor a graph hold.
+        """
+        if self.device.type != "cpu" or self.capturable:
+            return None
+        exact = copy(self)
+        exact.is_exact = True
+        return exact
+
+    def _by_token(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        return in_tiles(function, x) if self.is_exact else function(x)
+
+    def _row_groups(self, count: int) -> list[slice]:
+        """The rows of logits that one operation takes."""
+        return [slice(row, row + 1) for row in range(count)] if self.is_exact and count else [slice(count)]
 
     def pack(
         self, weight: Tensor, bias: Tensor | None = None, *, quantize: bool = False, is_head: bool = False
     ) -> Linear:
         """Prepare an [out, in] matrix, which makes logits if `is_head`. Only `quantize` may round it."""
-        return PlainLinear(self.place(weight), None if bias is None else self.place(bias))
+        linear = PlainLinear(self.place(weight), None if bias is None else self.place(bias))
+        return TiledLinear.of(linear, weight.shape[1], self.dtype) if self.is_exact else linear
 
     def place(self, tensor: Tensor) -> Tensor:
         return tensor.detach().to(self.device, self.dtype)
@@ -79,16 +103,15 @@ class Backend:
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         """The norm of `x + residual`, and that sum. All [T, hidden]."""
         total = x + residual
-        return rms_norm(total, weight, eps), total
+        return self._by_token(lambda rows: rms_norm(rows, weight, eps), total), total
 
     def head_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Of each head of `x` [T, heads, head_dim]."""
-        return rms_norm(x, weight, eps)
+        return self._by_token(lambda rows: rms_norm(rows, weight, eps), x)
 
     def gated_activation(self, gate_up: Tensor) -> Tensor:
         """[T, 2 * width] to `silu(gate) * up`, [T, width]."""
-        gate, up = gate_up.chunk(2, dim=-1)
-        return F.silu(gate) * up
+        return self._by_token(_gated_activation, gate_up)
 
     def store(self, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, batch: RaggedBatch) -> None:
         """Write `k` and `v` [T, kv_heads, head_dim] into one layer's pages."""
@@ -127,13 +150,10 @@ class Backend:
         """Causal attention of `q` [T, heads, head_dim] over one layer's pages; the same shape out."""
         out = torch.zeros_like(q, memory_format=torch.contiguous_format)
         kv_heads, head_dim = keys.shape[1], keys.shape[3]
-        spans = zip(pairwise(batch.query_starts.tolist()), batch.context_lengths.tolist(), strict=True)
-        for row, ((start, end), length) in enumerate(spans):
-            if start == end:
-                continue
+        for row, start, end, length in self._spans(batch):
             pages = batch.page_table[row, : -(-length // PAGE_SIZE)]
             k, v = (x[pages].transpose(0, 1).flatten(1, 2)[:, None, :length] for x in (keys, values))
-            grouped = q[start:end].transpose(0, 1).reshape(kv_heads, -1, end - start, head_dim)
+            grouped = q[start:end].clone().transpose(0, 1).reshape(kv_heads, -1, end - start, head_dim)
             scores = (grouped @ k.transpose(-1, -2)).float() * scale
             if softcap:
                 scores = torch.tanh(scores / softcap) * softcap
@@ -142,6 +162,15 @@ class Backend:
             weights = scores.masked_fill(hidden, -torch.inf).softmax(-1).to(q.dtype)
             out[start:end] = (weights @ v).flatten(0, 1).transpose(0, 1)
         return out
+
+    def _spans(self, batch: RaggedBatch) -> Iterator[tuple[int, int, int, int]]:
+        """Tokens that attend together: their sequence, their start and end, and the keys that they read."""
+        lengths = batch.context_lengths.tolist()
+        for row, (start, end) in enumerate(pairwise(batch.query_starts.tolist())):
+            if self.is_exact:
+                yield from ((row, at - 1, at, lengths[row] - (end - at)) for at in range(start + 1, end + 1))
+            elif start < end:
+                yield row, start, end, lengths[row]
 
     def run_stack(
         self, stack: Stack, x: Tensor, cache: KVCache, batch: RaggedBatch, taps: Taps | None = None
@@ -174,12 +203,14 @@ class Backend:
 
         Sorting would take several times the memory of the scores.
         """
-        if top_k.any():
-            needed = torch.where(top_k > 0, top_k, torch.inf)
-            scores.masked_fill_(scores < _least_kept(scores, scores.new_ones(()), needed), -torch.inf)
-        if (top_p < 1).any():
-            needed = torch.where(top_p < 1, top_p, torch.inf)
-            scores.masked_fill_(scores < _least_kept(scores, scores.softmax(-1), needed), -torch.inf)
+        for rows in self._row_groups(len(scores)):
+            own, k, p = scores[rows], top_k[rows], top_p[rows]
+            if k.any():
+                needed = torch.where(k > 0, k, torch.inf)
+                own.masked_fill_(own < _least_kept(own, own.new_ones(()), needed), -torch.inf)
+            if (p < 1).any():
+                needed = torch.where(p < 1, p, torch.inf)
+                own.masked_fill_(own < _least_kept(own, own.softmax(-1), needed), -torch.inf)
 
     def sample(self, logits: Tensor, keys: Tensor | None) -> tuple[Tensor, Tensor]:
         """The first argmax (int64) of each row plus its noise, and that token's softmax share.
@@ -190,6 +221,7 @@ class Backend:
         """
         scores = logits.float()
         if keys is not None:
-            scores = scores + gumbel(keys, scores.shape[1])
+            noise = [gumbel(keys[rows], scores.shape[1]) for rows in self._row_groups(len(keys))]
+            scores = scores + torch.cat(noise)
         best, tokens = scores.max(-1)
         return tokens, 1 / (scores - best[:, None]).exp().sum(-1)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from specrl.kernels.cpu import native
 from specrl.kernels.cpu.build import load_library
-from specrl.kernels.cpu.forms import NATIVE_FORMS, fastest_form, working_forms
+from specrl.kernels.cpu.forms import NATIVE_FORMS, exact_forms, fastest_form, working_forms
 from specrl.kernels.cpu.packing import Packer
+from specrl.kernels.invariance import TiledLinear
 from specrl.kernels.layout import PAGE_SIZE, KVCache, Linear, RaggedBatch, Stack, Taps
 from specrl.kernels.reference import Backend
 
@@ -32,11 +33,10 @@ class CpuBackend(Backend):
     def _use(self, form: str) -> None:
         self.form, self.name, self._pack = form, f"cpu ({form})", self._forms[form]
 
-    def batch_invariant(self, head_dim: int) -> Backend | None:
-        if self._attention_library(head_dim) is None:
-            return None
-        exact = copy(self)
-        exact._use(self.form if self.form in NATIVE_FORMS else "native")
+    def batch_invariant(self) -> Backend:
+        exact, forms = copy(self), exact_forms(self._forms)
+        exact.is_exact = True
+        exact._use(self.form if self.form in forms else fastest_form(forms))
         return exact
 
     def pack(
@@ -44,9 +44,12 @@ class CpuBackend(Backend):
     ) -> Linear:
         if quantize and self._library is not None:
             return native.NativeLinear(self._library, weight, bias, quantize=True)
-        return self._pack(
+        linear = self._pack(
             weight if self._weight_dtype == torch.float32 else weight.to(self._weight_dtype), bias
         )
+        if self.is_exact and self.form not in NATIVE_FORMS:
+            return TiledLinear.of(linear, weight.shape[1], self.dtype)
+        return linear
 
     def _attention_library(self, head_dim: int) -> ctypes.CDLL | None:
         return self._library if head_dim % 16 == 0 else None

@@ -1,5 +1,6 @@
 """Compiles C sources for this processor, once, into the user's cache."""
 
+import contextlib
 import ctypes
 import hashlib
 import logging
@@ -20,8 +21,9 @@ FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fope
 
 
 def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "specrl"
-    return Path(os.environ.get("SPECRL_CACHE") or default)
+    if named := os.environ.get("SPECRL_CACHE"):
+        return Path(named)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "specrl"
 
 
 @cache
@@ -45,38 +47,66 @@ def fingerprint(*more: str, folder: Path = SOURCES) -> str:
     return hashlib.sha256("\0".join([*processor_info().values(), *sources, *more]).encode()).hexdigest()[:16]
 
 
-def _compile(command: list[str], source: str, library: Path) -> ctypes.CDLL:
+def _file_name(stem: str, content: bytes) -> str:
+    """It holds a checksum, since the loader checks nothing: a library that is cut short gives SIGBUS."""
+    return f"{stem}-{hashlib.sha256(content).hexdigest()[:16]}.so"
+
+
+def _load_cached(stem: str) -> ctypes.CDLL | None:
+    with contextlib.suppress(OSError):
+        for library in cache_folder().glob(f"{stem}-*.so"):
+            with contextlib.suppress(OSError):
+                if library.name == _file_name(stem, library.read_bytes()):
+                    return ctypes.CDLL(str(library.absolute()))
+                library.unlink()
+    return None
+
+
+def _load_through_cache(stem: str, built: Path) -> ctypes.CDLL:
+    folder, content = cache_folder().absolute(), built.read_bytes()
     try:
-        library.parent.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(dir=library.parent)
-        keep = True
-    except OSError:  # a read-only home: build for this process alone
-        scratch, keep = tempfile.TemporaryDirectory(), False
-    with scratch as folder:
-        built = Path(folder) / library.name
-        arguments = [*command, "-o", str(built), "-x", "c", "-", "-lm"]
-        subprocess.run(arguments, input=source.encode(), check=True, capture_output=True)
-        return ctypes.CDLL(str(built.replace(library) if keep else built))
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            (partial := Path(scratch) / built.name).write_bytes(content)
+            return ctypes.CDLL(str(partial.replace(folder / _file_name(stem, content))))
+    except OSError as error:
+        logger.warning(
+            "Cannot keep compiled code in %s (%s), so every start builds it again. "
+            "Name another folder in SPECRL_CACHE.",
+            folder,
+            error.strerror or error,
+        )
+        return ctypes.CDLL(str(built))
+
+
+def _compile(command: list[str], source: str, library: Path) -> str | None:
+    """Returns the cause and its remedy, if it fails."""
+    arguments = [*command, "-o", str(library), "-x", "c", "-", "-lm"]
+    try:
+        done = subprocess.run(arguments, input=source.encode(), check=False, capture_output=True)
+    except OSError as error:
+        return f"{error}. Install a C compiler with OpenMP, such as gcc, or name one in CC."
+    if not done.returncode:
+        return None
+    said = done.stderr.decode(errors="replace").strip()[-300:] or f"status {done.returncode}"
+    return f"{command[0]} failed ({said}). Mend that, or name another C compiler with OpenMP in CC."
 
 
 def build(main: Path, flags: Sequence[str], otherwise: str, prelude: str = "") -> ctypes.CDLL | None:
     """`main` after `prelude`, as a library. If that fails, it warns of what happens `otherwise`."""
     command = [*shlex.split(os.environ.get("CC") or "cc"), *flags]
-    library = cache_folder() / f"{main.stem}-{fingerprint(*command, prelude, folder=main.parent)}.so"
+    stem = f"{main.stem}-{fingerprint(*command, prelude, folder=main.parent)}"
+    if library := _load_cached(stem):
+        return library
     try:
-        return ctypes.CDLL(str(library))
-    except OSError:
-        pass  # not built yet, or damaged
-    try:
-        return _compile([*command, "-I", str(main.parent)], f'{prelude}\n#include "{main.name}"\n', library)
-    except (OSError, subprocess.CalledProcessError) as error:
-        detail = getattr(error, "stderr", b"").decode(errors="replace").strip()[-200:] or error
-        logger.warning(
-            "Cannot build %s (%s). Install a C compiler with OpenMP, such as gcc, or name one in CC.",
-            otherwise,
-            detail,
-        )
-        return None
+        with tempfile.TemporaryDirectory() as scratch:
+            built, source = Path(scratch) / f"{stem}.so", f'{prelude}\n#include "{main.name}"\n'
+            if not (cause := _compile([*command, "-I", str(main.parent)], source, built)):
+                return _load_through_cache(stem, built)
+    except OSError as error:
+        cause = f"{error}. Name a folder in TMPDIR in which code can be written and run."
+    logger.warning("Cannot build %s: %s", otherwise, cause)
+    return None
 
 
 def load_library(*extra_flags: str) -> ctypes.CDLL | None:

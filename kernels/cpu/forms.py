@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import logging
 import math
 import os
 import time
@@ -18,9 +19,11 @@ from specrl.kernels.cpu.native import NativeLinear, narrowest
 from specrl.kernels.layout import Linear
 from specrl.kernels.reference import PlainLinear
 
+logger = logging.getLogger(__name__)
+
 Form = Callable[[Tensor, Tensor | None], Linear]
 
-# The native forms also fuse the decoder and are batch-invariant, so another must clearly beat them.
+# The native forms also fuse the decoder, which the race does not time, so another must clearly beat them.
 NATIVE_FORMS = ("native", "native-bfloat16")
 NATIVE_ADVANTAGE = 1.15
 REMATCHES = 2  # the choice is kept for good, so one busy moment must not decide it
@@ -78,6 +81,12 @@ def working_forms(library: ctypes.CDLL | None, allow_bfloat16: bool) -> dict[str
     return forms
 
 
+def exact_forms(forms: dict[str, Form]) -> dict[str, Form]:
+    """The compiled ones, which are batch-invariant; without them, those that `TiledLinear` can check."""
+    compiled = {name: form for name, form in forms.items() if name in NATIVE_FORMS}
+    return compiled or {name: form for name, form in forms.items() if name != "onednn-bfloat16"}
+
+
 def time_forms(forms: dict[str, Form]) -> dict[str, float]:
     """Seconds per pass: the geometric mean over the step sizes that speculation uses."""
     weight = torch.randn(4096, 2048, generator=torch.Generator().manual_seed(0)).mul_(0.02).bfloat16()
@@ -105,6 +114,12 @@ def fastest_form(forms: dict[str, Form]) -> str:
     """The form that SPECRL_MATMUL names, or the fastest, measured once for each machine."""
     if (forced := os.environ.get("SPECRL_MATMUL", "")) in forms:
         return forced
+    if forced:
+        logger.warning(
+            "SPECRL_MATMUL=%s cannot serve here, so the fastest of these does: %s.", forced, ", ".join(forms)
+        )
+    if len(forms) == 1:
+        return next(iter(forms))
     choice = cache_folder() / f"matmul-{fingerprint(torch.__version__, str(torch.get_num_threads()), *forms)}"
     with contextlib.suppress(OSError, UnicodeError):
         if (remembered := choice.read_text()) in forms:  # anything else is a torn write

@@ -23,7 +23,6 @@ class TritonBackend(Backend):
 
     name = "triton"
     capturable = True
-    is_exact = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
@@ -32,7 +31,7 @@ class TritonBackend(Backend):
             multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
             self.resident_programs = PROGRAMS_PER_MULTIPROCESSOR * multiprocessors
 
-    def batch_invariant(self, head_dim: int) -> Backend:
+    def batch_invariant(self) -> Backend:
         return ExactTritonBackend(self.device, self.dtype)
 
     # Triton launches on the calling thread's current device, wherever the tensors are: hence `device_of`.

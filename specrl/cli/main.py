@@ -41,7 +41,7 @@ def _root(
 ) -> None:
     """Learn how deep to draft in speculative decoding. The policy changes speed, never text.
 
-    On a GPU, rounding can flip near-ties unless you add --exact.
+    Only with --no-exact, vLLM or a model that --exact does not cover can rounding flip a near-tie.
 
     Example: specrl profile --hardware h100:27b:0.5b --acceptance 0.8
     """

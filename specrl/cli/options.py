@@ -56,6 +56,7 @@ Recordings = Annotated[
         help="A run folder, or one from `specrl serve --record`. --simulate has bundled ones to fall back on."
     ),
 ]
+_ARITHMETIC = "Arithmetic"  # a panel of their own: pairs of names would squeeze the other flags' help
 
 
 def _engine(text: str, *names: str) -> Any:
@@ -94,14 +95,20 @@ def engine_flags(
         bool | None,
         Option(
             "--quantize-draft/--no-quantize-draft",
-            help="8-bit draft weights. Default: from 20M parameters.",
-            rich_help_panel="Engine, on a CPU",  # the pair of names would squeeze the other flags' help
+            help="8-bit draft weights, on a CPU. Default: from 20M parameters.",
+            rich_help_panel=_ARITHMETIC,
             show_default=False,
         ),
     ] = None,
     exact: Annotated[
-        bool, _engine("Batch-invariant arithmetic, so that near-ties cannot change text on a GPU.", "--exact")
-    ] = False,
+        bool | None,
+        Option(
+            "--exact/--no-exact",
+            help="Keep near-ties from changing text. Default: wherever that can be done.",
+            rich_help_panel=_ARITHMETIC,
+            show_default=False,
+        ),
+    ] = None,
     random_weights: Annotated[bool, _engine("Load no weights; for timing only.", "--random-weights")] = False,
     engine_arg: Annotated[
         list[str] | None, _engine("KEY=VALUE for vLLM; VALUE may be JSON. Repeatable.")
@@ -109,9 +116,8 @@ def engine_flags(
 ) -> dict[str, Any]:
     """The fields of EngineConfig that the user set."""
     given = {key: value for key, value in locals().items() if value is not None}
-    for switch in ("exact", "random_weights"):
-        if not given[switch]:
-            del given[switch]
+    if not random_weights:
+        del given["random_weights"]
     if pairs := given.pop("engine_arg", None):
         given["engine_args"] = dict(map(_engine_argument, pairs))
     return given

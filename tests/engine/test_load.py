@@ -12,14 +12,13 @@ import transformers
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from specrl.engine import load
+from specrl.engine import hardware
 from specrl.engine.errors import InputError
 from specrl.engine.models.checkpoints import Checkpoint, byte_tokenizer
 from specrl.engine.models.residency import release
 from specrl.engine.models.weights import held_bytes
 from specrl.kernels.gpu.backend import TritonBackend
-from specrl.kernels.reference import Backend
-from tests.tiny import build_model, open_tiny, save_model
+from tests.tiny import GraphBackend, build_model, open_tiny, save_model
 
 
 @pytest.fixture
@@ -55,7 +54,7 @@ def test_a_bad_tensor_is_not_replaced_by_random_numbers(folder, replacement):
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     del tensors["model.norm.weight"]
     save_file(tensors | replacement, folder / "model.safetensors")
-    with pytest.raises(InputError, match="Cannot load the weights"):
+    with pytest.raises(InputError, match=r"model\.norm\.weight"):
         open_tiny(str(folder), "ngram")
 
 
@@ -100,13 +99,15 @@ def test_added_tokens_may_differ(tiny_target, tmp_path):
 
 @pytest.mark.parametrize(("free", "cause"), [(1000, "The weights need"), (10**7, "A cache of 160000 tokens")])
 def test_too_little_memory_names_what_does_not_fit(free, cause, tiny_target, monkeypatch):
-    monkeypatch.setattr(load, "free_bytes", lambda _: free)
+    monkeypatch.setattr(hardware, "free_bytes", lambda _: free)
     with pytest.raises(InputError, match=f"too little memory. {cause}"):
         open_tiny(tiny_target, "ngram", kv_cache_tokens=160_000)
 
 
 @pytest.mark.parametrize(
-    "setting", [{"max_model_len": 4096}, {"device": "tpu"}, {"device": "cuda:99"}, {"max_depth": 0}], ids=str
+    "setting",
+    [{"max_model_len": 4096}, {"device": "tpu"}, {"device": "cuda:99"}, {"max_depth": 0}, {"exact": "no"}],
+    ids=str,
 )
 def test_impossible_settings_name_their_flag(setting, tiny_target):
     with pytest.raises(InputError, match=next(iter(setting)).replace("_", "-")):
@@ -138,7 +139,6 @@ def test_the_memory_check_counts_what_will_be_held(tmp_path):
 
 
 def test_flags_that_cannot_act_are_refused(tiny_target, tiny_draft, tmp_path):
-    reference = Backend(torch.device("cpu"), torch.float32)
     for target, draft, backend, settings in (
         (
             tiny_target,
@@ -149,14 +149,14 @@ def test_flags_that_cannot_act_are_refused(tiny_target, tiny_draft, tmp_path):
         (tiny_target, "ngram", None, {"quantize_draft": True}),
         (tiny_target, tiny_draft, None, {"engine": "vllm", "quantize_draft": True}),
         (tiny_target, "ngram", None, {"engine": "vllm", "exact": True}),
-        (tiny_target, "ngram", reference, {"exact": True}),
+        (tiny_target, "ngram", GraphBackend(), {"exact": True}),
         (save_model(build_model("gpt2"), tmp_path), "ngram", None, {"exact": True}),
     ):
         with pytest.raises(InputError, match=f"--{list(settings)[-1].replace('_', '-')}.*Leave it out"):
             open_tiny(target, draft, backend, **settings)
 
 
-def test_exact_on_a_cpu_takes_the_batch_invariant_matmul(tiny_target, monkeypatch):
+def test_on_a_cpu_only_no_exact_lets_another_matmul_serve_the_target(tiny_target, monkeypatch):
     monkeypatch.setenv("SPECRL_MATMUL", "plain")
-    names = [open_tiny(tiny_target, "ngram", exact=exact).describe()["backend"] for exact in (False, True)]
+    names = [open_tiny(tiny_target, "ngram", exact=exact).describe()["backend"] for exact in (False, None)]
     assert names == ["cpu (plain)", "cpu (native)"]

@@ -68,7 +68,7 @@ def test_drafts_change_no_text_with_bfloat16_dots(monkeypatch, tiny_target, tiny
     form_named("native-bfloat16")
     monkeypatch.setenv("SPECRL_MATMUL", "native-bfloat16")
     backend = CpuBackend(CPU, torch.bfloat16)
-    assert backend.form == backend.batch_invariant(16).form == "native-bfloat16"
+    assert backend.form == backend.batch_invariant().form == "native-bfloat16"
     drafted, plain = (sampled_text(tiny_target, tiny_draft, backend, depth) for depth in (3, 0))
     assert drafted == plain
 
@@ -91,7 +91,7 @@ def test_without_a_compiler_it_warns_and_gives_the_same_text(
 ):
     warnings = []
     monkeypatch.setenv("CC", compiler)
-    monkeypatch.setattr(build.logger, "warning", lambda message, *_: warnings.append(message))
+    monkeypatch.setattr(build.logger, "warning", lambda message, *parts: warnings.append(message % parts))
     backend = CpuBackend(CPU, torch.float32)
     assert "C compiler" in warnings[0]
     expected = sampled_text(tiny_target, tiny_draft, Backend(CPU, torch.float32))

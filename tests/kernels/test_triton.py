@@ -222,7 +222,7 @@ def rows_alike(monkeypatch):
 @both_dtypes
 @pytest.mark.parametrize("window", [0, 70])
 def test_exact_attention_gives_the_same_bits_at_any_depth_and_beside_any_neighbour(window, dtype):
-    context, heads, exact = 530, (4, 1, 16), TRITON.batch_invariant(16)  # the keys wrap around the splits
+    context, heads, exact = 530, (4, 1, 16), TRITON.batch_invariant()  # the keys wrap around the splits
     whole, num_pages = ragged([(1, context), (1, 90)])
     keys, values = (filled_cache(whole, num_pages, 1, 16, dtype) for _ in range(2))
     q = randn(2, context, heads[0], 16, dtype=dtype)
@@ -250,7 +250,7 @@ def test_exact_attention_gives_the_same_bits_at_any_depth_and_beside_any_neighbo
 def test_the_exact_matmul_gives_a_row_the_same_bits_in_any_batch(has_bias, dtype):
     weight, x = randn(45, 200, dtype=dtype) / 14, randn(70, 200, dtype=dtype)
     bias = randn(45, dtype=dtype) if has_bias else None
-    exact = TritonBackend(DEVICE, dtype).batch_invariant(16)
+    exact = TritonBackend(DEVICE, dtype).batch_invariant()
     logits = exact.pack(weight, bias, is_head=True)
     assert_close(logits(x), REFERENCE.pack(weight, bias)(x.float()))
     assert torch.equal(logits(x[66:67]), logits(x)[66:67]) and logits(x[:0]).shape == (0, 45)

@@ -31,7 +31,7 @@ def launch_everything():
 
     backend = TritonBackend(torch.device("cpu"), torch.bfloat16)
     backend.resident_programs = 264
-    exact = backend.batch_invariant(128)
+    exact = backend.batch_invariant()
     ints, longs = torch.zeros(9, dtype=torch.int32), torch.zeros(8, dtype=torch.int64)
     for dtype, max_query, (heads, kv_heads, head_dim), window, softcap in ATTENTION_CASES:
         batch = RaggedBatch(ints[:8], ints[:8], ints, ints[:8], ints.new_zeros(8, 4), max_query)

@@ -29,7 +29,7 @@ def test_speculation_gives_the_references_plain_text(tiny_target, tiny_draft):
         Request(range(30, 42), SamplingParams(max_tokens=8)),  # grows into a second page
         Request([7, 200, 3], SamplingParams(max_tokens=8, temperature=0.8, top_k=40, seed=5)),
     ]
-    check_generation(tiny_target, tiny_draft, requests)
+    check_generation(tiny_target, tiny_draft, requests, exact=False)
 
 
 def test_exact_arithmetic_gives_the_same_text(tiny_target, tiny_draft):
