@@ -101,7 +101,8 @@ class Archive:
                 self._unsaved = self.recorder.take()
             self._write_unsaved()
         except (InputError, OSError) as error:
-            self._say(f"{error} The recordings are kept until a write succeeds.")
+            cause = getattr(error.__cause__ or error, "strerror", error)  # without the file's changing name
+            self._say(f"Cannot write in {self._folder}: {cause}. Recordings are kept until a write succeeds.")
         except Exception:  # not the disk's fault, so these would fail every later write too
             self._logger.exception("Some recordings cannot be stored, and are lost. Serving goes on.")
             self._count("lost", len(self._unsaved.recordings) if self._unsaved else 0)

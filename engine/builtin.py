@@ -1,6 +1,7 @@
 """The built-in engine: real models behind the shared step."""
 
 import copy
+import gc
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -14,6 +15,7 @@ from specrl.engine.control.ledger import LOOKUP, MAIN
 from specrl.engine.control.observation import Observation, Outlook, Priors, Traits
 from specrl.engine.control.plan import Plan, feasible, trim
 from specrl.engine.control.record import StepRecord
+from specrl.engine.control.rules import Rule, Setting
 from specrl.engine.costs import Costs, Floats, Ints
 from specrl.engine.drafters.base import Drafter, MainDrafter, Order, Proposal
 from specrl.engine.drafters.lookup import LookupDrafter
@@ -23,10 +25,10 @@ from specrl.engine.models.link import Download
 from specrl.engine.models.runner import Runner, only_rows
 from specrl.engine.profiling import PassTimer, guess_pass, take_turns
 from specrl.engine.recordings import Recording
-from specrl.engine.requests import Request, check_request
+from specrl.engine.requests import Request, SamplingParams, check_request
 from specrl.engine.residents import Residents
 from specrl.engine.sampling import Sampler
-from specrl.engine.scheduler import Chunks
+from specrl.engine.scheduler import NO_ROWS, Chunks
 from specrl.engine.stepping import SteppingEngine
 from specrl.engine.teacher_forcing import Draft, record_requests
 from specrl.engine.tokenizer import Tokenizer
@@ -58,6 +60,7 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
             self._drafters[MAIN] = drafter
         self._residents = Residents(target, list(self._drafters.values()), self._sampler, tokenizer)
         self._last_record: StepRecord | None = None
+        self._in_step: list[Ints] = []  # rows, until the step is committed
         self._clock: TurnClock | None = None  # a lane's
         costs = Costs(guess_pass(target.model), drafter.guess_cost() if drafter else None)
         super().__init__(Priors(costs), max_batch_size, max_depth, Traits(), self._residents)
@@ -124,8 +127,42 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
     def submit(self, request: Request) -> int:
         self.check(request)
         request_id, row = self._enqueue(request, self._max_tokens(request), request.params.temperature)
-        self._residents.add(row, request)
+        try:
+            self._residents.add(row, request)
+        except BaseException:
+            super()._drop([row])
+            raise
         return request_id
+
+    def recover(self) -> list[int]:
+        """No bookkeeping of the cache is trusted, so the prompts that are left are read from their start."""
+        scheduler, ledger = self.scheduler, self._ledger
+        lost = {*np.concatenate([scheduler.running, *self._in_step]).tolist(), *scheduler.chosen}
+        kept = self._residents.clear(set(ledger.row_of.values()) - lost)
+        scheduler.start_over(kept)
+        for request_id, row in list(ledger.row_of.items()):
+            if row not in kept:
+                ledger.remove(request_id)
+        self._in_step, self._last_record = [], None
+        self._monitor.forget()
+        return list(ledger.row_of)
+
+    def self_test(self) -> None:
+        gc.collect()  # a traceback's frames hold the failed pass's tensors
+        torch.cuda.empty_cache()
+        waiting, self.scheduler.waiting = self.scheduler.waiting, NO_ROWS
+        try:
+            probe = self.submit(Request([0, 0], SamplingParams(4, ignore_eos=True)))
+            while probe in self._ledger.row_of:
+                self.advance(Rule({1: Setting(1)}))
+        finally:
+            self._in_step = [np.setdiff1d(np.fromiter(self._ledger.row_of.values(), np.int64), waiting)]
+            self.recover()
+
+    def _commit(self, record: StepRecord, ended: list[int], chunks: Chunks, started: float) -> StepRecord:
+        super()._commit(record, ended, chunks, started)
+        self._in_step = []
+        return record
 
     def _drop(self, rows: list[int]) -> None:
         super()._drop(rows)
@@ -147,6 +184,7 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
     def _run(
         self, observation: Observation, plan: Plan, chunks: Chunks, meanwhile: Chore
     ) -> tuple[StepRecord, list[int]]:
+        self._in_step = [observation.rows, chunks.rows]
         slots, link = self._residents.slot_of[observation.rows], self.target.link
         reading = self._residents.slot_of[chunks.rows]
         if link.is_shared:  # a CPU runs its passes on this thread, so there is nothing to wait for
@@ -185,7 +223,7 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
             for slot, length in zip(
                 slots[has_ended].tolist(), prompt_lengths[has_ended].tolist(), strict=True
             ):
-                self.drafter.remember(self._texts.of(slot), length, is_recorded=False)
+                self.drafter.remember(self._texts.of(slot), length, slot)
         self._last_record = StepRecord(
             observation,
             asked=plan.depths,
@@ -291,7 +329,7 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
         if not self.drafter:
             return
         slot, text = self._residents.spare_slot, np.array([*request.prompt_ids, *output], np.int32)
-        self.drafter.remember(text, len(request.prompt_ids), is_recorded=True)
+        self.drafter.remember(text, len(request.prompt_ids), None)
         if self.drafter.can_trace:
             self._residents.seat(slot, request, request.params.seed or 0, text)
             self.drafter.trace(slot, recording)

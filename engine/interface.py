@@ -152,6 +152,17 @@ class LiveEngine(Engine):
     def check(self, request: Request) -> None:
         """Raise the InputError that `submit` would."""
 
+    @abstractmethod
+    def recover(self) -> list[int]:
+        """After a step that raised, wherever it did: drop its requests, and all it may have half written.
+
+        Returns the ids of the requests that are left.
+        """
+
+    def self_test(self) -> None:
+        """After `recover`: free what memory can be freed, and raise unless the engine can still generate."""
+        raise RuntimeError("This engine has no way to show that it is sound after a failed step.")
+
     def prepare_to_serve(self) -> None:
         """Turn on savings that would distort a measurement."""
 

@@ -106,7 +106,13 @@ class Streams:
         prompt_scores = {index: self._prompt_scores.pop(slots[index]) for index in scored}
         self.scores_prompt[slots] = False
 
+        has_begun = False
+
         def make_outputs() -> list[Output]:
+            nonlocal has_begun
+            if has_begun:  # a second try would repeat the text that the first had pushed
+                raise RuntimeError("This step's text was lost in an earlier failure.")
+            has_begun = True
             outputs, logprobs = [], verified.logprobs
             columns = (ids, tokens, delivered, spoken, has_ended * 1 + is_stopped, verified.first_rows)
             for index, (request_id, row, count, words, end, first_row) in enumerate(

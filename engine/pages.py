@@ -20,10 +20,11 @@ def pages_for(tokens: Any) -> Any:
     return (tokens + (PAGE_SIZE - 1)) // PAGE_SIZE
 
 
-def _next_prefix(before: Sequence[bytes], tokens: Ints) -> bytes:
+def _next_prefix(before: Sequence[bytes], tokens: Ints, salt: str) -> bytes:
     """The name of a text up to the end of its next page, given those of the pages before."""
     page = tokens[len(before) * PAGE_SIZE : (len(before) + 1) * PAGE_SIZE]
-    return hashlib.blake2b((before[-1] if before else b"") + page.tobytes(), digest_size=16).digest()
+    parent = before[-1] if before else hashlib.sha256(salt.encode()).digest()
+    return hashlib.blake2b(parent + page.tobytes(), digest_size=16).digest()
 
 
 class PagePool:
@@ -89,18 +90,27 @@ class PageTables:
         self._texts = texts
         self._room = np.zeros(texts.num_slots, np.int64)  # tokens that each slot's pages hold
         self._prefixes: list[list[bytes]] = [[] for _ in range(texts.num_slots)]  # of its published pages
+        self._salts = [""] * texts.num_slots
 
-    def find_prefix(self, tokens: Ints) -> list[bytes]:
+    def clear(self) -> None:
+        """Free every page and forget every prefix, whatever state half a step has left them in."""
+        self.pool = PagePool(self.pool.num_pages)
+        self._room[:] = 0
+        self._prefixes = [[] for _ in self._prefixes]
+        self.cached.put(slice(None), 0)
+
+    def find_prefix(self, tokens: Ints, salt: str) -> list[bytes]:
         """The cached pages that a text starts with. Its last token is left to compute, for the logits."""
         found: list[bytes] = []
         while self.share_prefixes and (len(found) + 1) * PAGE_SIZE < len(tokens):
-            if not self.pool.has(prefix := _next_prefix(found, tokens)):
+            if not self.pool.has(prefix := _next_prefix(found, tokens, salt)):
                 break
             found.append(prefix)
         return found
 
-    def start(self, slot: int, prefixes: list[bytes]) -> None:
+    def start(self, slot: int, prefixes: list[bytes], salt: str) -> None:
         """Begin an empty slot with what `find_prefix` found."""
+        self._salts[slot] = salt
         if prefixes:
             self.table.put((slot, slice(len(prefixes))), [self.pool.take_prefix(name) for name in prefixes])
             self._prefixes[slot], self._room[slot] = prefixes, len(prefixes) * PAGE_SIZE
@@ -147,11 +157,11 @@ class PageTables:
         return len(spare)
 
     def publish(self, slot: int) -> None:
-        """Offer full pages to later sequences. They are never written again."""
+        """Offer full pages to later sequences with the same salt. They are never written again."""
         tokens, prefixes = self._texts.of(slot), self._prefixes[slot]
         full = min(self.cached.host[slot], len(tokens) - 1) // PAGE_SIZE if self.share_prefixes else 0
         for page in self.table.host[slot, len(prefixes) : full].tolist():
-            prefixes.append(_next_prefix(prefixes, tokens))
+            prefixes.append(_next_prefix(prefixes, tokens, self._salts[slot]))
             self.pool.publish(page, prefixes[-1])
 
     def release(self, slot: int) -> None:

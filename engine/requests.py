@@ -85,6 +85,7 @@ class Request:
     recording: Recording | None = None  # what the twin replays
     ends_after: int | None = None  # tokens, in the twin: an end of text that controllers cannot foresee
     original_prompt: tuple[int, ...] | None = None  # what a load cut or repeated to make this one
+    cache_salt: str = ""  # nothing that a request leaves behind speeds up one with another salt
 
 
 def check_request(request: Request, max_model_len: int, vocab_size: int) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +59,15 @@ class Residents:
     def forget(self, row: int) -> None:
         del self._entries[row]
 
+    def clear(self, keeping: Collection[int]) -> list[int]:
+        """Empty every slot and cache. Returns those of the rows in `keeping` whose requests it has."""
+        self._entries = {row: self._entries[row] for row in keeping if row in self._entries}
+        self._free_slots[:] = reversed(range(self.spare_slot))
+        self._pages.clear()
+        for drafter in self._drafters:
+            drafter.clear()
+        return list(self._entries)
+
     @property
     def capacity(self) -> int:
         return self._pages.pool.num_pages * PAGE_SIZE
@@ -74,20 +83,21 @@ class Residents:
 
     def admit(self, row: int) -> int | None:
         entry, pages = self._entries[row], self._pages
+        salt = entry.request.cache_salt
         # The cache keeps no logits, so a prompt that is to be scored is read whole.
         is_scored = entry.request.params.prompt_logprobs and len(entry.tokens) == len(
             entry.request.prompt_ids
         )
-        prefix = [] if is_scored else pages.find_prefix(entry.tokens)
+        prefix = [] if is_scored else pages.find_prefix(entry.tokens, salt)
         if self.footprint(len(entry.tokens)) - PAGE_SIZE * pages.pool.num_held(prefix) > self.vacancy:
             return None
         slot = self.slot_of[row] = self._free_slots.pop()
         self.seat(slot, entry.request, entry.seed, entry.tokens)
         self.streams.admit(slot, entry.request.params, entry.stream, is_scored)
-        pages.start(slot, prefix)
+        pages.start(slot, prefix, salt)
         pages.reserve(np.array([slot]), np.array([len(entry.tokens)]))
         for drafter in self._drafters:
-            drafter.admit(slot)
+            drafter.admit(slot, salt)
         return len(prefix) * PAGE_SIZE
 
     def seat(self, slot: int, request: Request, seed: int, tokens: Ints) -> None:

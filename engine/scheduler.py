@@ -72,6 +72,7 @@ class Scheduler:
         self.waiting = NO_ROWS  # not yet read to the end, whether admitted or not
         self.admitted: set[int] = set()
         self.preemptions = 0
+        self.chosen: dict[int, int] = {}  # tokens by row, from `schedule` until `commit`
         self._ledger = ledger
         self._memory = memory
 
@@ -102,6 +103,12 @@ class Scheduler:
         self.preemptions += 1
         return row
 
+    def start_over(self, rows: list[int]) -> None:
+        """The memory has been emptied. These wait to be read from their start, and no other is left."""
+        self.running, self.admitted, self.chosen = NO_ROWS, set(), {}
+        self.waiting = self._oldest_first(NO_ROWS, np.array(rows, np.int64))
+        self._ledger["unread"][self.waiting] = self._ledger["context"][self.waiting] - 1
+
     def _oldest_first(self, rows: Ints, more: Ints) -> Ints:
         rows = np.concatenate([rows, more])
         return rows[self._ledger["id"][rows].argsort()]
@@ -111,13 +118,16 @@ class Scheduler:
 
         A prompt is admitted only when its turn comes, so that it can reuse the one before it.
         """
-        ledger, chosen, allowance = self._ledger, {}, math.inf
+        ledger, chosen, allowance = self._ledger, self.chosen, math.inf
+        chosen.clear()
         ordered = partial(in_order, ledger, now=now, per_token=per_token, length_penalty=length_penalty)
         queue = ordered(self.waiting)
         while budget > 0 and len(queue := self._eligible(queue, allowance)):
             row, queue = int(queue[0]), queue[1:]
             if row not in self.admitted:
+                chosen[row] = 0  # so that a failure to admit it is put down to it
                 if (cached := self._memory.admit(row)) is None:
+                    del chosen[row]
                     allowance = min(allowance, self._room_beside(row, ordered))
                     continue
                 self.admitted.add(row)
@@ -156,6 +166,7 @@ class Scheduler:
         if not len(chunks.rows):
             self.running = self.running.copy()  # which marks earlier observations as stale
             return
+        self.chosen.clear()
         unread = self._ledger["unread"]
         unread[chunks.rows] -= chunks.counts
         ready = chunks.rows[unread[chunks.rows] == 0]

@@ -150,9 +150,14 @@ def complete(
                 else:
                     collect()
             yield result
-    finally:
+    except GeneratorExit:
         for request_id in running:
             engine.abort(request_id)
+        raise
+    except BaseException:  # Ctrl-C too can strike in the middle of a step
+        for request_id in engine.recover():
+            engine.abort(request_id)
+        raise
 
 
 class LLM:

@@ -36,8 +36,11 @@ class Proposal(NamedTuple):
 class Drafter(ABC):
     """It writes its guesses into `Texts`, after each text's end. State is indexed by slot."""
 
-    def admit(self, slot: int) -> None:  # noqa: B027 (optional)
-        """The slot has a new text."""
+    def admit(self, slot: int, salt: str) -> None:  # noqa: B027 (optional)
+        """The slot has a new text, which may gain only from texts with the same salt."""
+
+    def clear(self) -> None:  # noqa: B027 (optional)
+        """A step has failed: every slot is empty, and no cached state can be trusted."""
 
     def release(self, slot: int) -> None:  # noqa: B027 (optional)
         """The slot's text has ended, or must wait."""
@@ -106,8 +109,8 @@ class MainDrafter(Drafter):
         Only for one whose guess at a position is the same wherever its draft began.
         """
 
-    def remember(self, text: Ints, prompt_length: int, *, is_recorded: bool) -> None:
-        """An answer has ended."""
+    def remember(self, text: Ints, prompt_length: int, slot: int | None) -> None:
+        """An answer has ended in this slot; or, with None, has been recorded."""
 
     def hold_out(self, prompts: Collection[Sequence[int]]) -> None:
         """Until the next call, draft as if the answers to these had never been remembered."""

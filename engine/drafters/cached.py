@@ -45,8 +45,11 @@ class CachedDrafter(MainDrafter):
     def guess_cost(self) -> PassCost:
         return self.describe(guess_pass(self._model))
 
-    def admit(self, slot: int) -> None:
-        self._pages.start(slot, self._pages.find_prefix(self._texts.of(slot)))
+    def admit(self, slot: int, salt: str) -> None:
+        self._pages.start(slot, self._pages.find_prefix(self._texts.of(slot), salt), salt)
+
+    def clear(self) -> None:
+        self._pages.clear()
 
     def release(self, slot: int) -> None:
         self._pages.release(slot)

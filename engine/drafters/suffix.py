@@ -16,7 +16,7 @@ from specrl.engine.lookup import find_matches
 from specrl.engine.models.checkpoints import Checkpoint
 from specrl.engine.models.runner import Runner
 from specrl.engine.sampling import Sampler
-from specrl.engine.suffix_store import SuffixStore, contexts_of
+from specrl.engine.suffix_store import SuffixStore, contexts_of, owner_of
 from specrl.kernels.reference import Backend
 
 RECORDED_ANSWERS = 1024  # that are kept whole, so that the store can be built again without some
@@ -40,6 +40,10 @@ class SuffixDrafter(MainDrafter):
 
     def attach(self, target: Runner, sampler: Sampler) -> None:
         self._texts = target.texts
+        self._owners = np.zeros(target.texts.num_slots, np.int64)
+
+    def admit(self, slot: int, salt: str) -> None:
+        self._owners[slot] = owner_of(salt) if self._learns_live else 0
 
     def guess_cost(self) -> PassCost:
         return PassCost((1, 256), (2e-4, 1e-3))
@@ -47,17 +51,19 @@ class SuffixDrafter(MainDrafter):
     def prepare_to_serve(self) -> None:
         self._learns_live = self._may_share
 
-    def remember(self, text: Ints, prompt_length: int, *, is_recorded: bool) -> None:
-        if is_recorded:
-            prompt = tuple(text[:prompt_length].tolist())
-            self._recorded[prompt] = text
-            if len(self._recorded) > RECORDED_ANSWERS:
-                del self._recorded[next(iter(self._recorded))]
-                self._differs = True
-            if prompt in self._repeated:
-                self._differs = True
-                return
-        if is_recorded or self._learns_live:
+    def remember(self, text: Ints, prompt_length: int, slot: int | None) -> None:
+        if slot is not None:
+            if self._learns_live:
+                self._store.add(text, prompt_length, int(self._owners[slot]))
+            return
+        prompt = tuple(text[:prompt_length].tolist())
+        self._recorded[prompt] = text
+        if len(self._recorded) > RECORDED_ANSWERS:
+            del self._recorded[next(iter(self._recorded))]
+            self._differs = True
+        if prompt in self._repeated:
+            self._differs = True
+        else:
             self._store.add(text, prompt_length)
 
     def hold_out(self, prompts: Collection[Sequence[int]]) -> None:
@@ -78,7 +84,7 @@ class SuffixDrafter(MainDrafter):
 
     def _guess(self, slots: Ints, lengths: Ints, bands: Ints, chances: Chances) -> tuple[Ints, Floats]:
         texts = self._texts.tokens.host
-        stored, stored_chance = self._store.guess(contexts_of(texts, slots, lengths))
+        stored, stored_chance = self._store.guess(contexts_of(texts, slots, lengths), self._owners[slots])
         sources, matches = find_matches(texts, slots, lengths)
         own, own_chance = (
             texts[slots, sources],

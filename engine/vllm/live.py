@@ -71,6 +71,7 @@ class VllmEngine(LiveEngine):
         self._requests: dict[int, Tracked] = {}
         self._unreported: dict[int, list[Any]] = {}  # vLLM's CompletionOutputs, by request
         self._shares_prompts = True
+        self._recoveries = 0
         self.reset()
         limit = {"max_model_len": config.max_model_len} if config.max_model_len else {}
         self._about = {
@@ -126,6 +127,8 @@ class VllmEngine(LiveEngine):
         prompt = {"type": "token", "prompt_token_ids": list(request.prompt_ids)}
         if not self._shares_prompts:
             prompt["cache_salt"] = secrets.token_hex(8)
+        elif request.cache_salt or self._recoveries:
+            prompt["cache_salt"] = f"{self._recoveries}-{request.cache_salt}"
         name = self._vllm.add_request(str(request_id), prompt, self._sampling_params(request))
         targets, theirs = (request.slo_ttft, request.slo_tpot), self._scheduler.requests[name]
         self._requests[request_id] = self._steering.track(
@@ -148,6 +151,12 @@ class VllmEngine(LiveEngine):
         self._monitor.forget()
         self._batch_limit = self._scheduler.max_num_active_reqs = max_batch_size or self.max_batch_size
         self._rounds: int | None = 1 if self.setup.varies_rounds else None  # after a pass that no plan made
+
+    def recover(self) -> list[int]:
+        """vLLM shares a block once it is scheduled, written or not. A new salt leaves those behind."""
+        self._recoveries += 1
+        self.reset()
+        return []
 
     def share_prompts(self, share: bool) -> None:
         self._shares_prompts = share

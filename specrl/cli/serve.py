@@ -14,12 +14,10 @@ from specrl.cli.options import ControllerName, engine_flags, with_flags
 from specrl.engine.config import SUFFIX
 from specrl.engine.control.rules import is_rule
 from specrl.engine.errors import InputError
-from specrl.server.config import ServerConfig
+from specrl.server.config import API_KEY_VARIABLE, ServerConfig
 from specrl.server.sockets import claim, is_loopback
 
 logger = logging.getLogger(__name__)
-
-API_KEY_VARIABLE = "SPECRL_API_KEY"
 
 
 def _check_sharing(about: dict[str, Any], is_asked_for: bool) -> None:
@@ -37,6 +35,9 @@ def serve(
     host: Annotated[
         str, typer.Option(help=f"To go beyond loopback, set {API_KEY_VARIABLE} too.")
     ] = "127.0.0.1",
+    no_auth: Annotated[
+        bool, typer.Option("--no-auth", help="Go beyond loopback with no key, since a proxy guards the port.")
+    ] = False,
     port: Annotated[int, typer.Option(help="0 takes any free port.")] = 8000,
     record: Annotated[
         Path | None, typer.Option(help="Save what training needs from the traffic (no text) in this folder.")
@@ -49,7 +50,7 @@ def serve(
     ] = None,
     share_suffix: Annotated[
         bool,
-        typer.Option("--share-suffix", help="Let --draft suffix use one client's answers for another."),
+        typer.Option("--share-suffix", help="Let --draft suffix learn from each client's earlier answers."),
     ] = False,
     max_queue: Annotated[
         int, typer.Option(help="Sequences that may wait beyond a full batch.")
@@ -74,14 +75,20 @@ def serve(
         max_queue=max_queue,
         drain_seconds=drain_seconds,
     )
+    if no_auth and config.api_keys:
+        raise InputError(f"--no-auth is given, but {API_KEY_VARIABLE} is set. Leave out one of them.")
+    if share_suffix and settings.get("engine") == "vllm":
+        raise InputError(
+            "vLLM's suffix table cannot keep clients apart. "
+            "Leave out --share-suffix, or use --engine builtin."
+        )
     with claim(host, port) as listener:
         if record:
             require_writable(record)
-        if not config.api_key and not is_loopback(listener):
-            logger.warning(
-                "%s is open to the network with no API key, so anyone who reaches it can use it. Set %s.",
-                host,
-                API_KEY_VARIABLE,
+        if not (config.api_keys or no_auth or is_loopback(listener)):
+            raise InputError(
+                f"With no API key, anyone who reaches {host} could use the server. "
+                f"Set {API_KEY_VARIABLE}, or add --no-auth if a proxy guards it."
             )
         if hasattr(signal, "SIGHUP"):  # an early reload must not kill a server that is still loading
             signal.signal(signal.SIGHUP, lambda *_: None)
@@ -89,6 +96,7 @@ def serve(
         _check_sharing(llm.engine.describe(), share_suffix)
         service = Service(llm.engine, llm.controller, config)
         service.obey_signals()
+        service.exit_if_stalled()
         service.run(listener)
     if service.worker.has_failed:
         raise typer.Exit(1)

@@ -2,8 +2,6 @@
 
 import asyncio
 import functools
-import hashlib
-import hmac
 import logging
 import time
 import traceback
@@ -14,6 +12,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from specrl.server.body import read_json
+from specrl.server.clients import require_key, salt_of
 from specrl.server.config import ServerConfig
 from specrl.server.delivery import Delivery
 from specrl.server.encoding import to_requests
@@ -28,19 +27,9 @@ from specrl.server.worker import Worker
 logger = logging.getLogger(__name__)
 
 
-def _require_key(request: Request, api_key: str | None) -> None:
-    if not api_key:
-        return
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    # Digests have one length, so the time of the comparison says nothing of the key's.
-    keys = given.strip().encode("latin-1"), api_key.encode(errors="surrogateescape")
-    if not hmac.compare_digest(*(hashlib.sha256(key).digest() for key in keys)) or scheme.lower() != "bearer":
-        raise ApiError(401, "Send the API key as `Authorization: Bearer KEY`.", code="invalid_api_key")
-
-
 def build_app(worker: Worker, metrics: Metrics, config: ServerConfig) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    engine, api_key = worker.engine, config.api_key
+    engine, api_keys = worker.engine, config.api_keys
     model = str(engine.describe()["target"])
     spelling = functools.cache(functools.partial(spell, engine.tokenizer))
     card: dict[str, Any] = {
@@ -65,10 +54,12 @@ def build_app(worker: Worker, metrics: Metrics, config: ServerConfig) -> FastAPI
         return response
 
     async def answer(request: Request, kind: type[ChatCall | CompletionCall]) -> Response:
-        _require_key(request, api_key)
+        api_key = require_key(request, api_keys)
         try:
             call = kind.read(await read_json(request))
-            requests = await asyncio.to_thread(to_requests, call, engine, config, engine.now())
+            requests = await asyncio.to_thread(
+                to_requests, call, engine, config, engine.now(), salt_of(api_key, call)
+            )
         except ApiError:
             raise
         except Exception as error:  # its message could quote the prompt, so only its place is logged
@@ -90,12 +81,12 @@ def build_app(worker: Worker, metrics: Metrics, config: ServerConfig) -> FastAPI
 
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
-        _require_key(request, api_key)
+        require_key(request, api_keys)
         return json_response({"object": "list", "data": [card]})
 
     @app.get("/v1/models/{name:path}")
     async def one_model(request: Request, name: str) -> Response:
-        _require_key(request, api_key)
+        require_key(request, api_keys)
         if name != model:
             raise ApiError(404, f"The only model here is {model}.", "model", "model_not_found")
         return json_response(card)
@@ -107,7 +98,8 @@ def build_app(worker: Worker, metrics: Metrics, config: ServerConfig) -> FastAPI
         return json_response(report, 200 if status == "ok" else 503)
 
     @app.get("/metrics")
-    async def scrape() -> Response:
+    async def scrape(request: Request) -> Response:
+        require_key(request, api_keys)
         return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
     return app

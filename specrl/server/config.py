@@ -6,10 +6,12 @@ from pathlib import Path
 
 from specrl.engine.errors import InputError
 
+API_KEY_VARIABLE = "SPECRL_API_KEY"
+
 
 @dataclass(frozen=True)
 class ServerConfig:
-    api_key: str | None = field(default=None, repr=False)
+    api_key: str | None = field(default=None, repr=False)  # or several, with commas between
     policy_path: Path | None = None  # what a reload reads; None for a rule
     record: Path | None = None
     slo_ttft: float = math.inf  # seconds, for requests that name no target
@@ -18,7 +20,15 @@ class ServerConfig:
     drain_seconds: float = 30.0
     profile_seconds: float = 3.0  # at the start, for a controller that brings no costs
 
+    @property
+    def api_keys(self) -> list[str]:
+        return [key.strip() for key in (self.api_key or "").split(",") if key.strip()]
+
     def __post_init__(self) -> None:
+        if self.api_key and not self.api_keys:
+            raise InputError(
+                f"{API_KEY_VARIABLE} holds no key, only commas or spaces. Set it to KEY or KEY,KEY."
+            )
         checks = {
             "slo_ttft": (self.slo_ttft > 0, "a number of seconds above 0"),
             "slo_tpot": (self.slo_tpot > 0, "a number of seconds above 0"),

@@ -10,7 +10,7 @@ from specrl.server.parameters import ChatCall, CompletionCall
 
 
 def to_requests(
-    call: ChatCall | CompletionCall, engine: LiveEngine, config: ServerConfig, arrival: float
+    call: ChatCall | CompletionCall, engine: LiveEngine, config: ServerConfig, arrival: float, salt: str
 ) -> list[Request]:
     """One for each choice, in the order of the answer: `n` for the first prompt, and so on."""
     tokenizer = engine.tokenizer
@@ -25,7 +25,11 @@ def to_requests(
             params = call.sampling()
             _check_length(max(map(len, call.prompt)), engine)
             prompts = [tokenizer.encode(one) if isinstance(one, str) else one for one in call.prompt]
-        requests = [Request(ids, params, n, arrival, ttft, tpot) for ids in prompts for n in range(call.n)]
+        requests = [
+            Request(ids, params, n, arrival, ttft, tpot, cache_salt=salt)
+            for ids in prompts
+            for n in range(call.n)
+        ]
         for request in requests[:: call.n]:
             engine.check(request)
     except InputError as error:

@@ -10,8 +10,8 @@ from specrl.server import limits
 from specrl.server.errors import ApiError
 
 # Whatever their values, these cannot change an answer.
-_IGNORED = {"model", "user", "metadata", "safety_identifier", "request_id", "store", "service_tier"}
-_IGNORED |= {"prompt_cache_key", "prompt_cache_retention", "prediction", "priority", "parallel_tool_calls"}
+_IGNORED = {"model", "metadata", "request_id", "store", "service_tier"}
+_IGNORED |= {"prompt_cache_retention", "prediction", "priority", "parallel_tool_calls"}
 # Features that we lack, with the values that ask for nothing. Clients often send these unprompted.
 _HARMLESS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("tools", "functions", "bad_words", "suffix"), ([], "")),
@@ -105,6 +105,11 @@ class Call(_Object):
     stream_options: StreamOptions = StreamOptions()
     slo_ttft: float | None = Field(None, gt=0)  # seconds
     slo_tpot: float | None = Field(None, gt=0)
+    # These tell clients apart. OpenAI has split `user` into the last two.
+    cache_salt: str | None = Field(None, min_length=1)
+    user: Any = None
+    safety_identifier: Any = None
+    prompt_cache_key: Any = None
 
     @classmethod
     def read(cls, body: object) -> Self:

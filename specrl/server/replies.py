@@ -100,7 +100,7 @@ class CompletionReply(Reply):
         unscored = [None] if echoed else []  # nothing comes before a prompt's first token
         entries = [*(news.prompt_logprobs or ()), *(news.logprobs or ())]
         tops = [  # this API always lists the chosen token
-            {self._spell(one).text: _finite(value) for one, value in [*entry.top, (token, entry.logprob)]}
+            self._by_spelling([*entry.top, (token, entry.logprob)])
             for token, entry in zip(tokens[len(unscored) :], entries, strict=True)
         ]
         logprobs = {
@@ -110,6 +110,14 @@ class CompletionReply(Reply):
             "text_offset": offsets,
         }
         return {"text": prompt + news.text, "logprobs": logprobs}
+
+    def _by_spelling(self, logprobs: list[tuple[int, float]]) -> dict[str, float]:
+        """Of tokens that are spelled alike, such as a letter and its byte, the likeliest stands."""
+        top: dict[str, float] = {}
+        for token, logprob in logprobs:
+            text = self._spell(token).text
+            top[text] = max(_finite(logprob), top.get(text, LOWEST_LOGPROB))
+        return top
 
     def _characters(self, token: int) -> int:
         """A character counts at its first byte."""

@@ -2,9 +2,11 @@
 
 import logging
 import math
+import os
 import signal
 import socket
 import threading
+import time
 
 import uvicorn
 
@@ -22,6 +24,7 @@ from specrl.server.worker import Worker
 logger = logging.getLogger(__name__)
 
 LAST_WORDS_SECONDS = 5  # after the drain, for telling clients that their answers were cut
+WATCH_SECONDS = 5.0
 
 
 class Service:
@@ -32,7 +35,7 @@ class Service:
             logger.info("Measuring what a step costs here.")
             engine.adopt(Priors(engine.profile(config.profile_seconds)))
         steering = Steering(controller, config.policy_path, metrics, explore=config.record is not None)
-        self.worker = Worker(engine, steering, archive, metrics, config.max_queue)
+        self.worker = Worker(engine, steering, archive, metrics, config.max_queue, self._give_up)
         self._drain_seconds = config.drain_seconds
         self._http = uvicorn.Server(
             uvicorn.Config(
@@ -65,6 +68,9 @@ class Service:
     def _serve_http(self, listener: socket.socket) -> None:
         try:
             self._http.run([listener])
+        except BaseException:
+            logger.exception("The HTTP server has failed.")
+            self.worker.has_failed = True
         finally:
             self.worker.stop()
 
@@ -73,6 +79,26 @@ class Service:
         is_repeated = self._http.should_exit
         self.worker.drain(0 if is_repeated else self._drain_seconds)
         self._http.should_exit, self._http.force_exit = True, is_repeated
+
+    def _give_up(self) -> None:
+        """Unlike a second `shut_down`, it lets the error responses out."""
+        self._http.should_exit = True
+
+    def exit_if_stalled(self) -> None:
+        """A step that hangs cannot be interrupted, so the process ends, for a supervisor to restart.
+
+        For a process that does nothing but serve.
+        """
+
+        def watch() -> None:
+            looks = 0
+            while looks < 2:  # after a pause of the whole process, one look could come before the next step
+                time.sleep(WATCH_SECONDS)
+                looks = looks + 1 if self.worker.status == "stalled" else 0
+            logger.error("A step has hung, so the server exits.")
+            os._exit(1)
+
+        threading.Thread(target=watch, name="watchdog", daemon=True).start()
 
     def obey_signals(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):

@@ -52,4 +52,6 @@ class Steering:
             return
         self._install(policy)
         logger.info("Reloaded the policy from %s.", path)
+        if policy.caveat:
+            logger.warning("%s: %s", path, policy.caveat)
         self._metrics.reloads.labels("loaded").inc()

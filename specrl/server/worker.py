@@ -1,5 +1,6 @@
 """The loop that owns the engine. Other threads reach it through an inbox, which it reads between steps."""
 
+import contextlib
 import logging
 import math
 import queue
@@ -21,6 +22,8 @@ logger = logging.getLogger(__name__)
 CHUNK_SECONDS = 0.02  # faster steps share a chunk: writing to every stream on each would slow the engine
 IDLE_SECONDS = 0.2
 STALL_SECONDS = 600.0  # far beyond any step
+SELF_TESTS = 3  # after a failed step, before the engine is given up
+SELF_TEST_PAUSE_SECONDS = 1.0
 
 
 class Worker:
@@ -33,10 +36,12 @@ class Worker:
         archive: Archive | None,
         metrics: Metrics,
         max_queue: int,
+        shut_down: Callable[[], None],
     ) -> None:
         self.engine = engine
         self.steering = steering
         self.has_failed = False
+        self._shut_down = shut_down
         self._archive = archive
         self._metrics = metrics
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -46,6 +51,7 @@ class Worker:
         self._jobs: dict[int, Job] = {}  # by the engine's id for each of their sequences
         self._batch_size = 0
         self._undelivered: StepRecord | None = None
+        self._torn: set[int] = set()  # sequences of which some text may never have reached their job
         self._unsent: set[Job] = set()
         self._sent_at = self._alive_at = time.monotonic()
         self._drain_deadline = math.inf
@@ -88,20 +94,29 @@ class Worker:
         self._inbox.put(lambda: None)
 
     def run(self) -> None:
-        while not self._is_stopped:
-            self._alive_at = time.monotonic()
-            try:
-                self._read_inbox()
-                if self._alive_at >= self._drain_deadline:
-                    self._drop_all(ApiError(503, "The server shut down before the answer was complete."))
-                if self._jobs:
-                    self._step()
-            except Exception:
-                self._fail()
-            if not self._undelivered:
-                self._publish()
-        if self._archive:
-            self._archive.close()
+        try:
+            while not self._is_stopped:
+                self._alive_at = time.monotonic()
+                if not self._take_turn():  # outside the handler, whose traceback holds the step's memory
+                    self._recover()
+                if not self._undelivered:
+                    self._publish()
+        finally:
+            if self._archive:
+                self._archive.close()
+
+    def _take_turn(self) -> bool:
+        try:
+            self._read_inbox()
+            if self._alive_at >= self._drain_deadline:
+                self._drop_all(ApiError(503, "The server shut down before the answer was complete."))
+            if self._jobs:
+                self._step()
+        except Exception:
+            logger.exception("A step has failed, and its requests with it.")
+            self._metrics.failed_steps.inc()
+            return False
+        return True
 
     def _read_inbox(self) -> None:
         if not self._jobs:
@@ -116,19 +131,19 @@ class Worker:
             self._inbox.get()()
 
     def _admit(self, job: Job) -> None:
+        error = _engine_failure()
         try:
             for index, request in enumerate(() if self.has_failed else job.requests):
                 request_id = self.engine.submit(request)
                 job.running[request_id], self._jobs[request_id] = index, job
                 self._metrics.prompt_tokens.inc(len(request.prompt_ids))
-        except InputError as error:
-            self._release(len(job.requests) - len(job.running))
-            self._drop(job, ApiError(400, str(error)))
-            return
+        except InputError as refusal:
+            error = ApiError(400, str(refusal))
         except Exception:
-            self._fail()
-        if self.has_failed:
-            self._drop(job, _engine_failure())
+            logger.exception("The engine could not take a request.")
+        if refused := len(job.requests) - len(job.running):
+            self._release(refused)
+            self._drop(job, error)
 
     def _step(self) -> None:
         record = self._undelivered = self.engine.advance(self.steering.guard, meanwhile=self._deliver)
@@ -142,6 +157,7 @@ class Worker:
         record, self._undelivered = self._undelivered, None
         if record is None:
             return
+        self._torn = set(record.observation.ids.tolist())
         self._metrics.notice(record)
         if self._archive:
             self._archive.notice(record)
@@ -153,6 +169,7 @@ class Worker:
                 job.done = not job.running
             if job.stream or job.done:
                 self._unsent.add(job)
+        self._torn = set()
         self._publish()
 
     def _publish(self) -> None:
@@ -194,12 +211,35 @@ class Worker:
         for job in set(self._jobs.values()):
             self._drop(job, error)
 
-    def _fail(self) -> None:
-        """The engine is never touched again: after half a step, its caches could give wrong text."""
-        logger.exception("The engine has failed, and its requests with it. Restart the server.")
-        self.has_failed, self._undelivered = True, None
-        self._metrics.healthy.set(0)
-        self._drop_all(_engine_failure())
+    def _recover(self) -> None:
+        """Fail the step's own requests and go on; or, if the engine cannot, fail them all and shut down."""
+        with contextlib.suppress(Exception):  # its sequences then count as torn
+            self._deliver()  # the step before was sound, and may have finished some
+        try:
+            intact = set(self.engine.recover()) - self._torn
+            # With none to blame the oldest goes, or the same failure could come round for ever.
+            lost = self._jobs.keys() - intact or list(self._jobs)[:1]
+            for job in {self._jobs[request_id] for request_id in lost}:
+                self._drop(job, _engine_failure())
+            self._torn, self._batch_size = set(), 0
+            self._publish()
+            self._test_engine()
+        except Exception:
+            logger.exception("The engine cannot go on, so the server shuts down.")
+            self.has_failed = True
+            self._metrics.healthy.set(0)
+            self._drop_all(_engine_failure())
+            self._shut_down()
+        else:
+            logger.info("The engine has recovered.")
+
+    def _test_engine(self) -> None:
+        """Memory that another process took may be back in a moment."""
+        for _ in range(SELF_TESTS - 1):
+            with contextlib.suppress(Exception):
+                return self.engine.self_test()
+            time.sleep(SELF_TEST_PAUSE_SECONDS)
+        return self.engine.self_test()
 
 
 def _engine_failure() -> ApiError:

@@ -7,8 +7,11 @@ from itertools import accumulate
 import openai
 import pytest
 
-from specrl.engine.requests import Request, SamplingParams
+from specrl.engine.requests import Output, Request, SamplingParams, TokenLogprobs
 from specrl.server import limits
+from specrl.server.parameters import CompletionCall
+from specrl.server.replies import CompletionReply
+from specrl.server.spelling import Spelling
 from tests.serving import ALLOW_COMPLETIONS, serving
 from tests.tiny import Scripted, open_tiny, run
 
@@ -93,6 +96,17 @@ def test_several_prompts_and_samples(server, plain):
 
 def test_a_prompt_of_token_ids(server, plain):
     assert server.complete(server.engine.tokenizer.encode("abc")).choices[0].text == plain("abc").text
+
+
+@pytest.mark.parametrize("chosen", [(0, -1.0), (1, -2.0), (3, -9.0)])
+def test_a_token_spelled_alike_never_replaces_a_likelier_one(chosen):
+    call = CompletionCall.read({"prompt": "a", "logprobs": 3})
+    spellings = [Spelling(text, text.encode()) for text in "ssts"]
+    reply = CompletionReply(call, [Request([2], call.sampling())], "tiny", spellings.__getitem__)
+    entry = TokenLogprobs(chosen[1], [(0, -1.0), (1, -2.0), (2, -3.0)])
+    logprobs = reply.whole([(0, Output(0, [chosen[0]], "s", [entry], "length"))])["choices"][0]["logprobs"]
+    assert logprobs["top_logprobs"] == [{"s": -1.0, "t": -3.0}]
+    assert logprobs["token_logprobs"] == [chosen[1]]
 
 
 def test_the_bytes_of_the_tokens_spell_the_text(server):

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import shutil
 import signal
 import socket
 import threading
@@ -16,12 +15,13 @@ import typer
 from typer.testing import CliRunner
 
 from specrl.cli import serve as serve_command
+from specrl.engine import archive
 from specrl.engine.control import guard
 from specrl.engine.control.plan import Plan
 from specrl.engine.control.rules import OFF
 from specrl.engine.errors import InputError
 from specrl.engine.recordings import UNKNOWN, RecordingSet
-from specrl.server import archive, limits
+from specrl.server import limits
 from tests.serving import ALLOW_COMPLETIONS, pinned_policy, serving, serving_in_a_process, wait_for
 from tests.tiny import Scripted, open_tiny
 
@@ -93,27 +93,6 @@ def test_an_unread_answer_that_is_complete_is_dropped_too(engine, monkeypatch):
         wait_for(lambda: not is_open(unread))
 
 
-def test_an_engine_failure_fails_its_requests_and_shows_in_health(engine, log):
-    def fail(*_):
-        raise RuntimeError("device lost")
-
-    with serving(engine, OFF) as server:
-        stream = server.complete(SECRET, max_tokens=2000, stream=True)
-        next(stream)
-        with server.send_without_reading(prompt=SECRET, max_tokens=2000) as unstreamed:
-            wait_for(lambda: engine.num_requests == 2)
-            engine.target.forward = fail
-            assert unstreamed.recv(12) == b"HTTP/1.1 500"
-        with pytest.raises(openai.APIError, match="engine failed"):
-            list(stream)
-        health = server.http.get("/health")
-        assert (health.status_code, health.json()["status"]) == (503, "failed")
-        assert server.metric("engine_healthy") == 0
-        assert server.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
-    assert "device lost" in log.text
-    assert SECRET not in log.text
-
-
 def test_an_error_while_reading_a_prompt_does_not_log_it(engine, log):
     engine.tokenizer.encode = int  # raises, quoting its argument
     with serving(engine, OFF) as server, pytest.raises(openai.InternalServerError):
@@ -177,20 +156,40 @@ def test_recordings_load_with_unknown_positions_and_no_text(engine, tmp_path):
         assert form not in content
 
 
-def test_a_failing_disk_loses_recordings_but_no_requests(engine, tmp_path, log, monkeypatch):
-    monkeypatch.setattr(archive, "SAVE_EVERY_SECONDS", 0.0)
+def test_an_idle_server_saves_soon_and_retries_after_a_failed_write(engine, tmp_path, log, monkeypatch):
+    monkeypatch.setattr(archive, "SAVE_SECONDS", 0.01)
     folder = tmp_path / "recordings"
     with serving(engine, DEPTH_2, record=folder) as server:
-        server.complete()
-        wait_for(lambda: server.metric("recordings_total", result="saved") == 1)
-        shutil.rmtree(folder)
+        for count in (1, 2):
+            server.complete()
+            wait_for(lambda count=count: server.metric("recordings_total", result="saved") == count)
+        moved = folder.rename(tmp_path / "moved")
         folder.write_text("a file where the folder was")
         server.complete()
-        wait_for(lambda: server.metric("recordings_total", result="lost") == 1)
-        folder.unlink()
+        wait_for(lambda: "Cannot write" in log.text)
         server.complete()
-    assert len(RecordingSet.load(folder).recordings) == 1
-    assert "Lost 1 recordings" in log.text
+        folder.unlink()
+        wait_for(lambda: server.metric("recordings_total", result="saved") == 4)
+    assert [len(RecordingSet.load(one).recordings) for one in (moved, folder)] == [2, 2]
+    assert len(list(moved.iterdir())) == log.text.count("Cannot write") == 1
+
+
+def test_recordings_that_never_reach_the_disk_are_counted(engine, tmp_path, log):
+    folder = tmp_path / "recordings"
+    with serving(engine, DEPTH_2, record=folder) as server:
+        folder.rmdir()
+        folder.touch()
+        server.complete(n=2)
+    assert "Lost 2 recordings" in log.text
+
+
+def test_a_folder_takes_more_of_its_own_pair_and_none_of_another(engine, tiny_target, tmp_path):
+    for _ in range(2):
+        with serving(engine, OFF, record=tmp_path) as server:
+            server.complete()
+    with pytest.raises(InputError, match="another model pair"):
+        archive.Archive(tmp_path, open_tiny(tiny_target, "ngram").describe())
+    assert len(RecordingSet.load(tmp_path).recordings) == 2
 
 
 def refusal(*flags):
@@ -212,20 +211,29 @@ def test_bad_settings_are_refused_before_the_models_load(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("is_loopback", "key", "warns"), [(False, "", True), (False, "k", False), (True, "", False)]
+    ("is_loopback", "key", "flags", "complaint"),
+    [
+        (False, "", [], "With no API key"),
+        (False, " ", [], "With no API key"),
+        (False, " , ", [], "holds no key"),
+        (False, "k", ["--no-auth"], "Leave out one"),
+        (False, "", ["--no-auth"], "no policy file"),
+        (False, "k", [], "no policy file"),
+        (True, "", [], "no policy file"),
+        (True, "", ["--share-suffix", "--engine", "vllm"], "keep clients apart"),
+    ],
 )
-def test_an_open_server_without_a_key_warns(monkeypatch, log, is_loopback, key, warns):
+def test_an_open_server_needs_a_key_or_a_proxy(monkeypatch, is_loopback, key, flags, complaint):
     monkeypatch.setattr(serve_command, "is_loopback", lambda _: is_loopback)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setenv("SPECRL_API_KEY", key)
-    refusal("--controller", "/no/such/policy")
-    assert ("no API key" in log.text) == warns
+    assert complaint in refusal("--controller", "/no/such/policy", *flags)
 
 
 def test_sighup_reloads_and_sigterm_drains(tiny_target, tmp_path):
     engine = open_tiny(tiny_target, tiny_target)
     path, log, folder = tmp_path / "policy.safetensors", tmp_path / "log", tmp_path / "recordings"
-    pinned_policy(engine.priors, engine.describe(), 2).save(path)
+    pinned_policy(engine.priors, engine.describe(), 2, summary={"no_verdict": "few texts"}).save(path)
     with serving_in_a_process(log, "--controller", path, "--record", folder, api_key="sesame") as server:
 
         def reload(result):
@@ -240,7 +248,7 @@ def test_sighup_reloads_and_sigterm_drains(tiny_target, tmp_path):
         assert server.complete(SECRET, max_tokens=30).choices[0].text == wanted
         assert server.metric("depth_total", depth="2") > steps
 
-        pinned_policy(engine.priors, engine.describe(), 5).save(path)
+        pinned_policy(engine.priors, engine.describe(), 5, summary={"no_verdict": "little time"}).save(path)
         reload("loaded")
         steps = server.metric("depth_total", depth="5")
         assert server.complete(SECRET, max_tokens=30).choices[0].text == wanted
@@ -254,4 +262,5 @@ def test_sighup_reloads_and_sigterm_drains(tiny_target, tmp_path):
     assert len(RecordingSet.load(folder).recordings) == 4
     text = log.read_text()
     assert "The old policy keeps running" in text
+    assert text.count("no verdict: few texts") == text.count("no verdict: little time") == 1
     assert not any(word in text for word in (SECRET, "sesame", "Traceback"))
