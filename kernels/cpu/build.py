@@ -70,13 +70,14 @@ def _load_through_cache(stem: str, built: Path) -> ctypes.CDLL:
             (partial := Path(scratch) / built.name).write_bytes(content)
             return ctypes.CDLL(str(partial.replace(folder / _file_name(stem, content))))
     except OSError as error:
+        library = ctypes.CDLL(str(built))  # first: if this fails too, the cache is not to blame
         logger.warning(
             "Cannot keep compiled code in %s (%s), so every start builds it again. "
             "Name another folder in SPECRL_CACHE.",
             folder,
             error.strerror or error,
         )
-        return ctypes.CDLL(str(built))
+        return library
 
 
 def _compile(command: list[str], source: str, library: Path) -> str | None:
@@ -104,7 +105,7 @@ def build(main: Path, flags: Sequence[str], otherwise: str, prelude: str = "") -
             if not (cause := _compile([*command, "-I", str(main.parent)], source, built)):
                 return _load_through_cache(stem, built)
     except OSError as error:
-        cause = f"{error}. Name a folder in TMPDIR in which code can be written and run."
+        cause = f"{error}. If the folder is at fault, name one in TMPDIR where code can be written and run."
     logger.warning("Cannot build %s: %s", otherwise, cause)
     return None
 

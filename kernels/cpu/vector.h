@@ -89,7 +89,8 @@ INLINE ivec add_dots(ivec sums, uvec lanes, int32_t word) {
 }
 #else
 #define HAS_INTEGER_DOTS 0
-ivec add_dots(ivec sums, uvec lanes, int32_t word);  // only dead code names it
+// Only dead code names it, but an unoptimised build keeps that code.
+INLINE ivec add_dots(ivec sums, uvec lanes, int32_t word) { __builtin_trap(); }
 #endif
 
 // To each lane, the dot product of its two bfloat16s with the two in the same lane of `b`.

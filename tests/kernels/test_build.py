@@ -74,6 +74,12 @@ def test_a_missing_temporary_folder_is_not_blamed_on_the_compiler(built, warning
     assert "TMPDIR" in warnings[0] and "compiler" not in warnings[0]
 
 
+def test_a_library_that_cannot_load_anywhere_is_not_blamed_on_the_cache(built, warnings):
+    assert built("cache", "int absent(void); int call(void) { return absent(); }") is None
+    (warning,) = warnings
+    assert "absent" in warning and "SPECRL_CACHE" not in warning
+
+
 def test_a_compiler_that_fails_is_quoted(built, warnings):
     assert built("cache", "#error out of luck") is None
     assert "out of luck" in warnings[0]
