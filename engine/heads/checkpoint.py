@@ -153,7 +153,7 @@ def _variant(name: str, kind: str, cause: str) -> InputError:
 
 def _require_supported(name: str, kind: str, settings: dict[str, Any], nested: dict[str, Any]) -> None:
     unknown = sorted(nested.keys() - _SUPPORTED.keys() - _READ - _HARMLESS)
-    allowed = _SUPPORTED | dict.fromkeys(unknown, (False, [], {}))
+    allowed: dict[str, tuple[Any, ...]] = _SUPPORTED | dict.fromkeys(unknown, (False, [], {}))
     if kind == "eagle3":
         allowed["is_causal"] = (True,)
     if setting := refusals.unsupported_setting(settings, allowed):

@@ -45,7 +45,7 @@ def weight_files(name: str, stated: str | None = None) -> list[Path]:
 
 def stored_types(files: list[Path]) -> dict[str, str]:
     """By tensor, from the files' headers."""
-    types = {}
+    types: dict[str, str] = {}
     for path in files:
         with safe_open(path, "pt") as file:
             names = file.keys()
