@@ -37,7 +37,7 @@ class Environment:
         policy, folder = variables.get(POLICY_VARIABLE), variables.get(RECORD_VARIABLE)
         return cls(
             Path(policy) if policy else None,
-            _writable(Path(folder)) if folder else None,
+            Path(folder) if folder else None,
             (ttft, tpot),
             seconds(LOG_VARIABLE, cls.log_seconds),
         )
@@ -62,18 +62,6 @@ def _as_seconds(value: Any) -> float | None:
         return float(value) if float(value) >= 0 else None
     except (TypeError, ValueError, OverflowError):
         return None
-
-
-def _writable(folder: Path) -> Path:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if not os.access(folder, os.W_OK):
-            raise PermissionError(0, "Permission denied")
-    except OSError as error:
-        raise InputError(
-            f"Cannot record to {folder}: {error.strerror}. Set {RECORD_VARIABLE} to a writable folder."
-        ) from error
-    return folder
 
 
 class PolicyFile:

@@ -26,6 +26,7 @@ def _metrics() -> SimpleNamespace:
         missed=Counter("specrl_missed_targets", "Sequences that finished but missed a latency target."),
         fallbacks=Counter("specrl_policy_fallbacks", "Times that the guard took over.", ["reason"]),
         reloads=Counter("specrl_policy_reloads", "Policy files: loaded or failed.", ["result"]),
+        recordings=Counter("specrl_recordings", "Sequences recorded: saved or lost.", ["result"]),
         rounds=gauge("draft_rounds", "How deep the drafter ran in the last step."),
         budget=gauge("prefill_budget", "Prompt tokens last allowed in a pass; -1 if that was left to vLLM."),
         speedup=gauge("estimated_speedup", "Decoding speed over that of steps that verify no draft."),
@@ -52,6 +53,9 @@ class Report:
 
     def reloaded(self, result: str) -> None:
         _metrics().reloads.labels(result).inc()
+
+    def recorded(self, result: str, sequences: int) -> None:
+        _metrics().recordings.labels(result).inc(sequences)
 
     def bypassed(self) -> None:
         _metrics().fallbacks.labels("bookkeeping").inc()

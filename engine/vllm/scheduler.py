@@ -3,10 +3,12 @@
 from functools import partial
 from typing import Any
 
+from vllm import SamplingParams
+
 from specrl.engine.vllm.bases import Steerable, build_scheduler
 from specrl.engine.vllm.command import TABLE_KEY
 from specrl.engine.vllm.environment import Environment, logger
-from specrl.engine.vllm.serving import Serving
+from specrl.engine.vllm.serving import Serving, is_sampled
 
 
 class PolicyScheduler(Steerable):
@@ -26,14 +28,23 @@ class PolicyScheduler(Steerable):
             vllm_config.speculative_config, TABLE_KEY
         ):
             logger.info("specrl: only depths in %s get full CUDA graphs; see docs/vllm.md.", TABLE_KEY)
-        if environment.record_folder and not getattr(vllm_config, "shutdown_timeout", None):
-            logger.warning("Add --shutdown-timeout 20, or stopping vLLM loses the last minute's recordings.")
 
     def add_request(self, request: Any) -> None:
         is_new = request.request_id not in self.requests
+        if self.setup.drafts_need_greedy and is_sampled(request):
+            # Top-k alone crashes that vLLM in a pass with no draft. This top-p is 1 in its float32.
+            request.sampling_params.top_p = min(request.sampling_params.top_p, 1 - 1e-12)
+            if not self.setup.shortens:
+                self._refuse(request)
         super().add_request(request)
         if is_new:
             self.serving.add(request)
+
+    def _refuse(self, request: Any) -> None:
+        """A scheduler can end a request with an error only after a pass, in which it must not sample."""
+        logger.error("This vLLM cannot sample rightly beside this model's drafts. Send temperature 0.")
+        request.sampling_params, request.max_tokens = SamplingParams(temperature=0, ignore_eos=True), 2
+        self.grammar_compile_error_reqs.add(request.request_id)
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         return self.serving.schedule(self, partial(super().schedule, *args, **kwargs))
@@ -43,7 +54,7 @@ class PolicyScheduler(Steerable):
         return self.serving.update(self, scheduler_output, model_runner_output, update)
 
     def shutdown(self) -> None:
-        self.serving.save_recordings()
+        self.serving.close()
         super().shutdown()
 
 

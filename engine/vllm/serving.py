@@ -8,13 +8,14 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
+from specrl.engine.archive import Archive
 from specrl.engine.control.agent import Network
 from specrl.engine.control.guard import Guard
 from specrl.engine.control.monitor import Monitor
 from specrl.engine.control.observation import Priors
 from specrl.engine.control.plan import DEPTH_LIMIT, Controller
 from specrl.engine.control.policy import Policy
-from specrl.engine.control.recorder import Explorer, Recorder
+from specrl.engine.control.recorder import Explorer
 from specrl.engine.control.slack import AUTO
 from specrl.engine.control.version1 import DepthNetwork
 from specrl.engine.errors import InputError
@@ -26,7 +27,6 @@ from specrl.engine.vllm.steering import Outcome, Steering, Step
 from specrl.engine.vllm.untrained import Untrained, doubt_after
 
 CHORE_SECONDS = 1.0  # between looks at the policy file, and between updates of the metrics
-SAVE_SECONDS = 60.0
 MATCH_FEATURES = frozenset({"lookup_match", "lookup_chance", "mean_lookup_chance"})
 Result = TypeVar("Result")
 
@@ -46,11 +46,12 @@ class Serving:
         self._limiter = Limiter(setup, self._monitor.ledger)
         self._report = Report(environment.log_seconds, clock())
         about = {"engine": "vllm", "max_depth": max_depth, "traits": asdict(setup.traits)} | setup.about
-        self._recorder = Recorder(about) if environment.record_folder else None
+        folder = environment.record_folder
+        self._archive = Archive(folder, about, self._report.recorded, logger) if folder else None
         self._strangers: list[Any] = []  # requests that cannot be followed
         self._in_flight: dict[int, Step] = {}  # by the id() of the scheduler's output
         self._busy_since: float | None = None
-        self._chores_at = self._saved_at = clock()
+        self._chores_at = clock()
         self._passes = 0
         self._policy_file = environment.policy and PolicyFile(environment.policy, setup.about)
         self.install((self._policy_file and self._policy_file.newer()) or Untrained())
@@ -62,21 +63,26 @@ class Serving:
         else:
             self._monitor.start_from_fit(doubt_after(self._passes) or 1.0)
         # `auto` stands in for a broken controller. If it fails too, vLLM goes on without us.
-        self.guard = Guard(Explorer(controller) if self._recorder else controller, stand_in=AUTO)
+        self.guard = Guard(Explorer(controller) if self._archive else controller, stand_in=AUTO)
         self.steering.finds_matches = self._setup.guess.draft is None or _reads_matches(controller)
-        if self._recorder and isinstance(controller, Policy):
-            self._recorder.about = controller.about | self._recorder.about
+        if self._archive and isinstance(controller, Policy):
+            self._archive.recorder.about = controller.about | self._archive.recorder.about
 
     def add(self, request: Any) -> None:
         self._safely(self._track, request)
 
     def schedule(self, scheduler: Any, vllm_schedule: Callable[[], Result]) -> Result:
         """Choosing depths at the last moment gives asynchronous scheduling one more step's feedback."""
-        if (decided := self._safely(self._decide, scheduler)) is None:
-            return vllm_schedule()
-        with imposed(scheduler, decided[1]):
+        # A waiting request counts too, since this pass may admit it.
+        drops_drafts = self._setup.drafts_need_greedy and any(map(is_sampled, scheduler.requests.values()))
+        for request in scheduler.running if drops_drafts else ():
+            request.spec_token_ids = []
+        step, limits = self._safely(self._decide, scheduler) or (None, Limits())
+        if drops_drafts and limits.rounds is None:  # without a table of depths, vLLM pads newcomers' drafts
+            limits = replace(limits, rounds=self._setup.max_depth)
+        with imposed(scheduler, limits):
             output = vllm_schedule()
-        self._safely(self._follow, output, *decided)
+        self._safely(self._follow, output, step, limits)
         return output
 
     def update(
@@ -87,14 +93,9 @@ class Serving:
         self._safely(self._learn, scheduler, scheduler_output, outcome)
         return result
 
-    def save_recordings(self) -> None:
-        self._saved_at = self._clock()
-        if self._recorder and self._environment.record_folder:
-            try:
-                self._recorder.save(self._environment.record_folder)
-            except InputError as error:
-                logger.warning("%s Recording stops.", error)
-                self._recorder = None
+    def close(self) -> None:
+        if self._archive:
+            self._archive.close()
 
     def _safely(self, call: Callable[..., Result], *arguments: Any) -> Result | None:
         if self.is_bypassed:
@@ -120,8 +121,8 @@ class Serving:
         )
 
     def _forget(self, name: str) -> None:
-        if (tracked := self.steering.forget(name)) and self._recorder:
-            self._recorder.forget(tracked.id)
+        if (tracked := self.steering.forget(name)) and self._archive:
+            self._archive.forget(tracked.id)
 
     def _decide(self, scheduler: Any) -> tuple[Step, Limits]:
         now, ready = self._clock(), self.steering.decoding(scheduler)
@@ -165,19 +166,17 @@ class Serving:
             self._chores_at = now
             self._reload()
             self._report.publish(self.guard, now)
-            if now - self._saved_at > SAVE_SECONDS:
-                self.save_recordings()
 
     def _settle(self, step: Step, outcome: Outcome, now: float, seconds: float | None) -> None:
         record = self.steering.settle(step, outcome, now, seconds)
         if step.tracked:
             self.guard.notice(record)
             self._report.notice(record, step.rounds)
-        if self._recorder:
-            self._recorder.notice(record)
+        if self._archive:
+            self._archive.notice(record)
             for tracked in step.tracked:  # a pass in flight can outlive its request
                 if tracked.request.is_finished():
-                    self._recorder.forget(tracked.id)
+                    self._archive.forget(tracked.id)
         self._passes += 1
         if isinstance(self._controller, Untrained) and doubt_after(self._passes) and not self.guard.reason:
             self._report.publish(self.guard, now)
@@ -194,6 +193,10 @@ class Serving:
         self.install(policy)
         logger.info("specrl: now running the policy %s.", self._policy_file.path)
         self._report.reloaded("loaded")
+
+
+def is_sampled(request: Any) -> bool:
+    return bool(request.sampling_params and request.sampling_params.temperature)
 
 
 def _has_left_pipeline(request: Any, scheduler: Any, asynchronous: bool) -> bool:

@@ -26,6 +26,8 @@ class Setup:
     least_budget: int | None = 1  # prompt tokens that a pass needs to read any; None if it must read all
     shortens: bool = True  # whether vLLM gives the right text after a draft is shortened
     has_priorities: bool = False  # otherwise vLLM ignores a request's
+    # vLLM's CPU build verifies a whole pass's drafts at uninitialised temperatures if any request samples.
+    drafts_need_greedy: bool = False
 
     @property
     def traits(self) -> Traits:
@@ -72,6 +74,7 @@ class Setup:
             _least_budget(vllm_config),
             shortens,
             vllm_config.scheduler_config.policy == "priority",
+            bool(speculation) and is_cpu,
         )
 
 

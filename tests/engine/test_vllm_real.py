@@ -28,7 +28,6 @@ from specrl.engine.models.checkpoints import load_tokenizer
 from specrl.engine.vllm.command import METRICS_SETTING, SCHEDULER, server_program, speculative_config
 from specrl.engine.vllm.launch import LOCKSTEP_SCHEDULER
 from specrl.engine.vllm.limits import Limits
-from specrl.engine.vllm.serving import SAVE_SECONDS
 from specrl.engine.vllm.setup import Setup
 from tests.tiny import Scripted, blurred, save_model
 from tests.tiny_heads import build_qwen3_5, build_target, save_dflash, save_eagle3, save_qwen3_5
@@ -36,6 +35,7 @@ from tests.vllm_fakes import LOOPBACK_ONLY, ledger_states, length_policy, play
 
 pytestmark = [
     pytest.mark.vllm,
+    pytest.mark.timeout(1200),
     pytest.mark.skipif(importlib.util.find_spec("vllm") is None, reason="vLLM is not installed"),
 ]
 PROMPTS = {"one two one two one": 200, "abc abc abc": 30, "x" * 150: 60, "Hello": 1}  # to max_tokens
@@ -302,11 +302,12 @@ def learn_while_serving(command, folder):
     """The answers of `auto`, and then of a policy that was trained on its recordings."""
     (watched := folder / "watched").mkdir()
     variables = f"SPECRL_POLICY={watched} SPECRL_RECORD={folder / 'traffic'} SPECRL_LOG_SECONDS=0"
-    command = f"{variables} {METRICS_SETTING} {command} --scheduler-cls {SCHEDULER} --shutdown-timeout 20"
+    command = f"{variables} {METRICS_SETTING} {command} --scheduler-cls {SCHEDULER}"
     with serving(command, folder / "log") as client:
         untrained, began = answers(client), time.monotonic()
-        while not any((folder / "traffic").iterdir()):
-            assert answers(client) and time.monotonic() - began < 2 * SAVE_SECONDS
+        while not any((folder / "traffic").glob("recordings*.safetensors")):
+            assert time.monotonic() - began < 60
+            time.sleep(1)
         recorded = ["--simulate", "--recordings", str(folder / "traffic"), "--max-batch-size", "4"]
         specrl("train", *recorded, "--minutes", "0.2", "--out", str(folder / "run"))
         shutil.copy(folder / "run" / "policy.safetensors", watched)
@@ -322,6 +323,30 @@ def test_auto_needs_no_policy_and_one_from_its_recordings_replaces_it(models, pl
     command = f"{plain_command(models['target'])} --speculative-config '{speculation}'"
     assert learn_while_serving(command, tmp_path) == (plain_answers, plain_answers)
     assert len(set().union(*verified_depths(tmp_path / "log"))) > 1
+
+
+def test_sampled_requests_beside_greedy_ones_change_no_text(models, plain_answers, tmp_path):
+    speculation = json.dumps(speculative_config({"draft": models["draft_model"]}, {1: 4}))
+    command = f"{plain_command(models['target'])} --speculative-config '{speculation}'"
+    with serving(f"{command} --scheduler-cls {SCHEDULER}", tmp_path / "log") as client:
+        ask = partial(client.completions.create, model="tiny", prompt="abc abc", max_tokens=150)
+        with ThreadPoolExecutor(1) as pool:
+            sampled = pool.submit(ask, temperature=0.9, extra_body={"top_k": 1})
+            assert answers(client) == plain_answers
+        assert sampled.result().choices[0].text == ask(temperature=0).choices[0].text
+
+
+def test_a_sampled_request_ends_in_an_error_where_drafts_cannot_be_dropped(models):
+    from vllm import SamplingParams
+    from vllm.v1.outputs import ModelRunnerOutput
+    from vllm.v1.request import Request, RequestStatus
+
+    scheduler = real_scheduler(models, asynchronous=False, blocks=64)
+    scheduler.setup = replace(scheduler.setup, shortens=False)
+    greedy = scheduler.add("greedy", 5, 20)
+    scheduler.add_request(sampled := Request("sampled", [1] * 5, SamplingParams(temperature=0.7), None))
+    play(scheduler, asynchronous=False, model_output=ModelRunnerOutput)
+    assert sampled.status == RequestStatus.FINISHED_ERROR and greedy.num_output_tokens == 20
 
 
 def test_qwen3_5_keeps_its_drafts_whole_where_vllm_needs_that(tmp_path):

@@ -5,6 +5,7 @@ import logging
 import statistics
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 from prometheus_client import REGISTRY
 
+from specrl.engine import archive
 from specrl.engine.control.plan import Plan
 from specrl.engine.errors import InputError
 from specrl.engine.recordings import UNKNOWN, RecordingSet
@@ -302,10 +304,42 @@ def test_traffic_is_recorded(start, asynchronous, tmp_path):
     scheduler = start(asynchronous, choose=lambda o: [3] * len(o), SPECRL_RECORD=str(tmp_path / "traffic"))
     scheduler.add("a", 20, 10)
     play(scheduler, asynchronous=asynchronous)
-    scheduler.serving.save_recordings()
+    scheduler.serving.close()
     (recording,) = RecordingSet.load(tmp_path / "traffic").recordings
     assert recording.prompt_tokens == 20
     assert recording.hits[:7].tolist() == [UNKNOWN, 1, 1, 0, 1, 1, 0]
+
+
+def test_an_idle_server_writes_its_recordings_and_keeps_to_its_own_pair(start, tmp_path, monkeypatch):
+    monkeypatch.setattr(archive, "SAVE_SECONDS", 0.01)
+    scheduler = start(SPECRL_RECORD=str(tmp_path / "traffic"))
+    scheduler.add("a", 20, 10)
+    play(scheduler, asynchronous=False)
+    while not list((tmp_path / "traffic").glob("recordings*.safetensors")):
+        time.sleep(0.01)
+    assert len(RecordingSet.load(tmp_path / "traffic").recordings) == 1
+    scheduler.serving.close()
+    with pytest.raises(InputError, match="another model pair"):
+        start(draft="ngram", SPECRL_RECORD=str(tmp_path / "traffic"))
+
+
+@both_modes
+@pytest.mark.parametrize("is_bypassed", [False, True])
+def test_no_draft_shares_a_pass_with_sampling_where_vllm_gets_that_wrong(start, asynchronous, is_bypassed):
+    scheduler = start(asynchronous, choose=lambda o: [4] * len(o), setup={"drafts_need_greedy": True})
+    scheduler.serving.is_bypassed = is_bypassed
+    scheduler.add("greedy", 5, 90)
+
+    def arrive(index):
+        if index == 4:
+            scheduler.add("sampled", 5, 6).sampling_params.temperature = 0.7
+
+    depths = play(scheduler, asynchronous=asynchronous, before_step=arrive)
+    shared = [
+        d for d, o in zip(depths, scheduler.outputs, strict=True) if "sampled" in o.num_scheduled_tokens
+    ]
+    assert shared and not any(shared)
+    assert depths[3] == depths[15] == {"greedy": 4}
 
 
 def test_start_up_refuses_what_cannot_work(start, tmp_path):
