@@ -2,9 +2,12 @@
 
 import io
 import logging
+import re
+import zipfile
 from collections.abc import Iterator
 from datetime import date
 from pathlib import Path
+from xml.etree import ElementTree
 
 from specrl.engine.errors import InputError
 from specrl.inputs import limits
@@ -77,6 +80,11 @@ def _sheet_records(
     for name in names:
         sheet = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
         rows = [(line, list(map(_cell_text, cells))) for line, cells in enumerate(sheet, 1)]
+        for line, column, error in _error_cells(content, name):
+            rows += [(number, []) for number in range(len(rows) + 1, line + 1)]
+            cells = rows[line - 1][1]
+            cells += [""] * (column - len(cells))
+            cells[column - 1] = error
         top = rows[: limits.MAX_TITLE_LINES + 1]
         header = find_header((Header(line, list(map(str.strip, row))) for line, row in top), recognises)
         if header and any(any(cells) for _, cells in rows[header.line :]):
@@ -92,6 +100,27 @@ def _sheet_records(
     if unknown:
         logger.warning("%s: not used, with no known header: sheet %s.", path, ", ".join(map(show, unknown)))
     return table_records(path, *tables.popitem()[1])
+
+
+def _error_cells(content: bytes, sheet: str) -> Iterator[tuple[int, int, str]]:
+    """The row, column and text of each cell such as #DIV/0! in an xlsx file. calamine gives them as empty."""
+    if not zipfile.is_zipfile(io.BytesIO(content)):
+        return
+    with zipfile.ZipFile(io.BytesIO(content)) as book:
+        if "xl/workbook.xml" not in book.namelist():
+            return
+        sheets = ElementTree.fromstring(book.read("xl/workbook.xml")).iterfind(".//{*}sheet")
+        entry = next(each for each in sheets if each.get("name") == sheet)
+        link = next(value for key, value in entry.items() if key.endswith("}id"))
+        links = ElementTree.fromstring(book.read("xl/_rels/workbook.xml.rels"))
+        target = next(each.attrib["Target"] for each in links if each.get("Id") == link)
+        part = book.read(target[1:] if target.startswith("/") else f"xl/{target}")
+    for cell in ElementTree.fromstring(part).iterfind(".//{*}c[@t='e']") if b't="e"' in part else ():
+        if place := re.fullmatch(r"([A-Z]{1,3})([1-9]\d{0,6})", cell.get("r", "")):
+            column = sum(
+                (ord(letter) - ord("A") + 1) * 26**power for power, letter in enumerate(place[1][::-1])
+            )
+            yield int(place[2]), column, cell.findtext("{*}v") or "#N/A"
 
 
 def _cell_text(cell: object) -> str:

@@ -65,7 +65,8 @@ class Columns:
         """Of the time, the prompt's length and the answer's."""
         if isinstance(first.value, str):
             raise RecordError(f"{show(first.value)} is not a header or a JSON object. {COLUMN_ADVICE}")
-        fields, chosen = first.fields(), []
+        fields = first.fields()
+        chosen: list[str] = []
         for (what, flag), column in zip(_ROLES, self._candidates(), strict=True):
             found = [name for folded, name in column.items() if folded in fields]
             if not found:

@@ -116,6 +116,15 @@ class TestBinaryTables:
             read_prompts(path)
 
 
+def test_a_workbooks_error_cell_is_not_taken_for_an_empty_one(tmp_path):
+    table = pa.table({"prompt": ["Why?", "How?"], "temperature": ["0.5", "#DIV/0!"]})
+    good, bad = read_prompts(save(tmp_path / "p.xlsx", table))
+    assert (
+        good.settings == {"temperature": 0.5}
+        and "temperature must be a number, but is '#DIV/0!'" in bad.error
+    )
+
+
 def test_parquet_keeps_chats_narrow_floats_and_nanoseconds(tmp_path):
     table = pa.table({"messages": [[USER, ANSWER]], "top_p": pa.array([0.7], pa.float32())})
     (prompt,) = read_prompts(save(tmp_path / "p.parquet", table))
