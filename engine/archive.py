@@ -55,6 +55,7 @@ class Archive:
         self._lock = threading.Lock()  # for the recorder
         self._unsaved: RecordingSet | None = None
         self._said: set[str] = set()
+        self._in_file: list[Recording] = []
         self._start_file()
         self._closing = threading.Event()
         self._writer = threading.Thread(target=self._keep_saving, name="recordings", daemon=True)
@@ -122,7 +123,7 @@ class Archive:
 
     def _start_file(self) -> None:
         self._file, self._file_since = new_file_in(self._folder), time.monotonic()
-        self._in_file: list[Recording] = []
+        self._in_file = []
 
     def _say(self, trouble: str) -> None:
         """Once, until a write succeeds."""

@@ -54,8 +54,7 @@ def pinned_policy(priors, about, action, actions=None, **fields):
 
 class Server:
     def __init__(self, url, api_key=None):
-        api_key = api_key and api_key.split(",")[0]
-        self.url, self.authorization = url, {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self.url = url
         self.http = httpx.Client(base_url=url, timeout=60, trust_env=False, verify=False)
         self.client = openai.OpenAI(
             base_url=f"{url}/v1",
@@ -85,8 +84,7 @@ class Server:
         return connection
 
     def samples(self, name):
-        response = self.http.get("/metrics", headers=self.authorization).raise_for_status()
-        families = text_string_to_metric_families(response.text)
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
         return [sample for family in families for sample in family.samples if sample.name == f"specrl_{name}"]
 
     def metric(self, name, **labels):

@@ -41,9 +41,11 @@ def build_app(worker: Worker, metrics: Metrics, config: ServerConfig) -> FastAPI
     }
 
     @app.exception_handler(ApiError)
-    async def refuse(_: Request, error: ApiError) -> Response:
+    async def refuse(request: Request, error: ApiError) -> Response:
         metrics.refused.labels(error.status).inc()
         logger.warning("Refused a request with %d: %a", error.status, str(error).partition(":")[0])
+        if request.url.path == "/metrics":  # a scraper reads Prometheus's format, and not OpenAI's JSON
+            return error.to_comment()
         return error.to_response()
 
     @app.exception_handler(HTTPException)

@@ -25,6 +25,9 @@ class ApiError(Exception):
     def to_response(self) -> Response:
         return json_response(self.to_json(), self.status)
 
+    def to_comment(self) -> Response:
+        return Response(f"# {self}\n", self.status, _HEADERS.get(self.status), "text/plain")
+
 
 def json_response(content: Any, status: int = 200) -> Response:
     """In ASCII, because a client's string may hold half a surrogate pair, which UTF-8 cannot carry."""

@@ -30,7 +30,8 @@ WATCH_SECONDS = 5.0
 class Service:
     def __init__(self, engine: LiveEngine, controller: Controller, config: ServerConfig) -> None:
         metrics = Metrics()
-        archive = config.record and Archive(config.record, engine.describe(), metrics.count_recordings)
+        folder = config.record
+        archive = Archive(folder, engine.describe(), metrics.count_recordings) if folder else None
         if controller.priors is None:
             logger.info("Measuring what a step costs here.")
             engine.adopt(Priors(engine.profile(config.profile_seconds)))

@@ -25,6 +25,7 @@ def test_a_prefix_is_shared_only_within_one_client(tiny_target):
         ("a", {"user": "zx", "cache_salt": "y"}),
     ]
     with serving(open_tiny(tiny_target, "ngram"), OFF, api_key="a, b,") as server:
+        server.http.headers["Authorization"] = "Bearer a"
 
         def tokens_read(key, fields):
             before = server.metric("prefill_tokens_total")
@@ -43,6 +44,7 @@ def test_each_key_opens_the_metrics_and_nothing_else_does(tiny_target):
         for header, status in {"Bearer a": 200, "Bearer b": 200, "Bearer a,b,": 401, "Bearer": 401}.items():
             assert server.http.get("/metrics", headers={"Authorization": header}).status_code == status
         assert server.http.get("/metrics").status_code == 401
+        assert not server.samples("engine_healthy")
 
 
 def test_the_draft_models_cache_keeps_clients_apart(tiny_target, tiny_draft):

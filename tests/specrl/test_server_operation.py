@@ -241,6 +241,7 @@ def test_sighup_reloads_and_sigterm_drains(tiny_target, tmp_path):
             wait_for(lambda: server.metric("policy_reloads_total", result=result) == 1)
 
         assert server.http.get("/v1/models").status_code == 401
+        server.http.headers["Authorization"] = "Bearer sesame"
         wanted = server.complete(SECRET, max_tokens=30).choices[0].text
         path.write_bytes(path.read_bytes()[:-9])
         reload("failed")
