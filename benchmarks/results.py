@@ -128,7 +128,7 @@ def capacity(args, seed, hide_lengths=False):
     rows = (
         f"{row.time:.6f},{row.prompt_tokens},{row.output_tokens}\n" for row in study.tuning.scenario.trace
     )
-    later_rows.write_text("time,prompt_tokens,output_tokens\n" + "".join(rows))
+    later_rows.write_text("time_s,prompt_tokens,output_tokens\n" + "".join(rows))
     flags = ["--hardware", H100, "--max-batch-size", 256, "--arrivals", later_rows, "--slo-ttft", 1.5]
     flags += ["--slo-tpot", "0.016,0.06", *["--hide-lengths"] * hide_lengths]
     policy, network, rules = train(args, "hidden" if hide_lengths else "capacity", seed, *flags)

@@ -34,6 +34,7 @@ from specrl.engine.teacher_forcing import Draft, record_requests
 from specrl.engine.tokenizer import Tokenizer
 from specrl.engine.verification import Verification
 
+GPU_PREFILL_TOKENS = 4096  # in one pass: the cache leaves room for no more
 Proposals = list[tuple[Ints, Proposal]]  # each with the indices of its sequences
 
 
@@ -53,6 +54,8 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
         self.tokenizer = tokenizer
         self.max_model_len = target.model.shape.max_length
         self._about = about
+        if target.device.type == "cuda":
+            self.max_prefill_tokens = GPU_PREFILL_TOKENS
         self._texts, self._sampler = target.texts, Sampler(target.model.backend, target.texts)
         self._drafters: dict[int, Drafter] = {LOOKUP: LookupDrafter(target.texts)}
         if drafter:

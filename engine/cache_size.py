@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from specrl.engine.builtin import BuiltinEngine
+from specrl.engine.builtin import GPU_PREFILL_TOKENS, BuiltinEngine
 from specrl.engine.config import EngineConfig
 from specrl.engine.control.ledger import LOOKUP, MAIN
 from specrl.engine.control.plan import Plan
@@ -20,7 +20,6 @@ from specrl.kernels.layout import PAGE_SIZE
 # Of the memory left for it. A GPU's allocator fragments; a CPU's passes and neighbours are not measured.
 CACHE_SHARE = {"cpu": 0.6, "cuda": 0.95}
 LEAST_PAGES = 16
-PROMPT_TOKENS = 4096  # in the largest pass
 SHORT_PROMPT = 3  # equal tokens, so that lookup has a match
 # Each of these settings takes copies of the logits.
 COSTLIEST = SamplingParams(
@@ -61,9 +60,9 @@ def _working_bytes(
     Graphs hold the cache's address, so that engine cannot be kept.
     """
     growth = 2 * (1 + config.max_depth)  # in two steps
-    long = max(1, min(PROMPT_TOKENS + 1, max_length - growth))
+    long = max(1, min(GPU_PREFILL_TOKENS + 1, max_length - growth))
     decoding = [min(SHORT_PROMPT, long)] * config.max_batch_size
-    reading = [long] * min(-(-PROMPT_TOKENS // long), config.max_batch_size)
+    reading = [long] * min(-(-GPU_PREFILL_TOKENS // long), config.max_batch_size)
     pages = sum(pages_for(length + growth) + 2 for length in decoding + reading)  # admission wants 2 spare
     before = free_bytes(device)
     try:
@@ -100,4 +99,4 @@ def _run_largest_steps(engine: BuiltinEngine, decoding: list[int], reading: list
     for drafter in (LOOKUP, MAIN):
         size = len(seen := engine.observe())
         depths, drafters = np.full(size, engine.max_depth), np.full(size, drafter)
-        engine.step(seen, Plan(depths, drafters, np.zeros(size), prefill_budget=PROMPT_TOKENS))
+        engine.step(seen, Plan(depths, drafters, np.zeros(size), prefill_budget=GPU_PREFILL_TOKENS))

@@ -27,7 +27,7 @@ class EngineConfig:
     exact: bool | None = None  # batch-invariant arithmetic in the target; None for wherever it can be had
     random_weights: bool = False
     engine_args: dict[str, Any] = field(default_factory=dict)  # passed to vLLM
-    share_suffix: bool = False  # whether served answers are drafted from for other requests
+    share_suffix: bool = False  # whether served answers are drafted from for the same client's later requests
 
     def __post_init__(self) -> None:
         checks = {

@@ -103,9 +103,6 @@ class RecordingSet:
         header = {"requests": facts, "costs": self.costs.to_json(), "about": self.about}
         save_arrays(path, "recordings", FORMAT_VERSION, header, arrays)
 
-    def add_to(self, folder: Path) -> None:
-        self.save(new_file_in(folder))
-
     @classmethod
     def load(cls, path: Path) -> "RecordingSet":
         """One file, or every `recordings*.safetensors` in a folder, with the last one's costs."""

@@ -1,6 +1,7 @@
 """The step that the built-in engine and the twin share: observe, schedule, run, commit."""
 
 import itertools
+import sys
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,6 +19,8 @@ FILL_BUDGET = 256  # at least
 
 class SteppingEngine(Engine):
     """A subclass drafts and verifies; the order of prompts and the bookkeeping are here."""
+
+    max_prefill_tokens = sys.maxsize  # in one pass, whatever a plan's budget
 
     def __init__(
         self, priors: Priors, max_batch_size: int, max_depth: int, traits: Traits, memory: Memory
@@ -105,7 +108,8 @@ class SteppingEngine(Engine):
     def _schedule(self, observation: Observation, plan: Plan) -> Chunks:
         if not self.scheduler.can_read:
             return Chunks()
-        budget, per_token = prefill_budget(plan, observation), observation.costs.target.per_prompt_token
+        budget = min(prefill_budget(plan, observation), self.max_prefill_tokens)
+        per_token = observation.costs.target.per_prompt_token
         return self.scheduler.schedule(budget, self.now(), per_token, plan.length_penalty)
 
     def _commit(self, record: StepRecord, ended: list[int], chunks: Chunks, started: float) -> StepRecord:

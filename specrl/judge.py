@@ -302,7 +302,12 @@ def _split_prompts(
     scored = prompts_or_bundled(path, field, sheet)
     random.Random(0).shuffle(scored)  # files are often grouped by kind, and a run reaches only the first
     texts = {prompt.text for prompt in scored}
-    return scored[:MAX_PROMPTS], [prompt for prompt in tuning if prompt.text not in texts] or tuning
+    if not (tuning := [prompt for prompt in tuning if prompt.text not in texts]):
+        logger.info(
+            "%s holds the bundled prompts, so a fifth of it is scored and the rest is for tuning.", path
+        )
+        tuning, scored = split_held_out(scored)
+    return scored[:MAX_PROMPTS], tuning
 
 
 def _live_measurements(

@@ -3,7 +3,6 @@
 import math
 import time
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -130,7 +129,3 @@ class Recorder:
         taken = RecordingSet(list(self.finished.values()), costs, self.about)
         self.finished, self._steps, self._log_ratios = {}, 0, np.zeros(2)
         return taken
-
-    def save(self, folder: Path) -> None:
-        if taken := self.take():
-            taken.add_to(folder)

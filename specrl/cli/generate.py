@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from specrl.api import LLM, complete
+from specrl.cli.file_flags import Sheet
 from specrl.cli.options import (
     AsJson,
     ControllerName,
@@ -34,6 +35,7 @@ def generate(
     prompt: Annotated[list[str] | None, typer.Option(help="A user's message. Repeatable.")] = None,
     prompt_file: PromptFile = None,
     prompt_field: PromptField = None,
+    sheet: Sheet = None,
     controller: ControllerName = "off",
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
     as_json: AsJson = False,
@@ -44,7 +46,9 @@ def generate(
     """
     prompts = [Prompt(text, None, line=0) for text in prompt or ()]
     if prompt_file:
-        prompts += read_prompts(prompt_file, prompt_field)
+        prompts += read_prompts(prompt_file, prompt_field, sheet)
+    elif prompt_field or sheet:
+        raise InputError("--prompt-field and --sheet go with --prompts. Give that file, or leave them out.")
     if not prompts:
         raise InputError("There is nothing to generate from. Give --prompt TEXT or --prompts FILE.")
     llm = LLM(controller, **settings)

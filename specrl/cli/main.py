@@ -1,5 +1,6 @@
 """The `specrl` command. Commands import torch only when they run, so that --help is quick."""
 
+import io
 import logging
 import os
 import sys
@@ -56,6 +57,8 @@ class _Stderr(logging.Handler):
 def main() -> None:
     for name, value in OPENMP_DEFAULTS.items():
         os.environ.setdefault(name, value)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal's encoding may lack some of a user's characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("specrl")
     logger.handlers, logger.propagate = [_Stderr()], False
     logger.setLevel(logging.INFO)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from specrl.api import config_for
+from specrl.cli.file_flags import Sheet
 from specrl.cli.options import (
     HARDWARE_FORMS,
     AsJson,
@@ -41,6 +42,7 @@ def profile(
     params: SamplingParams,
     prompt_file: PromptFile = None,
     prompt_field: PromptField = None,
+    sheet: Sheet = None,
     seconds: Annotated[
         float | None,
         typer.Option(help="About how long to measure: half costs, half acceptance. Default: 30."),
@@ -87,9 +89,9 @@ def profile(
                 "Leave them out, or add --hardware, such as h100:27b, to assume them."
             )
         seconds = DEFAULT_SECONDS if seconds is None else seconds
-        result, costs = _measure(settings, params, prompt_file, prompt_field, seconds)
+        result, costs = _measure(settings, params, prompt_file, prompt_field, sheet, seconds)
     else:
-        own = {"prompts": prompt_file, "prompt_field": prompt_field, "seconds": seconds}
+        own = {"prompts": prompt_file, "prompt_field": prompt_field, "sheet": sheet, "seconds": seconds}
         _refuse_measuring_flags(given_flags(settings | own, params))
         config = config_for(settings)
         result, costs = forecast(
@@ -127,12 +129,13 @@ def _measure(
     params: SamplingParams,
     prompt_file: Path | None,
     prompt_field: str | None,
+    sheet: str | None,
     seconds: float,
 ) -> tuple["Profile", "Costs"]:
     if not 0 < seconds <= 3600:
         raise InputError(f"--seconds must be above 0 and at most 3600, not {seconds}.")
     config = config_for(settings)
-    prompts = prompts_or_bundled(prompt_file, prompt_field)
+    prompts = prompts_or_bundled(prompt_file, prompt_field, sheet)
 
     from specrl.engine.control.observation import Priors
     from specrl.engine.hardware import choose_device

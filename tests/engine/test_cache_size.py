@@ -67,7 +67,7 @@ def gpu(monkeypatch):
 def test_the_cache_takes_what_the_graphs_and_the_largest_pass_leave(gpu, per_row, graphs, tiny_target):
     gpu.per_row, gpu.graphs = per_row, graphs
     pages = open_tiny(tiny_target, "ngram", max_batch_size=64).target.pages.pool.num_pages
-    largest = (64 * 9 + cache_size.PROMPT_TOKENS) * (gpu.per_token + per_row)
+    largest = (64 * 9 + cache_size.GPU_PREFILL_TOKENS) * (gpu.per_token + per_row)
     assert pages == int(0.95 * (gpu.total - graphs - largest)) // PAGE_BYTES
 
 

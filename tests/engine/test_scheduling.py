@@ -40,6 +40,14 @@ def twin():
     return Twin(Machine(Priors(KNEE)))
 
 
+def test_no_budget_makes_a_pass_larger_than_the_engine_has_room_for(twin):
+    twin.max_prefill_tokens = 100
+    twin.submit(request(2, 40))
+    twin.fill()
+    twin.submit(request(900))
+    assert twin.advance(budgeted(500)).prefill.tokens == 100
+
+
 def test_a_prompt_rides_in_the_verify_pass_under_the_plans_budget(tiny_target):
     engine = open_tiny(tiny_target, "ngram")
     short = engine.submit(Request([1, 2], SamplingParams(40)))

@@ -141,7 +141,9 @@ def test_a_held_load_and_a_step_limit_truncate():
 
 def test_a_trace_runs_on_named_hardware_with_its_lengths_hidden(tmp_path):
     trace = tmp_path / "trace.csv"
-    trace.write_text("time,prompt_tokens,output_tokens\n" + "".join(f"{i},500,{10 + i}\n" for i in range(9)))
+    trace.write_text(
+        "time_s,prompt_tokens,output_tokens\n" + "".join(f"{i},500,{10 + i}\n" for i in range(9))
+    )
     for hide_lengths, shown in ((False, 10), (True, 32)):
         env = twin(hardware="h100:27b", arrivals=trace, rate=3, hide_lengths=hide_lengths)
         env.reset(seed=0)

@@ -149,7 +149,9 @@ def test_training_from_a_policy_of_either_version(tmp_path, version):
 
 def test_a_trace_gives_only_lengths_to_training_for_throughput(recordings, tmp_path):
     trace = tmp_path / "trace.csv"
-    trace.write_text("time,prompt_tokens,output_tokens\n" + "".join(f"{i},{30 + i},12\n" for i in range(40)))
+    trace.write_text(
+        "time_s,prompt_tokens,output_tokens\n" + "".join(f"{i},{30 + i},12\n" for i in range(40))
+    )
     flags = ("--arrivals", trace, "--objective", "throughput", "--ragged-charge", 0)
     assert simulate_training(recordings, tmp_path / "run", *flags).objective == "throughput"
     assert RunFolder(tmp_path / "run").load_checkpoint().options["flags"]["ragged_charge"] == 0
@@ -161,7 +163,7 @@ def test_training_on_a_trace_and_finding_each_controllers_capacity(recordings, t
         rng.exponential(1, 120).cumsum(), rng.integers(20, 900, 120), rng.integers(8, 40, 120), strict=True
     )
     trace.write_text(
-        "time,prompt_tokens,output_tokens\n" + "".join("{},{},{}\n".format(*row) for row in rows)
+        "time_s,prompt_tokens,output_tokens\n" + "".join("{},{},{}\n".format(*row) for row in rows)
     )
     load = ("--hardware", "h100:27b", "--arrivals", trace, "--slo-ttft", 0.5, "--slo-tpot", "0.0195,0.06")
     load += ("--hide-lengths", "--ragged-charge", 0.14, "--kv-cache-tokens", 4000, "--max-batch-size", 8)
