@@ -7,19 +7,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from specrl.agents.course import Course
-from specrl.agents.evaluation.capacity import ATTAINMENT, first_guess
-from specrl.agents.evaluation.preparation import effort_for, targets_in_plain_steps
-from specrl.agents.evaluation.verdict import too_little_text
+from specrl.agents.preparation import effort_for, targets_in_plain_steps
 from specrl.agents.run import TrainingRun
-from specrl.engine.control.plan import Controller
-from specrl.engine.costs import Costs
-from specrl.engine.recordings import RecordingSet
+from specrl.agents.task import Task
+from specrl.engine.core.plan import Controller
+from specrl.engine.costs.model import Costs
+from specrl.engine.recording.recordings import RecordingSet
 from specrl.engine.requests import Request
-from specrl.envs.randomisation import PROMPT_FACTORS
-from specrl.envs.scenario import EPISODE_ARRIVALS, Scenario
-from specrl.envs.twin import Machine, replay_request
-from specrl.envs.workloads import answer_length, is_held_out, resized
+from specrl.envs.simulator.engine import Machine, replay_request
+from specrl.envs.workload.capacity import ATTAINMENT, first_guess
+from specrl.envs.workload.randomisation import PROMPT_FACTORS
+from specrl.envs.workload.requests import answer_length, is_held_out, resized
+from specrl.envs.workload.scenario import EPISODE_ARRIVALS, Scenario
+from specrl.evaluation.verdict import too_little_text
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def _with_longer_prompts(texts: list[Request], cache_tokens: float) -> list[Requ
 class Curriculum:
     """Goodput is learned under arrivals: those of the trace, or else Poisson ones.
 
-    `course` and `held_out` exist once there is a twin. Their sizes follow the first budget, so that
+    `task` and `held_out` exist once there is a twin. Their sizes follow the first budget, so that
     all of its scores can be compared.
     """
 
@@ -71,23 +71,23 @@ class Curriculum:
         limits = self.scenario.max_batch_size, recipe.max_depth, recipe.cache_tokens, recipe.ragged_charge
         machine = Machine.of(training, *limits)
 
-        def course(recorded: RecordingSet, effort: int, *, held_out: bool) -> Course:
+        def task(recorded: RecordingSet, effort: int, *, held_out: bool) -> Task:
             scenario, texts = self._side([replay_request(r) for r in recorded.recordings], held_out=held_out)
             if scenario.is_open:
-                return Course(machine, texts, scenario, effort, ATTAINMENT)
+                return Task(machine, texts, scenario, effort, ATTAINMENT)
             if not self.scenario.trace:
                 texts = _with_longer_prompts(texts, machine.capacity)
-            return Course(machine, texts, scenario, max(effort, effort_for(texts)))  # held loads are cheap
+            return Task(machine, texts, scenario, max(effort, effort_for(texts)))  # held loads are cheap
 
-        self.course = course(training, self.scaled(1000, 60, 8000), held_out=False).within_reach()
-        self.held_out = course(held_out, self.scaled(300, 60, 8000), held_out=True)
+        self.task = task(training, self.scaled(1000, 60, 8000), held_out=False).within_reach()
+        self.held_out = task(held_out, self.scaled(300, 60, 8000), held_out=True)
         return machine
 
     def centre_on(self, rule: Controller) -> None:
         """Under arrivals, learning and selection both happen around this rule's capacity."""
-        capacity = self.course.capacity(rule) if self.course.attainment else self.course.scenario.rates[0]
+        capacity = self.task.capacity(rule) if self.task.attainment else self.task.scenario.rates[0]
         rates = [capacity * share for share in LOADS_AROUND_CAPACITY]
-        self.course = self.course.at_rates(rates, self.scaled(100, 30, EPISODE_ARRIVALS))
+        self.task = self.task.at_rates(rates, self.scaled(100, 30, EPISODE_ARRIVALS))
         self.held_out = self.held_out.at_rates([capacity, 1.1 * capacity], self.scaled(300, 30, 3000))
 
     def live(self, *, held_out: bool) -> tuple[Scenario, list[Request]]:
@@ -99,7 +99,7 @@ class Curriculum:
         if not scenario.is_open:
             return scenario, prompts
         if not self._run.recipe.live_only:
-            return replace(scenario, rates=self.course.scenario.rates), prompts
+            return replace(scenario, rates=self.task.scenario.rates), prompts
         guess = first_guess(self._costs, scenario.open_load(prompts, 1.0, 100).requests)
         return replace(scenario, rates=[0.7 * guess, 1.2 * guess]), prompts
 

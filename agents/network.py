@@ -1,4 +1,4 @@
-"""The policy's network in PyTorch, for stable-baselines3. engine/control/agent.py runs it on NumPy."""
+"""The policy's network in PyTorch, for stable-baselines3. engine/policy/agent.py runs it on NumPy."""
 
 import math
 from typing import Any, Self
@@ -9,9 +9,9 @@ from stable_baselines3.common.distributions import MultiCategoricalDistribution
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import Tensor, nn
 
-from specrl.engine.control.actions import Actions
-from specrl.engine.control.agent import layer_shapes
-from specrl.engine.control.features import BATCH_FEATURES, SEQUENCE_FEATURES
+from specrl.engine.policy.actions import Actions
+from specrl.engine.policy.agent import layer_shapes
+from specrl.engine.policy.features import BATCH_FEATURES, SEQUENCE_FEATURES
 
 CRITIC_WIDTH = 64
 

@@ -14,13 +14,13 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from specrl.agents.network import TwoHeadPolicy
-from specrl.engine.control.agent import Network
+from specrl.engine.policy.agent import Network
 from specrl.engine.requests import Request
 from specrl.engine.storage import Arrays
 from specrl.envs.env import StepEnv
-from specrl.envs.scenario import Scenario
-from specrl.envs.workloads import batch_sizes
-from specrl.envs.world import World
+from specrl.envs.episode import Episode
+from specrl.envs.workload.requests import batch_sizes
+from specrl.envs.workload.scenario import Scenario
 from specrl.envs.wrappers import DifferentialReward, HeldAction, SequenceCredit
 
 REWARD_SCALE = 0.3  # it keeps the critic's targets near 1
@@ -52,7 +52,7 @@ FEWEST_UPDATES = 8
 
 
 def live_setup(
-    world: World, prompts: Sequence[Request], scenario: Scenario, seconds: float, is_blank: bool
+    world: Episode, prompts: Sequence[Request], scenario: Scenario, seconds: float, is_blank: bool
 ) -> tuple[StepEnv, Settings]:
     """Episodes, rollouts and batch sizes that fit the time: a GPU makes a hundred steps to a CPU's one."""
     target = world.priors.costs.target
@@ -123,7 +123,7 @@ class Learner:
         logger: Logger | None = None,
         watcher: Watcher = lambda reward, info: None,
     ) -> None:
-        self.settings, self._actions = settings, envs[0].world.actions
+        self.settings, self._actions = settings, envs[0].episode.actions
         objective = envs[0].scenario.objective
         self._envs = [_Watched(SequenceCredit(env), watcher if env is envs[0] else None) for env in envs]
         self.ppo = PPO(

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from specrl.agents.run import TrainingRun
 from specrl.engine.interface import LiveEngine
-from specrl.engine.recordings import Recording, RecordingSet
+from specrl.engine.recording.recordings import Recording, RecordingSet
 from specrl.engine.requests import Request
-from specrl.envs.workloads import is_held_out
+from specrl.envs.workload.requests import is_held_out
 
 
 def recording_keeper(run: TrainingRun, empty: RecordingSet) -> Callable[[Mapping[int, Recording]], None]:

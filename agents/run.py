@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from specrl.agents.checkpoint import Checkpoint, RunFolder
 from specrl.agents.ppo import Learner
-from specrl.agents.run_folder import Checkpoint, RunFolder
-from specrl.engine.control.policy import Policy
-from specrl.envs.scenario import Scenario
+from specrl.engine.policy.file import Policy
+from specrl.envs.workload.scenario import Scenario
 
 SAVE_EVERY = 15.0  # seconds
 RECORDED_BY = 0.45  # of the budget

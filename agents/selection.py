@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import geometric_mean
 
-from specrl.agents.course import Course
 from specrl.agents.run import TrainingRun
-from specrl.engine.control.policy import Policy
-from specrl.engine.control.rules import OFF
-from specrl.engine.control.version1 import DepthNetwork
+from specrl.agents.task import Task
+from specrl.engine.policy.file import Policy
+from specrl.engine.policy.rules import OFF
+from specrl.engine.policy.version1 import DepthNetwork
 
 ROUNDING = 1e-9
 EARLIER, GIVEN = "the earlier policy", "--from"
@@ -22,8 +22,8 @@ class Selection:
     no training: the first of DEFAULTS that is offered.
     """
 
-    def __init__(self, run: TrainingRun, held_out: Course, doubts: Sequence[str] = ()) -> None:
-        self._run, self.course, self._doubts = run, held_out, doubts
+    def __init__(self, run: TrainingRun, held_out: Task, doubts: Sequence[str] = ()) -> None:
+        self._run, self.task, self._doubts = run, held_out, doubts
         self._plain = held_out.scores(OFF)
 
     def consider(self, label: str, policy: Policy) -> list[float]:
@@ -32,13 +32,13 @@ class Selection:
         At a batch size where it loses to plain decoding, it is made to decode plainly. Under a load whose
         batch size varies that cannot be done, and it is out.
         """
-        course, state = self.course, self._run.state
-        scores = course.scores(policy if isinstance(policy.controller, DepthNetwork) else policy.controller)
+        task, state = self.task, self._run.state
+        scores = task.scores(policy if isinstance(policy.controller, DepthNetwork) else policy.controller)
         loses = [score < plain * (1 - ROUNDING) for score, plain in zip(scores, self._plain, strict=True)]
         is_plain = {
-            load.concurrency: lost for load, lost in zip(course.loads, loses, strict=True) if any(loses)
+            load.concurrency: lost for load, lost in zip(task.loads, loses, strict=True) if any(loses)
         }
-        is_out = any(loses) and not course.loads[0].is_held
+        is_out = any(loses) and not task.loads[0].has_fixed_concurrency
         score = geometric_mean(scores if is_out else list(map(max, scores, self._plain)))
         best = max((other["score"] for other in state.candidates if other["is_eligible"]), default=0)
         if self._doubts:

@@ -8,12 +8,12 @@ from functools import cache, cached_property, partial
 from statistics import geometric_mean
 from typing import Any
 
-from specrl.agents.course import Course
-from specrl.agents.cross_entropy import tune_constants
-from specrl.engine.control.rules import Rule, RuleSpec, Setting
-from specrl.engine.control.slack import SlackRule
+from specrl.agents.search import tune_constants
+from specrl.agents.task import Task
+from specrl.engine.core.planner import SlackRule
 from specrl.engine.errors import InputError
-from specrl.envs.twin import OracleSetting
+from specrl.engine.policy.rules import Rule, RuleSpec, Setting
+from specrl.envs.simulator.engine import OracleSetting
 
 NEED_LOGITS = ("confidence", "dspark", "best-rule", "lookup")
 OF_ONE_DEPTH = ("fixed", "disable-above")  # the same at every batch size that drafts
@@ -28,9 +28,9 @@ Axes = dict[str, Sequence[Any]]
 class Tuner:
     """Past the `deadline`, on time.monotonic, a search keeps the best so far."""
 
-    def __init__(self, course: Course, deadline: float = math.inf) -> None:
-        self.course, self.machine, self.deadline = course, course.machine, deadline
-        self._held = course.for_throughput() if course.scenario.is_open else course
+    def __init__(self, task: Task, deadline: float = math.inf) -> None:
+        self.task, self.machine, self.deadline = task, task.machine, deadline
+        self._held = task.for_throughput() if task.scenario.is_open else task
         self._scores: dict[tuple[int, tuple[tuple[int, Setting], ...]], float] = {}
 
     def tune(self, spec: RuleSpec) -> Rule | SlackRule:
@@ -43,14 +43,12 @@ class Tuner:
 
     def _search(self, spec: RuleSpec) -> Rule | SlackRule:
         if spec.name == "slack":
-            return tune_constants(
-                self.course, max(2, self.course.effort // EFFORT_PER_GENERATION), self.deadline
-            )
+            return tune_constants(self.task, max(2, self.task.effort // EFFORT_PER_GENERATION), self.deadline)
         if spec.name == "chunked":
             return self._chunked(spec)
         one_depth = spec.name in OF_ONE_DEPTH
         rule = Rule(self._with_one_depth(spec) if one_depth else self._per_size(spec))
-        is_open = self.course.scenario.is_open and self.course.objective != "throughput"
+        is_open = self.task.scenario.is_open and self.task.objective != "throughput"
         return self.refine(spec, rule) if is_open else rule
 
     @cached_property
@@ -60,7 +58,7 @@ class Tuner:
     def _score_at(self, size: int, setting: Setting, smaller: Mapping[int, Setting]) -> float:
         load = self._held.by_size[size]
         # A held load only ever runs at its own size; a draining one passes through the smaller.
-        settings = {size: setting} if load.is_held else {**smaller, size: setting}
+        settings = {size: setting} if load.has_fixed_concurrency else {**smaller, size: setting}
         if (key := (size, tuple(settings.items()))) not in self._scores:
             self._scores[key] = self._held.score_at(Rule(settings), load)
         return self._scores[key]
@@ -164,7 +162,7 @@ class Tuner:
 
         @cache
         def score(setting: Setting) -> float:
-            return geometric_mean(self.course.scores(Rule({1: setting})))
+            return geometric_mean(self.task.scores(Rule({1: setting})))
 
         knee = self.machine.priors.costs.target.knee_tokens
         budgets = [min(STEP_TOKENS, key=lambda tokens: abs(tokens - knees * knee)) for knees in (1.5, 4, 16)]
@@ -175,15 +173,11 @@ class Tuner:
 
     def refine(self, spec: RuleSpec, rule: Rule) -> Rule:
         """Go on tuning under arrivals, where the batch size varies, one batch size at a time."""
-        course = (
-            self.course.at_rates([1.1 * self.course.capacity(rule)])
-            if self.course.attainment
-            else self.course
-        )
+        task = self.task.at_rates([1.1 * self.task.capacity(rule)]) if self.task.attainment else self.task
 
         @cache
         def score(*settings: tuple[int, Setting]) -> float:
-            return geometric_mean(course.scores(Rule(dict(settings))))
+            return geometric_mean(task.scores(Rule(dict(settings))))
 
         def score_with(size: int, setting: Setting) -> float:
             return score(*{**settings, size: setting}.items())

@@ -14,18 +14,18 @@ import numpy as np
 import torch
 
 from specrl.api import config_for
-from specrl.engine.builtin import BuiltinEngine
-from specrl.engine.control.actions import Actions
-from specrl.engine.control.agent import Network, layer_shapes
-from specrl.engine.control.observation import Priors
-from specrl.engine.control.plan import Controller
-from specrl.engine.control.policy import Policy
-from specrl.engine.control.rules import OFF
+from specrl.engine.builtin.engine import BuiltinEngine
+from specrl.engine.builtin.pages import pages_for
+from specrl.engine.core.observation import Priors
+from specrl.engine.core.plan import Controller
+from specrl.engine.costs.peak_rates import measure_peak_rates
 from specrl.engine.errors import InputError
 from specrl.engine.load import load_engine
 from specrl.engine.models.runner import Runner, Segments
-from specrl.engine.pages import pages_for
-from specrl.engine.peak_rates import measure_peak_rates
+from specrl.engine.policy.actions import Actions
+from specrl.engine.policy.agent import Network, layer_shapes
+from specrl.engine.policy.file import Policy
+from specrl.engine.policy.rules import OFF
 from specrl.engine.requests import Request, SamplingParams
 from specrl.kernels.cpu.build import load_library
 from specrl.kernels.cpu.forms import time_forms, working_forms

@@ -17,21 +17,21 @@ import triton
 from torch import Tensor
 
 from benchmarks.scripted_models import script
-from specrl.engine.builtin import BuiltinEngine
-from specrl.engine.clock import Stopwatch
+from specrl.engine.builtin.engine import BuiltinEngine
+from specrl.engine.builtin.pages import pages_for
 from specrl.engine.config import EngineConfig
-from specrl.engine.control.observation import Priors
-from specrl.engine.control.record import StepRecord
-from specrl.engine.control.rules import OFF, Rule, Setting
-from specrl.engine.hardware import hardware_name
+from specrl.engine.core.observation import Priors
+from specrl.engine.core.record import StepRecord
 from specrl.engine.load import load_engine
 from specrl.engine.models.checkpoints import load_config, random_model
+from specrl.engine.models.clock import Stopwatch
 from specrl.engine.models.decoder import Decoder
+from specrl.engine.models.device import hardware_name
+from specrl.engine.models.device_state import DeviceState
 from specrl.engine.models.graphs import runner_for
-from specrl.engine.models.link import Link
 from specrl.engine.models.runner import Segments
 from specrl.engine.models.texts import Texts
-from specrl.engine.pages import pages_for
+from specrl.engine.policy.rules import OFF, Rule, Setting
 from specrl.engine.requests import Request, SamplingParams
 from specrl.kernels.gpu.backend import TritonBackend
 from specrl.kernels.layout import PAGE_SIZE, RaggedBatch
@@ -213,7 +213,7 @@ def logits(scale: Scale) -> bool:
         truth = copy.deepcopy(source).float()(**wanted).logits[0]
         allowed = LOGITS_TOLERANCE * _error(source(**wanted).logits[0], truth)
         for backend in (scale.backend, scale.backend.batch_invariant()):
-            texts, slot = Texts(Link(backend), 1, length), np.zeros(1, np.int64)
+            texts, slot = Texts(DeviceState(backend), 1, length), np.zeros(1, np.int64)
             runner = runner_for(
                 Decoder(copy.deepcopy(source), backend, length), texts, pages_for(length), VERIFY_TOKENS
             )

@@ -20,19 +20,19 @@ os.environ.setdefault("GOMP_SPINCOUNT", "2000")  # as the command line does, bef
 import numpy as np
 
 from specrl import Policy, SamplingParams
-from specrl.agents.evaluation.comparison import compare
-from specrl.agents.evaluation.preparation import USUAL_TPOT_STEPS, USUAL_TTFT_STEPS, tuning_course
-from specrl.agents.evaluation.verdict import Evaluation
+from specrl.agents.preparation import USUAL_TPOT_STEPS, USUAL_TTFT_STEPS, tuning_task
 from specrl.agents.tuning import Tuner
 from specrl.api import config_for
-from specrl.engine.control.rules import OFF, RuleSpec
-from specrl.engine.control.slack import AUTO
+from specrl.engine.core.planner import AUTO
 from specrl.engine.load import open_engine
-from specrl.engine.recordings import RecordingSet
-from specrl.envs.loads import Load
-from specrl.envs.scenario import Scenario
-from specrl.envs.twin import Machine, Twin, replay_request
-from specrl.envs.workloads import Targets, cycled
+from specrl.engine.policy.rules import OFF, RuleSpec
+from specrl.engine.recording.recordings import RecordingSet
+from specrl.envs.simulator.engine import Machine, Simulator, replay_request
+from specrl.envs.workload.loads import Load
+from specrl.envs.workload.requests import Targets, cycled
+from specrl.envs.workload.scenario import Scenario
+from specrl.evaluation.comparison import compare
+from specrl.evaluation.verdict import Evaluation
 from specrl.inputs.arrivals import read_arrivals
 from specrl.inputs.prompts import read_prompts
 from specrl.inputs.requests import usable_requests
@@ -65,7 +65,7 @@ def throughput(args):
         [replace(r, params=replace(r.params, max_tokens=ANSWER_TOKENS)) for r in pool[:PROMPTS]]
         for pool in (requests, replays)
     )
-    dspark = Tuner(tuning_course(machine, texts, replays, Scenario(list(TOKENS)))).tune(RuleSpec("dspark"))
+    dspark = Tuner(tuning_task(machine, texts, replays, Scenario(list(TOKENS)))).tune(RuleSpec("dspark"))
     controllers = {"policy": policy, "dspark": dspark, "off": OFF}
 
     def evaluate(engine, pool):
@@ -77,7 +77,7 @@ def throughput(args):
             report([comparisons[-1].row(name, "off")["speedup"] for name in controllers | again])
         return Evaluation(comparisons, controllers, engine.describe())
 
-    simulated, measured = evaluate(Twin(machine), replays), evaluate(engine, requests)
+    simulated, measured = evaluate(Simulator(machine), replays), evaluate(engine, requests)
     if args.plot:
         opening = '<svg xmlns="http://www.w3.org/2000/svg" font-family="sans-serif" style="background:#fff"'
         args.plot.write_text(str(speedup_chart(measured)).replace("<svg", opening, 1) + "\n")
@@ -98,13 +98,13 @@ def goodput(args):
     plain, trace = machine.priors.costs.target.seconds[0], read_arrivals(args.trace)
     targets = Targets((USUAL_TTFT_STEPS * plain,), tuple(steps * plain for steps in USUAL_TPOT_STEPS))
     scenario = Scenario(trace=trace, objective="goodput", targets=targets, max_model_len=2048, **SCALES)
-    course = tuning_course(machine, texts, texts, scenario, TUNING_FROM_ROW, attainment=0.7)
+    course = tuning_task(machine, texts, texts, scenario, TUNING_FROM_ROW, attainment=0.7)
     chunked = Tuner(course).tune(RuleSpec("chunked"))
     rows = replace(scenario, trace=trace[: args.requests], num_requests=args.requests)
     rate = args.rate or replace(course, scenario=rows).capacity(chunked)
     controllers = {"policy": policy, "auto": AUTO, "chunked": chunked}
     result = {"rate": rate, "targets": [*targets.ttft, *targets.tpot], "chunked": str(chunked)}
-    for name, runs_on, pool in (("twin", Twin(machine), texts), ("live", engine, requests)):
+    for name, runs_on, pool in (("twin", Simulator(machine), texts), ("live", engine, requests)):
         comparison = compare(runs_on, controllers, name, [scenario.open_load(pool, rate, args.requests)])
         keys = ("share_met", "share_met_interval", "differing_texts")
         result[name] = {each: [comparison.row(each, "chunked")[key] for key in keys] for each in controllers}

@@ -27,10 +27,10 @@ from workers.protocol import Job, Setup, Tokens
 
 from specrl.cli.main import OPENMP_DEFAULTS
 from specrl.engine.config import DEFAULT_DRAFT, DEFAULT_TARGET
-from specrl.engine.control.policy import Policy
 from specrl.engine.errors import InputError
-from specrl.engine.hardware import hardware_name
 from specrl.engine.models import checkpoints
+from specrl.engine.models.device import hardware_name
+from specrl.engine.policy.file import Policy
 from specrl.inputs.requests import prompts_or_bundled
 from specrl.kernels.cpu.build import cache_folder, processor_info
 

@@ -25,27 +25,27 @@ import torch
 
 from specrl import Policy, SamplingParams
 from specrl.agents import ppo
-from specrl.agents.course import Course
-from specrl.agents.cross_entropy import tune_constants
+from specrl.agents.checkpoint import RunFolder
 from specrl.agents.curriculum import LOADS_AROUND_CAPACITY
-from specrl.agents.evaluation.preparation import tuning_course
-from specrl.agents.run_folder import RunFolder
+from specrl.agents.preparation import tuning_task
+from specrl.agents.search import tune_constants
+from specrl.agents.task import Task
 from specrl.agents.tuning import Tuner
 from specrl.api import config_for
-from specrl.engine.control.actions import Actions
-from specrl.engine.control.agent import Network
-from specrl.engine.control.policy import from_stored_form
-from specrl.engine.control.rules import OFF, RuleSpec
-from specrl.engine.control.slack import AUTO
+from specrl.engine.core.planner import AUTO
+from specrl.engine.costs.hardware import on_hardware
 from specrl.engine.load import open_engine
-from specrl.engine.recordings import RecordingSet
-from specrl.envs.compiled.world import twin_world
+from specrl.engine.policy.actions import Actions
+from specrl.engine.policy.agent import Network
+from specrl.engine.policy.file import from_stored_form
+from specrl.engine.policy.rules import OFF, RuleSpec
+from specrl.engine.recording.recordings import RecordingSet
 from specrl.envs.env import StepEnv
-from specrl.envs.hardware import on_hardware
-from specrl.envs.scenario import Scenario
-from specrl.envs.twin import Drift, Machine, Twin, replay_request
-from specrl.envs.workloads import Targets
-from specrl.envs.world import EngineWorld
+from specrl.envs.episode import EngineEpisode
+from specrl.envs.simulator.engine import Drift, Machine, Simulator, replay_request
+from specrl.envs.simulator.episode import simulated_episode
+from specrl.envs.workload.requests import Targets
+from specrl.envs.workload.scenario import Scenario
 from specrl.inputs.arrivals import read_arrivals
 from specrl.inputs.prompts import read_prompts
 from specrl.inputs.requests import usable_requests
@@ -77,8 +77,8 @@ class Study:
         scored = RecordingSet.load(run / "scored.safetensors").recordings
         texts = [[replay_request(r) for r in each] for each in (recorded.recordings, scored)]
         attainment = 0.9 if trace else None
-        self.tuning = Course(self.machine, texts[0], learned_on, 8000, attainment)
-        self.scored = Course(self.machine, texts[1], scored_on, 12000, attainment)
+        self.tuning = Task(self.machine, texts[0], learned_on, 8000, attainment)
+        self.scored = Task(self.machine, texts[1], scored_on, 12000, attainment)
 
     def speedups(self, controller):
         return np.divide(self.scored.scores(controller), self.scored.scores(OFF))
@@ -142,7 +142,7 @@ def capacity(args, seed, hide_lengths=False):
         "chunked": rules["chunked"],
     }
     result = {name: study.scored.capacity(controller) for name, controller in controllers.items()}
-    at_once = twin_world(study.machine).play(slack, study.scored.arriving(1e6))
+    at_once = simulated_episode(study.machine).play(slack, study.scored.arriving(1e6))
     result |= {"chosen": policy.summary["chosen"], "chunked is": str(controllers["chunked"])}
     result["slack's rate with all requests at once"] = SCORED_ROWS / at_once.busy_seconds
     others = {name: study.under(targets) for name, targets in OTHER_TARGETS.items()}
@@ -150,8 +150,8 @@ def capacity(args, seed, hide_lengths=False):
         name: study.under(Targets((1.5 * d.target,), tuple(x * d.target for x in TARGETS.tpot)), d)
         for name, d in DRIFTS.items()
     }
-    for name, course in () if hide_lengths else others.items():
-        result[name] = {n: course.capacity(controllers[n]) for n in ("export", "slack", "auto")}
+    for name, task in () if hide_lengths else others.items():
+        result[name] = {n: task.capacity(controllers[n]) for n in ("export", "slack", "auto")}
     return result
 
 
@@ -168,7 +168,7 @@ def throughput(args, seed):
         # The rivals know how long the scored prompts are, as in `specrl eval`.
         tuner = Tuner(
             replace(
-                tuning_course(study.machine, study.tuning.texts, study.scored.texts, study.scenario),
+                tuning_task(study.machine, study.tuning.texts, study.scored.texts, study.scenario),
                 effort=12000,
             )
         )
@@ -188,7 +188,7 @@ def live_only(args, seed):
     best_rule = study.speedups(Tuner(study.tuning).tune(RuleSpec("best-rule")))
     for name, changes in (("as trained", {}), ("no warm start", {"rule_share": None})):
         world, seconds = (
-            EngineWorld(Twin(study.machine), Actions(8)),
+            EngineEpisode(Simulator(study.machine), Actions(8)),
             25_000 * study.machine.priors.costs.target.seconds[0],
         )
         env, settings = ppo.live_setup(world, study.tuning.texts, study.scenario, seconds, is_blank=True)
@@ -204,7 +204,7 @@ def ablations(args, seed):
     """PPO for the same number of steps. A warm start hides what helps it learn, so some start cold."""
     study, result = Study(args.run, seed, trace=args.trace), {}
     rate = study.tuning.capacity(AUTO)
-    course = study.tuning.at_rates([share * rate for share in LOADS_AROUND_CAPACITY])
+    task = study.tuning.at_rates([share * rate for share in LOADS_AROUND_CAPACITY])
     whole = ppo.IN_TWIN["goodput"]
     cold = replace(whole, rule_share=None)
     variants = {
@@ -217,14 +217,14 @@ def ablations(args, seed):
     for name in args.only or variants:
         randomise = "no randomisation" not in name
         envs = [
-            StepEnv(twin_world(study.machine), course.texts, course.scenario, randomise=randomise)
+            StepEnv(simulated_episode(study.machine), task.texts, task.scenario, randomise=randomise)
             for _ in range(ppo.TWIN_ENVS)
         ]
         learner = ppo.Learner(envs, variants[name], seed)
         while learner.steps < args.steps:
             learner.update(learner.steps / args.steps)
         courses = (study.scored, study.under(OTHER_TARGETS["all at 14 ms"]))
-        result[name] = [course.capacity(learner.network) for course in courses]
+        result[name] = [task.capacity(learner.network) for task in courses]
     return result
 
 

@@ -24,13 +24,13 @@ import numpy as np
 from benchmarks.releases import RELEASE, ROOT, source_of
 from specrl.cli.main import OPENMP_DEFAULTS
 from specrl.engine.config import DEFAULT_TARGET
-from specrl.engine.control.observation import Priors
-from specrl.engine.control.rules import Rule, Setting
-from specrl.engine.recordings import FORMAT_VERSION, RecordingSet
+from specrl.engine.core.observation import Priors
+from specrl.engine.costs.hardware import on_hardware
+from specrl.engine.policy.rules import Rule, Setting
+from specrl.engine.recording.recordings import FORMAT_VERSION, RecordingSet
 from specrl.engine.storage import open_arrays, save_arrays
-from specrl.envs.hardware import on_hardware
-from specrl.envs.twin import Drift, Machine, Twin, replay_request
-from specrl.envs.workloads import resized
+from specrl.envs.simulator.engine import Drift, Machine, Simulator, replay_request
+from specrl.envs.workload.requests import resized
 
 
 @contextmanager
@@ -145,7 +145,7 @@ def fit(args):
 
 def _fit_error(machine, texts, profile, drift, seed):
     """The mean error in the cost of the passes that ran, 50 steps after the change."""
-    twin, rng, records = Twin(machine, seed=seed), np.random.default_rng(seed), []
+    twin, rng, records = Simulator(machine, seed=seed), np.random.default_rng(seed), []
     twin.adopt(Priors(profile, machine.priors.calibration))
     for index in range(machine.max_batch_size):
         twin.submit(texts[(seed + index) % len(texts)])

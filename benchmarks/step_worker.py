@@ -12,15 +12,15 @@ from pathlib import Path
 from scripted_models import script
 
 from specrl import LLM, SamplingParams
-from specrl.engine.control.rules import Rule, Setting
-from specrl.engine.recordings import RecordingSet
+from specrl.engine.costs.hardware import on_hardware
+from specrl.engine.policy.rules import Rule, Setting
+from specrl.engine.recording.recordings import RecordingSet
 from specrl.engine.requests import Request
-from specrl.envs.hardware import on_hardware
-from specrl.envs.twin import Machine, Twin, replay_request
-from specrl.envs.workloads import Targets, bundled_prompts
+from specrl.envs.simulator.engine import Machine, Simulator, replay_request
+from specrl.envs.workload.requests import Targets, bundled_prompts
 from specrl.inputs.arrivals import read_arrivals
 
-IS_RELEASE = not hasattr(Twin, "fill")
+IS_RELEASE = not hasattr(Simulator, "fill")
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -59,7 +59,7 @@ class Session:
         texts = [replay_request(r) for r in RecordingSet.load(Path(run, "scored.safetensors")).recordings]
         targets = Targets((1.5,), (0.016, 0.06))
         scenario = Scenario(trace=read_arrivals(Path(trace)), targets=targets, max_batch_size=256)
-        return scenario.open_load(texts, rate, 2000).run(Twin(machine), controller_of(setting)).share_met
+        return scenario.open_load(texts, rate, 2000).run(Simulator(machine), controller_of(setting)).share_met
 
 
 @cache

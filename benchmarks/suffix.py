@@ -15,15 +15,15 @@ from pathlib import Path
 os.environ.setdefault("GOMP_SPINCOUNT", "2000")  # as the command line does, before torch loads
 
 from specrl import SamplingParams
-from specrl.agents.evaluation.comparison import compare
 from specrl.engine.config import SUFFIX, EngineConfig
-from specrl.engine.control.rules import OFF
-from specrl.engine.control.slack import AUTO
-from specrl.engine.costs import Costs
+from specrl.engine.core.planner import AUTO
+from specrl.engine.costs.model import Costs
 from specrl.engine.load import open_engine
-from specrl.engine.recordings import RecordingSet
-from specrl.envs.loads import Load
-from specrl.envs.twin import Machine, Twin, replay_request
+from specrl.engine.policy.rules import OFF
+from specrl.engine.recording.recordings import RecordingSet
+from specrl.envs.simulator.engine import Machine, Simulator, replay_request
+from specrl.envs.workload.loads import Load
+from specrl.evaluation.comparison import compare
 from specrl.inputs.requests import prompts_or_bundled, usable_requests
 
 EARLIER_ANSWERS, LONGEST_PROMPT = 50, 200
@@ -69,7 +69,7 @@ def main():
     )
     short = [replace(request, params=SamplingParams(args.max_tokens // 2)) for request in scored]
     for name, runs_on, load, more in (
-        ("twin", Twin(machine), Load(replays, 1, sum(map(len, unknown.recordings))), {"off": OFF}),
+        ("twin", Simulator(machine), Load(replays, 1, sum(map(len, unknown.recordings))), {"off": OFF}),
         ("live", engine, Load(short[: 2 + 2 * args.live_tokens // args.max_tokens], 1, args.live_tokens), {}),
     ):
         result = compare(runs_on, controllers | more, name, [load])

@@ -11,7 +11,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from specrl.engine.clock import TurnClock
+from specrl.engine.models.clock import TurnClock
 from specrl.engine.vllm.environment import Environment
 from specrl.engine.vllm.launch import start_vllm
 from specrl.engine.vllm.serving import Serving

@@ -26,16 +26,16 @@ import numpy as np
 from benchmarks.live import SCALES, TUNING_FROM_ROW
 from benchmarks.vllm_lanes import Worker, in_worker
 from specrl import Policy, SamplingParams
-from specrl.agents.evaluation.preparation import tuning_course
+from specrl.agents.preparation import tuning_task
 from specrl.agents.tuning import Tuner
 from specrl.cli.options import numbers
-from specrl.engine.control.rules import RuleSpec
 from specrl.engine.models.checkpoints import load_tokenizer
-from specrl.engine.recordings import RecordingSet
+from specrl.engine.policy.rules import RuleSpec
+from specrl.engine.recording.recordings import RecordingSet
 from specrl.engine.vllm import command
-from specrl.envs.scenario import Scenario
-from specrl.envs.twin import Machine, replay_request
-from specrl.envs.workloads import Targets
+from specrl.envs.simulator.engine import Machine, replay_request
+from specrl.envs.workload.requests import Targets
+from specrl.envs.workload.scenario import Scenario
 from specrl.inputs.arrivals import read_arrivals
 from specrl.inputs.requests import prompts_or_bundled, usable_requests
 
@@ -167,7 +167,7 @@ def goodput(args, contest):
         max_batch_size=args.max_batch_size,
         **SCALES,
     )
-    course = tuning_course(machine, texts, texts, scenario, TUNING_FROM_ROW, attainment=0.7)
+    course = tuning_task(machine, texts, texts, scenario, TUNING_FROM_ROW, attainment=0.7)
     tuned = Tuner(course).tune(RuleSpec("chunked"))
     rows = replace(scenario, trace=trace[: args.requests], num_requests=args.requests)
     rate, setting = args.rate or replace(course, scenario=rows).capacity(tuned), tuned.setting(1)

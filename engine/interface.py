@@ -7,16 +7,16 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
-from specrl.engine.control.monitor import Monitor
-from specrl.engine.control.observation import Observation, Pace, Priors, Traits
-from specrl.engine.control.plan import Controller, Plan, idle_plan
-from specrl.engine.control.record import StepRecord
-from specrl.engine.costs import Costs
-from specrl.engine.recordings import Recording
+from specrl.engine.core.monitor import Monitor
+from specrl.engine.core.observation import EngineTraits, MovingAverages, Observation, Priors
+from specrl.engine.core.plan import Controller, Plan, idle_plan
+from specrl.engine.core.record import StepRecord
+from specrl.engine.costs.model import Costs
+from specrl.engine.recording.recordings import Recording
 from specrl.engine.requests import Request
 
 if TYPE_CHECKING:
-    from specrl.engine.tokenizer import Tokenizer
+    from specrl.engine.models.tokenizer import Tokenizer
 
 Chore = Callable[[], object]
 STALE = "A step needs a fresh observation, and a depth for each of its sequences."
@@ -27,13 +27,13 @@ class Engine(ABC):
 
     simulated = False
 
-    def __init__(self, priors: Priors, max_batch_size: int, max_depth: int, traits: Traits) -> None:
+    def __init__(self, priors: Priors, max_batch_size: int, max_depth: int, traits: EngineTraits) -> None:
         self._monitor = Monitor(priors, max_depth, traits)
         self._max_batch_size = max_batch_size
         self._traits = traits
 
     @property
-    def traits(self) -> Traits:
+    def traits(self) -> EngineTraits:
         return self._traits
 
     @property
@@ -54,8 +54,8 @@ class Engine(ABC):
         return self._monitor.costs
 
     @property
-    def pace(self) -> Pace:
-        return self._monitor.pace
+    def averages(self) -> MovingAverages:
+        return self._monitor.averages
 
     @property
     def num_requests(self) -> int:

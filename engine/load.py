@@ -5,20 +5,20 @@ from typing import Any
 
 import torch
 
-from specrl.engine.builtin import BuiltinEngine
-from specrl.engine.cache_size import cache_pages
+from specrl.engine.builtin.cache_size import cache_pages
+from specrl.engine.builtin.engine import BuiltinEngine
 from specrl.engine.config import NGRAM, EngineConfig
+from specrl.engine.costs.profiling import PROFILED_SEQUENCES
 from specrl.engine.drafters import MAIN_DRAFTERS
 from specrl.engine.errors import InputError
-from specrl.engine.hardware import choose_device, hardware_name, require_memory
 from specrl.engine.interface import LiveEngine
 from specrl.engine.models.checkpoints import Checkpoint, context_of
 from specrl.engine.models.decoder import FAMILIES, is_lean
+from specrl.engine.models.device import choose_device, hardware_name, require_memory
+from specrl.engine.models.device_state import DeviceState
 from specrl.engine.models.graphs import runner_for
-from specrl.engine.models.link import Link
 from specrl.engine.models.texts import Texts
 from specrl.engine.models.weights import held_bytes, load_model
-from specrl.engine.profiling import PROFILED_SEQUENCES
 from specrl.kernels.reference import Backend
 from specrl.kernels.select import UnknownBackendError, select_backend
 
@@ -80,7 +80,7 @@ def load_engine(config: EngineConfig, backend: Backend | None = None, slots: int
         about["draft_method"] = drafter.method
 
     def assemble(pages: int, batch_size: int) -> BuiltinEngine:
-        texts = Texts(Link(backend), max(slots + 1, batch_size + 1, PROFILED_SEQUENCES), max_length)
+        texts = Texts(DeviceState(backend), max(slots + 1, batch_size + 1, PROFILED_SEQUENCES), max_length)
         target = runner_for(model, texts, pages, 1 + config.max_depth)
         return BuiltinEngine(target, drafter, tokenizer, batch_size, config.max_depth, about)
 

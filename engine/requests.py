@@ -8,7 +8,7 @@ from numbers import Integral
 from typing import Literal, NamedTuple
 
 from specrl.engine.errors import InputError
-from specrl.engine.recordings import Recording
+from specrl.engine.recording.recordings import Recording
 
 FinishReason = Literal["stop", "length"]
 

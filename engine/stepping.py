@@ -6,13 +6,13 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 
-from specrl.engine.control.observation import NOBODY_WAITING, Observation, Outlook, Priors, Traits
-from specrl.engine.control.plan import IDLE, Plan, default_budget, prefill_budget
-from specrl.engine.control.record import StepRecord
-from specrl.engine.costs import Ints
+from specrl.engine.core.observation import NOBODY_WAITING, DraftEstimate, EngineTraits, Observation, Priors
+from specrl.engine.core.plan import IDLE, Plan, default_budget, prefill_budget
+from specrl.engine.core.record import StepRecord
+from specrl.engine.core.scheduler import NO_ROWS, Chunks, Memory, Scheduler, urgency
+from specrl.engine.costs.model import Ints
 from specrl.engine.interface import STALE, Chore, Engine
 from specrl.engine.requests import Request
-from specrl.engine.scheduler import NO_ROWS, Chunks, Memory, Scheduler, urgency
 
 FILL_BUDGET = 256  # at least
 
@@ -23,7 +23,7 @@ class SteppingEngine(Engine):
     max_prefill_tokens = sys.maxsize  # in one pass, whatever a plan's budget
 
     def __init__(
-        self, priors: Priors, max_batch_size: int, max_depth: int, traits: Traits, memory: Memory
+        self, priors: Priors, max_batch_size: int, max_depth: int, traits: EngineTraits, memory: Memory
     ) -> None:
         super().__init__(priors, max_batch_size, max_depth, traits)
         self._ledger = self._monitor.ledger
@@ -76,7 +76,7 @@ class SteppingEngine(Engine):
     def observe(self) -> Observation:
         return self._observe(self.scheduler.running)
 
-    def _snapshot(self, rows: Ints, outlook: Outlook, kv_use: float) -> Observation:
+    def _snapshot(self, rows: Ints, outlook: DraftEstimate, kv_use: float) -> Observation:
         now, queued, waiting = self.now(), self.scheduler.waiting, NOBODY_WAITING
         if len(queued):
             waiting = urgency(self._ledger, queued, now, self.costs.target.per_prompt_token)

@@ -7,18 +7,18 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from specrl.engine.control.agent import checked_action
-from specrl.engine.control.features import FEATURE_BOUND, Arrays, blank_arrays
-from specrl.engine.control.guard import is_sound
-from specrl.engine.control.plan import Plan
-from specrl.engine.costs import Ints
+from specrl.engine.core.plan import Plan
+from specrl.engine.costs.model import Ints
 from specrl.engine.errors import InputError
+from specrl.engine.policy.agent import checked_action
+from specrl.engine.policy.features import FEATURE_BOUND, Arrays, blank_arrays
+from specrl.engine.policy.guard import is_sound
 from specrl.engine.requests import Request
-from specrl.envs.randomisation import randomised_episode
-from specrl.envs.rewards import Reward
-from specrl.envs.scenario import Scenario
-from specrl.envs.twin import Drift
-from specrl.envs.world import BY_SLOT, World
+from specrl.envs.episode import BY_SLOT, Episode
+from specrl.envs.reward import Reward
+from specrl.envs.simulator.engine import Drift
+from specrl.envs.workload.randomisation import randomised_episode
+from specrl.envs.workload.scenario import Scenario
 
 
 class StepEnv(gymnasium.Env[Arrays, Ints]):
@@ -29,7 +29,7 @@ class StepEnv(gymnasium.Env[Arrays, Ints]):
 
     def __init__(
         self,
-        world: World,
+        world: Episode,
         requests: Sequence[Request],
         scenario: Scenario,
         *,
@@ -38,7 +38,7 @@ class StepEnv(gymnasium.Env[Arrays, Ints]):
     ) -> None:
         if scenario.objective == "goodput" and not scenario.has_targets(requests):
             raise InputError("The goodput objective needs latency targets. Give slo_tpot or slo_ttft.")
-        self.world, self.requests, self.scenario = world, requests, scenario
+        self.episode, self.requests, self.scenario = world, requests, scenario
         self._max_steps, self._randomise = max_steps, randomise
         self._sizes = world.actions.sizes(world.slots)
         self.action_space = spaces.MultiDiscrete(self._sizes)
@@ -55,18 +55,18 @@ class StepEnv(gymnasium.Env[Arrays, Ints]):
     ) -> tuple[Arrays, dict[str, Any]]:
         super().reset(seed=seed)
         rng, drift = self.np_random, Drift()
-        if self._randomise and (machine := self.world.machine):
+        if self._randomise and (machine := self.episode.machine):
             load, drift = randomised_episode(self.scenario, self.requests, rng, machine.capacity)
         else:
             load = self.scenario.episode(self.requests, rng)
-        self.world.start(load, drift, int(rng.integers(2**63)))
-        self._reward = Reward(self.scenario.objective, self.world.priors.costs, load)
-        self._is_held, self._is_running, self._steps = load.is_held, True, 0
-        return self.world.arrays(), {}
+        self.episode.start(load, drift, int(rng.integers(2**63)))
+        self._reward = Reward(self.scenario.objective, self.episode.priors.costs, load)
+        self._is_held, self._is_running, self._steps = load.has_fixed_concurrency, True, 0
+        return self.episode.arrays(), {}
 
     def step(self, action: Ints | Plan) -> tuple[Arrays, float, bool, bool, dict[str, Any]]:
         """A Plan, which is what `specrl.baseline` gives, is carried out exactly."""
-        world = self.world
+        world = self.episode
         if not self._is_running:
             raise gymnasium.error.ResetNeeded("Call reset() before the first step, and after the last.")
         if not isinstance(action, Plan):
@@ -82,5 +82,5 @@ class StepEnv(gymnasium.Env[Arrays, Ints]):
         return world.arrays(), self._reward(tally), terminated, truncated, info
 
     def close(self) -> None:
-        self.world.close()
+        self.episode.close()
         self._is_running = False

@@ -6,9 +6,9 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from specrl.engine.control.actions import BATCH_PARTS
-from specrl.engine.control.features import BATCH_FEATURES, FEATURE_BOUND, SEQUENCE_FEATURES, Arrays, Features
-from specrl.engine.costs import Ints
+from specrl.engine.costs.model import Ints
+from specrl.engine.policy.actions import BATCH_PARTS
+from specrl.engine.policy.features import BATCH_FEATURES, FEATURE_BOUND, SEQUENCE_FEATURES, Arrays, Features
 from specrl.envs.env import StepEnv
 
 AVERAGE_WEIGHT = 0.02  # of the latest step
@@ -23,9 +23,9 @@ class SequenceCredit(gymnasium.Wrapper[Any, Ints, Any, Ints]):
 
     def __init__(self, env: StepEnv) -> None:
         super().__init__(env)
-        self._slots = env.world.slots
-        self._all_to_the_rule = env.world.actions.sizes(self._slots) - 1
-        self.action_space = spaces.MultiDiscrete(env.world.actions.sizes(1))
+        self._slots = env.episode.slots
+        self._all_to_the_rule = env.episode.actions.sizes(self._slots) - 1
+        self.action_space = spaces.MultiDiscrete(env.episode.actions.sizes(1))
         width = len(BATCH_FEATURES) + len(SEQUENCE_FEATURES)
         self.observation_space = spaces.Box(-FEATURE_BOUND, FEATURE_BOUND, (width,))
 

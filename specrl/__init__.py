@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from specrl.api import LLM, Completion
-    from specrl.engine.control.policy import Policy
     from specrl.engine.errors import InputError
+    from specrl.engine.policy.file import Policy
     from specrl.engine.requests import SamplingParams
     from specrl.environments import baseline
-    from specrl.judge import evaluate
+    from specrl.evaluation.evaluate import evaluate
 
 __all__ = ["LLM", "Completion", "InputError", "Policy", "SamplingParams", "baseline", "evaluate"]
 
@@ -18,10 +18,10 @@ _HOMES = {
     "LLM": "specrl.api",
     "Completion": "specrl.api",
     "InputError": "specrl.engine.errors",
-    "Policy": "specrl.engine.control.policy",
+    "Policy": "specrl.engine.policy.file",
     "SamplingParams": "specrl.engine.requests",
     "baseline": "specrl.environments",
-    "evaluate": "specrl.judge",
+    "evaluate": "specrl.evaluation.evaluate",
 }
 
 

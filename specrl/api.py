@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from specrl.engine.config import NGRAM, SUFFIX, EngineConfig
-from specrl.engine.control.agent import Agent, agent_for, limits_of
-from specrl.engine.control.observation import Priors
-from specrl.engine.control.plan import Controller
-from specrl.engine.control.policy import Policy
-from specrl.engine.control.record import StepRecord
-from specrl.engine.control.rules import RULE_FORMS, RuleSpec, is_rule, parse_rule
+from specrl.engine.core.observation import Priors
+from specrl.engine.core.plan import Controller
+from specrl.engine.core.record import StepRecord
 from specrl.engine.errors import InputError
 from specrl.engine.interface import LiveEngine
+from specrl.engine.policy.agent import Agent, agent_for, limits_of
+from specrl.engine.policy.file import Policy
+from specrl.engine.policy.rules import RULE_FORMS, RuleSpec, is_rule, parse_rule
 from specrl.engine.requests import Request, SamplingParams
 from specrl.engine.vllm.command import engine_arguments
 
@@ -193,7 +193,7 @@ class LLM:
         elif (rule := chosen.complete()) is not None:
             self.controller = rule
         else:
-            from specrl.agents.evaluation.preparation import tune_on_the_spot
+            from specrl.agents.preparation import tune_on_the_spot
 
             self.controller = tune_on_the_spot(self.engine, chosen)
         self.engine.prepare_to_serve()

@@ -7,28 +7,27 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from specrl.agents.course import Course
-from specrl.agents.evaluation.preparation import effort_for, tune_on_the_spot
+from specrl.agents.preparation import effort_for, tune_on_the_spot
+from specrl.agents.task import Task
 from specrl.agents.tuning import Tuner
 from specrl.api import read_controller
 from specrl.engine.config import EngineConfig
-from specrl.engine.control.actions import Actions
-from specrl.engine.control.observation import Priors
-from specrl.engine.control.plan import Controller, Plan
-from specrl.engine.control.policy import Policy
-from specrl.engine.control.rules import RuleSpec
+from specrl.engine.core.observation import Priors
+from specrl.engine.core.plan import Controller, Plan
+from specrl.engine.costs.hardware import on_hardware
 from specrl.engine.errors import InputError
 from specrl.engine.interface import LiveEngine
-from specrl.engine.recordings import RecordingSet
+from specrl.engine.policy.actions import Actions
+from specrl.engine.policy.file import Policy
+from specrl.engine.policy.rules import RuleSpec
+from specrl.engine.recording.recordings import RecordingSet
 from specrl.engine.requests import Request, SamplingParams
-from specrl.envs.compiled.world import twin_world
 from specrl.envs.env import StepEnv
-from specrl.envs.hardware import on_hardware
-from specrl.envs.scenario import Scenario
-from specrl.envs.twin import Drift, Machine, Twin, replay_request
-from specrl.envs.version0 import DepthEnv
-from specrl.envs.workloads import Targets, bundled_prompts
-from specrl.envs.world import EngineWorld
+from specrl.envs.episode import EngineEpisode
+from specrl.envs.simulator.engine import Machine, replay_request
+from specrl.envs.simulator.episode import simulated_episode
+from specrl.envs.workload.requests import Targets, bundled_prompts
+from specrl.envs.workload.scenario import Scenario
 from specrl.scenarios import Place, scenario_for
 
 Numbers = float | Sequence[float]
@@ -119,7 +118,7 @@ def live_env(
     scenario = _scenario(config.max_batch_size, **settings)
     engine, requests = _open_live(config, prompts, params, profile_seconds)
     scenario = scenario.within(engine.max_model_len)
-    return StepEnv(EngineWorld(engine, Actions(config.max_depth)), requests, scenario, max_steps=max_steps)
+    return StepEnv(EngineEpisode(engine, Actions(config.max_depth)), requests, scenario, max_steps=max_steps)
 
 
 def twin_env(
@@ -145,31 +144,7 @@ def twin_env(
     )
     machine = Machine.of(recorded, config.max_batch_size, max_depth, kv_cache_tokens, ragged_charge)
     requests = [replay_request(recording) for recording in recorded.recordings]
-    return StepEnv(twin_world(machine), requests, scenario, max_steps=max_steps, randomise=randomise)
-
-
-def live_env_v0(
-    prompts: Sequence[str] | None = None,
-    params: SamplingParams | None = None,
-    profile_seconds: float = 5.0,
-    render_mode: str | None = None,
-    **settings: Any,
-) -> DepthEnv:
-    _refuse_rendering(render_mode)
-    return DepthEnv(*_open_live(_take_config(settings), prompts, params, profile_seconds), **settings)
-
-
-def twin_env_v0(
-    recordings: Place | RecordingSet,
-    max_batch_size: int = 32,
-    max_depth: int = 8,
-    render_mode: str | None = None,
-    **options: Any,
-) -> DepthEnv:
-    _refuse_rendering(render_mode)
-    recorded = _recorded(recordings)
-    twin = Twin(Machine.of(recorded, max_batch_size, max_depth), Drift(jitter=0.03))
-    return DepthEnv(twin, [replay_request(recording) for recording in recorded.recordings], **options)
+    return StepEnv(simulated_episode(machine), requests, scenario, max_steps=max_steps, randomise=randomise)
 
 
 def baseline(controller: Place | Policy, env: gymnasium.Env[Any, Any]) -> Callable[[Any], Plan]:
@@ -179,7 +154,7 @@ def baseline(controller: Place | Policy, env: gymnasium.Env[Any, Any]) -> Callab
     """
     if not isinstance(inner := env.unwrapped, StepEnv):
         raise InputError("A baseline runs in one env made as specrl/Live-v1 or specrl/Twin-v1.")
-    world = inner.world
+    world = inner.episode
     named = (
         controller if isinstance(controller, Policy) else read_controller(controller, world.actions.max_depth)
     )
@@ -189,11 +164,11 @@ def baseline(controller: Place | Policy, env: gymnasium.Env[Any, Any]) -> Callab
     elif rule := named.complete():
         chosen = rule
     elif world.machine:
-        chosen = Tuner(
-            Course(world.machine, inner.requests, inner.scenario, effort_for(inner.requests))
-        ).tune(named)
+        chosen = Tuner(Task(world.machine, inner.requests, inner.scenario, effort_for(inner.requests))).tune(
+            named
+        )
     else:
-        assert isinstance(world, EngineWorld) and isinstance(world.engine, LiveEngine)
+        assert isinstance(world, EngineEpisode) and isinstance(world.engine, LiveEngine)
         inner.close()
         chosen = tune_on_the_spot(world.engine, named, inner.scenario)
         world.engine.adopt(world.priors)

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from specrl.engine.costs import Costs
+from specrl.engine.costs.assumptions import assumed, assuming
+from specrl.engine.costs.hardware import Roofline, read_hardware
+from specrl.engine.costs.model import Costs
 from specrl.engine.errors import InputError
-from specrl.envs.acceptance import acceptance_assumption, bundled_recordings, check_acceptance
-from specrl.envs.assumptions import assumed, assuming
-from specrl.envs.hardware import Roofline, read_hardware
+from specrl.envs.simulator.recordings import acceptance_assumption, bundled_recordings, check_acceptance
 from specrl.reports.profile import Profile, analyse
 
 DEFAULT_CONTEXT, LONGEST_CONTEXT = 1000, 10**8

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from specrl.engine.errors import InputError
-from specrl.envs.scenario import PATTERNS, Scenario
+from specrl.envs.workload.scenario import PATTERNS, Scenario
 from specrl.inputs.arrivals import read_arrivals
 from specrl.inputs.columns import Columns
 from specrl.inputs.records import suffix_of

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
+from specrl.engine.costs.assumptions import assumed, assuming
+from specrl.engine.costs.hardware import on_hardware
 from specrl.engine.errors import InputError
-from specrl.engine.recordings import RecordingSet
+from specrl.engine.recording.recordings import RecordingSet
 from specrl.engine.requests import SamplingParams
-from specrl.envs.acceptance import at_acceptance
-from specrl.envs.assumptions import assumed, assuming
-from specrl.envs.hardware import on_hardware
+from specrl.envs.simulator.recordings import at_acceptance
 
 _SIMULATED = ("max_batch_size", "max_depth", "kv_cache_tokens", "seed")
 

@@ -17,8 +17,8 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from specrl.engine.control.policy import Policy
-from specrl.engine.control.version1 import WITHOUT_LOGITS, DepthActions, DepthNetwork
+from specrl.engine.policy.file import Policy
+from specrl.engine.policy.version1 import WITHOUT_LOGITS, DepthActions, DepthNetwork
 from specrl.server.config import ServerConfig
 from specrl.server.service import Service
 from specrl.server.sockets import claim, url_of

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from specrl.engine.costs import Costs, PassCost
-from specrl.engine.recordings import Recording, RecordingSet
-from specrl.envs.twin import Machine, replay_request
+from specrl.engine.costs.model import Costs, PassCost
+from specrl.engine.recording.recordings import Recording, RecordingSet
+from specrl.envs.simulator.engine import Machine, replay_request
 
 # Free up to 8 tokens, then compute-bound; a draft round costs 8% of a plain step.
 KNEE = Costs(

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 import transformers
 
+from specrl.engine.builtin.sampling import Sampler
 from specrl.engine.config import EngineConfig
-from specrl.engine.control.plan import Plan
-from specrl.engine.control.rules import OFF
+from specrl.engine.core.plan import Plan
 from specrl.engine.load import load_engine
 from specrl.engine.models.checkpoints import byte_tokenizer
-from specrl.engine.models.link import Link
+from specrl.engine.models.device_state import DeviceState
 from specrl.engine.models.runner import Rows, Runner, Segments
 from specrl.engine.models.texts import Texts
+from specrl.engine.policy.rules import OFF
 from specrl.engine.requests import Output
-from specrl.engine.sampling import Sampler
 from specrl.kernels.noise import noise_keys, noise_stream
 from specrl.kernels.reference import Backend
 
@@ -89,7 +89,7 @@ class Segment(NamedTuple):
 
 
 def bare_runner(model, num_pages, kind=Runner, *more):
-    return kind(model, Texts(Link(model.backend), 4, model.shape.max_length), num_pages, *more)
+    return kind(model, Texts(DeviceState(model.backend), 4, model.shape.max_length), num_pages, *more)
 
 
 @torch.inference_mode()
@@ -113,7 +113,7 @@ def noise_key(seed, choice, position):
 def sample_rows(backend, logits, params, seed):
     """Tokens and confidences, as if row j came after j + 1 tokens of one text."""
     sampler, positions = (
-        Sampler(backend, Texts(Link(backend), 1, 1)),
+        Sampler(backend, Texts(DeviceState(backend), 1, 1)),
         torch.arange(len(logits), device=logits.device),
     )
     sampler.admit(0, params, seed, 0, 0)

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from specrl.engine.control.observation import Priors
-from specrl.engine.control.policy import Policy
-from specrl.engine.control.version1 import WITHOUT_LOGITS, DepthActions, DepthNetwork
-from specrl.engine.costs import Costs, PassCost
+from specrl.engine.core.observation import Priors
+from specrl.engine.costs.model import Costs, PassCost
+from specrl.engine.policy.file import Policy
+from specrl.engine.policy.version1 import WITHOUT_LOGITS, DepthActions, DepthNetwork
 from specrl.engine.vllm.setup import Setup
 
 TARGET_COST = PassCost((1, 64), (0.001, 0.002))
@@ -178,10 +178,10 @@ class FakeScheduler:
             self.requests[name].spec_token_ids = [1] * rounds
 
 
-def ledger_states(scheduler):
+def sequence_states(scheduler):
     """Copies, by request name."""
-    steering = scheduler.serving.steering
-    return {name: steering.monitor.ledger.states[t.row].copy() for name, t in steering.tracked.items()}
+    tracker = scheduler.serving.tracker
+    return {name: tracker.monitor.ledger.states[t.row].copy() for name, t in tracker.tracked.items()}
 
 
 def play(scheduler, *, asynchronous, hits=2, before_step=lambda index: None, model_output=SimpleNamespace):

@@ -6,9 +6,9 @@ import torch
 from protocol import Job, Result, Setup, Tokens, serve
 
 from specrl.engine.config import EngineConfig
-from specrl.engine.control.policy import Policy
-from specrl.engine.control.rules import OFF
 from specrl.engine.load import load_engine
+from specrl.engine.policy.file import Policy
+from specrl.engine.policy.rules import OFF
 from specrl.engine.requests import Request, SamplingParams
 
 

@@ -1,7 +1,7 @@
 """The drafters. To add one, write its file and list it here."""
 
 from specrl.engine.drafters.base import MainDrafter
-from specrl.engine.drafters.heads import BlockDrafter, Eagle3Drafter
+from specrl.engine.drafters.heads.drafters import BlockDrafter, Eagle3Drafter
 from specrl.engine.drafters.model import ModelDrafter
 from specrl.engine.drafters.suffix import SuffixDrafter
 

@@ -4,15 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+from specrl.engine.builtin.sampling import Sampler
 from specrl.engine.config import EngineConfig
-from specrl.engine.control.chances import Chances
-from specrl.engine.control.observation import Outlook
-from specrl.engine.costs import Floats, Ints, PassCost
+from specrl.engine.core.acceptance import AcceptanceModel
+from specrl.engine.core.observation import DraftEstimate
+from specrl.engine.costs.model import Floats, Ints, PassCost
+from specrl.engine.costs.profiling import PassTimer
 from specrl.engine.models.checkpoints import Checkpoint
 from specrl.engine.models.runner import Runner
-from specrl.engine.profiling import PassTimer
-from specrl.engine.recordings import Recording
-from specrl.engine.sampling import Sampler
+from specrl.engine.recording.recordings import Recording
 from specrl.kernels.reference import Backend
 
 
@@ -24,7 +24,7 @@ class Order(NamedTuple):
     floors: Floats  # stop once a draft is less likely than this to survive
     min_confidence: float
     bands: Ints  # each sequence's, in `chances`
-    chances: Chances
+    chances: AcceptanceModel
 
 
 class Proposal(NamedTuple):
@@ -52,7 +52,7 @@ class Drafter(ABC):
         """Compile and capture, so that no timed step pays for it."""
 
     @abstractmethod
-    def outlook(self, slots: Ints) -> Outlook:
+    def outlook(self, slots: Ints) -> DraftEstimate:
         """Changes nothing."""
 
     @abstractmethod

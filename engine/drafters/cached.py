@@ -3,15 +3,15 @@
 import numpy as np
 from torch import Tensor
 
+from specrl.engine.builtin.sampling import Sampler
 from specrl.engine.config import EngineConfig
-from specrl.engine.costs import Ints, PassCost
+from specrl.engine.costs.model import Ints, PassCost
+from specrl.engine.costs.profiling import guess_pass
 from specrl.engine.drafters.base import MainDrafter
 from specrl.engine.errors import InputError
 from specrl.engine.models.base import PagedModel, Rows
 from specrl.engine.models.graphs import runner_for
 from specrl.engine.models.runner import Runner, Segments
-from specrl.engine.profiling import guess_pass
-from specrl.engine.sampling import Sampler
 from specrl.kernels.reference import Backend
 
 QUANTIZE_FROM = 20_000_000  # parameters; a smaller drafter is read from the CPU's cache anyway
@@ -39,7 +39,7 @@ class CachedDrafter(MainDrafter):
 
     def attach(self, target: Runner, sampler: Sampler) -> None:
         self.runner = runner_for(self._model, target.texts, target.pages.pool.num_pages, rows_per_sequence=1)
-        self._texts, self._link, self._pages = target.texts, target.link, self.runner.pages
+        self._texts, self._device_state, self._pages = target.texts, target.device_state, self.runner.pages
         self._sampler = sampler
 
     def guess_cost(self) -> PassCost:
@@ -60,7 +60,7 @@ class CachedDrafter(MainDrafter):
         The lag that one step leaves always can.
         """
         counts: Ints = ends - self._pages.cached.host[slots]
-        limit = max(PASS_TOKENS[self._link.device.type], len(slots) * (self._max_depth + 2))
+        limit = max(PASS_TOKENS[self._device_state.device.type], len(slots) * (self._max_depth + 2))
         while counts.sum() > limit:
             read = np.diff(np.minimum(np.maximum(counts - 1, 0).cumsum(), limit), prepend=0)
             reading = read.nonzero()[0]

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from specrl.engine.control.ledger import LOOKUP
-from specrl.engine.control.observation import Outlook
-from specrl.engine.control.plan import DEPTH_LIMIT
-from specrl.engine.costs import Ints
+from specrl.engine.core.ngram import continuations, find_matches, match_signals
+from specrl.engine.core.observation import DraftEstimate
+from specrl.engine.core.plan import DEPTH_LIMIT
+from specrl.engine.core.sequences import LOOKUP
+from specrl.engine.costs.model import Ints
 from specrl.engine.drafters.base import Drafter, Order, Proposal
-from specrl.engine.lookup import continuations, find_matches, match_signals
 from specrl.engine.models.texts import Texts
 
 
@@ -16,9 +16,9 @@ class LookupDrafter(Drafter):
         self._texts = texts
         self._sources, self._matches = np.zeros((2, texts.num_slots), np.int64)
 
-    def outlook(self, slots: Ints) -> Outlook:
+    def outlook(self, slots: Ints) -> DraftEstimate:
         matches = self._matches[slots]
-        return Outlook(DEPTH_LIMIT * (matches > 0), 0 * matches, matches)
+        return DraftEstimate(DEPTH_LIMIT * (matches > 0), 0 * matches, matches)
 
     def propose(self, order: Order) -> Proposal:
         texts, slots, deepest = self._texts, order.slots, int(order.depths.max())

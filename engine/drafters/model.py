@@ -3,15 +3,15 @@
 import numpy as np
 
 from specrl.engine.config import EngineConfig
-from specrl.engine.control.observation import Outlook
-from specrl.engine.costs import Floats, Ints
+from specrl.engine.core.observation import DraftEstimate
+from specrl.engine.costs.model import Floats, Ints
 from specrl.engine.drafters.cached import wants_quantizing
 from specrl.engine.drafters.rounds import RoundDrafter
 from specrl.engine.models.checkpoints import Checkpoint, require_same_vocabulary
-from specrl.engine.models.link import Download
+from specrl.engine.models.device_state import Download
 from specrl.engine.models.runner import Segments
 from specrl.engine.models.weights import held_bytes, load_model
-from specrl.engine.recordings import AFTER_MISS, Recording
+from specrl.engine.recording.recordings import AFTER_MISS, Recording
 from specrl.kernels.reference import Backend
 
 TRACE_TOKENS = 256  # in one pass, each with its logits
@@ -41,10 +41,10 @@ class ModelDrafter(RoundDrafter):
         """A measurement that repeats prompts must pay for their prefill each time."""
         self._pages.share_prefixes = True
 
-    def outlook(self, slots: Ints) -> Outlook:
+    def outlook(self, slots: Ints) -> DraftEstimate:
         read = self._texts.lengths[slots] - 1
         room = np.maximum(self._model.shape.max_length - read, 0)  # the last draft token is never fed
-        return Outlook(room, read - self._pages.cached.host[slots], 0 * read)
+        return DraftEstimate(room, read - self._pages.cached.host[slots], 0 * read)
 
     def keep(self, slots: Ints) -> None:
         self._pages.roll_back(slots)
@@ -71,7 +71,7 @@ class ModelDrafter(RoundDrafter):
         if not num_logits:
             return np.zeros(0, np.int64), np.zeros(0)
         drawn = self._sampler.sample(self._in_vocabulary(rows), np.full(num_logits, slot))
-        tokens, confidence = [Download(self._link, x) for x in drawn]
+        tokens, confidence = [Download(self._device_state, x) for x in drawn]
         return tokens.wait(), confidence.wait()
 
     def _follow_misses(self, slot: int, recording: Recording, picks: Ints) -> None:

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specrl.engine.control.calibration import KNOTS
-from specrl.engine.costs import Floats, Ints
+from specrl.engine.builtin.sampling import Sampler
+from specrl.engine.core.calibration import KNOTS
+from specrl.engine.costs.model import Floats, Ints
+from specrl.engine.costs.profiling import PassTimer
 from specrl.engine.drafters.base import Order, Proposal
 from specrl.engine.drafters.cached import CachedDrafter
 from specrl.engine.models.base import Rows
-from specrl.engine.models.link import Download, Mirror
+from specrl.engine.models.device_state import Download, Mirror
 from specrl.engine.models.runner import Runner, Segments, only_rows
-from specrl.engine.profiling import PassTimer
-from specrl.engine.sampling import Sampler
 
 
 class RoundDrafter(CachedDrafter):
@@ -27,9 +27,10 @@ class RoundDrafter(CachedDrafter):
         # Embedding tables are often padded to different sizes.
         self._vocab = min(self._model.shape.vocab_size, target.model.shape.vocab_size)
         # By slot: survival so far, floor, least confidence, chance at confidence 0, its rise to each knot.
-        self._stops = Mirror(self._link, (self._texts.num_slots + 1, 3 + len(KNOTS)), np.float32)
+        self._stops = Mirror(self._device_state, (self._texts.num_slots + 1, 3 + len(KNOTS)), np.float32)
         self._knots, self._gaps = (
-            self._link.operand(self._link.upload(x.astype(np.float32))) for x in (KNOTS[:-1], np.diff(KNOTS))
+            self._device_state.operand(self._device_state.upload(x.astype(np.float32)))
+            for x in (KNOTS[:-1], np.diff(KNOTS))
         )
         self._tails = {
             (is_greedy, may_stop): partial(self._end_round, is_greedy=is_greedy, may_stop=may_stop)
@@ -55,11 +56,11 @@ class RoundDrafter(CachedDrafter):
         rounds: list[tuple[Ints, Download]] = []
         while len(active):
             confidence, *above_floors = run_round(segments)
-            rounds.append((active, Download(self._link, confidence)))
+            rounds.append((active, Download(self._device_state, confidence)))
             if may_stop or len(rounds) in last_rounds:
                 stays = depths[active] > len(rounds)
                 if may_stop and np.count_nonzero(stays):
-                    stays &= Download(self._link, above_floors[0]).wait()
+                    stays &= Download(self._device_state, above_floors[0]).wait()
                     depths[active[~stays]] = len(rounds)
                 active, slots = active[stays], slots[stays]
                 ones = ones[: len(active)]
@@ -102,7 +103,7 @@ class RoundDrafter(CachedDrafter):
         self._texts.write_after(rows.slots, rows.positions, tokens)
         if not may_stop:
             return (confidence,)
-        table, slots, level = map(self._link.operand, (self._stops.device, rows.slots, confidence))
+        table, slots, level = map(self._device_state.operand, (self._stops.device, rows.slots, confidence))
         stops = table[slots]
         climbed = ((level[:, None] - self._knots) / self._gaps).clip(0, 1)
         table[slots, 0] = survival = stops[:, 0] * (stops[:, 3] + (climbed * stops[:, 4:]).sum(1))

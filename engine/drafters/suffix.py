@@ -5,18 +5,18 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from specrl.engine.builtin.sampling import Sampler
 from specrl.engine.config import SUFFIX, EngineConfig
-from specrl.engine.control.chances import Chances
-from specrl.engine.control.ledger import LOOKUP, MAIN
-from specrl.engine.control.observation import Outlook
-from specrl.engine.control.plan import DEPTH_LIMIT
-from specrl.engine.costs import Floats, Ints, PassCost
+from specrl.engine.core.acceptance import AcceptanceModel
+from specrl.engine.core.ngram import find_matches
+from specrl.engine.core.observation import DraftEstimate
+from specrl.engine.core.plan import DEPTH_LIMIT
+from specrl.engine.core.sequences import LOOKUP, MAIN
+from specrl.engine.costs.model import Floats, Ints, PassCost
 from specrl.engine.drafters.base import MainDrafter, Order, Proposal
-from specrl.engine.lookup import find_matches
+from specrl.engine.drafters.suffix_store import SuffixStore, contexts_of, owner_of
 from specrl.engine.models.checkpoints import Checkpoint
 from specrl.engine.models.runner import Runner
-from specrl.engine.sampling import Sampler
-from specrl.engine.suffix_store import SuffixStore, contexts_of, owner_of
 from specrl.kernels.reference import Backend
 
 RECORDED_ANSWERS = 1024  # that are kept whole, so that the store can be built again without some
@@ -76,13 +76,15 @@ class SuffixDrafter(MainDrafter):
                 if prompt not in held_out:
                     self._store.add(text, len(prompt))
 
-    def outlook(self, slots: Ints) -> Outlook:
-        return Outlook(0 * slots + DEPTH_LIMIT, 0 * slots, 0 * slots)
+    def outlook(self, slots: Ints) -> DraftEstimate:
+        return DraftEstimate(0 * slots + DEPTH_LIMIT, 0 * slots, 0 * slots)
 
     def keep(self, slots: Ints) -> None:
         """It holds nothing of a running text."""
 
-    def _guess(self, slots: Ints, lengths: Ints, bands: Ints, chances: Chances) -> tuple[Ints, Floats]:
+    def _guess(
+        self, slots: Ints, lengths: Ints, bands: Ints, chances: AcceptanceModel
+    ) -> tuple[Ints, Floats]:
         texts = self._texts.tokens.host
         stored, stored_chance = self._store.guess(contexts_of(texts, slots, lengths), self._owners[slots])
         sources, matches = find_matches(texts, slots, lengths)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from specrl.engine.costs import Ints
+from specrl.engine.costs.model import Ints
 from specrl.kernels.layout import PAGE_SIZE, KVCache, RaggedBatch
 from specrl.kernels.reference import Backend
 

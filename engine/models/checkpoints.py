@@ -19,7 +19,7 @@ from tokenizers import decoders, models, pre_tokenizers
 from specrl.engine.errors import InputError
 from specrl.engine.models import refusals
 from specrl.engine.models.files import read_json, stored_types, weight_files
-from specrl.engine.tokenizer import Tokenizer
+from specrl.engine.models.tokenizer import Tokenizer
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
 

@@ -103,7 +103,7 @@ class GraphRunner(Runner):
         for field, size in zip(layout, sizes, strict=True):
             padded[start : start + len(field)] = field
             start += size
-        self._inputs[:start].copy_(self.link.staged(padded), non_blocking=True)
+        self._inputs[:start].copy_(self.device_state.staged(padded), non_blocking=True)
 
     def _replay_of(self, shape: GraphShape, tail: Tail) -> Callable[[], None]:
         if (shape, tail) in self._replays:

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from specrl.engine.builtin.pages import PageTables, pages_for
 from specrl.engine.models.base import Layout, Model, PagedModel, Rows, Segments
 from specrl.engine.models.texts import Texts
-from specrl.engine.pages import PageTables, pages_for
 from specrl.kernels.cpu.backend import CpuBackend
 from specrl.kernels.layout import PAGE_SIZE, KVCache, RaggedBatch
 from specrl.kernels.reference import Backend
@@ -40,7 +40,7 @@ class Runner:
     def __init__(self, model: PagedModel, texts: Texts, num_pages: int) -> None:
         self.model = model
         self.texts = texts
-        self.link, self.device = texts.link, model.backend.device
+        self.device_state, self.device = texts.device_state, model.backend.device
         self.pages = PageTables(texts, num_pages, model.shape.max_length)
         self.cache = KVCache(self._zero_pages(), self._zero_pages())
         self.passes = 0
@@ -48,7 +48,7 @@ class Runner:
         if (
             isinstance(model, Model)
             and isinstance(backend := model.backend, CpuBackend)
-            and self.link.is_shared
+            and self.device_state.is_shared
         ):
             state = texts.tokens.device, self.pages.table.device, self.pages.cached.device
             self._packer = backend.packer(*state, model.shape.vocab_size)
@@ -83,7 +83,7 @@ class Runner:
         return results
 
     def _launch(self, layout: Layout, width: int, longest: int, tail: Tail) -> tuple[Tensor, ...]:
-        joined = self.link.upload(np.concatenate(layout, dtype=np.int32))
+        joined = self.device_state.upload(np.concatenate(layout, dtype=np.int32))
         return self._compute(Layout(*joined.split([len(field) for field in layout])), width, longest, tail)
 
     def _compute(self, layout: Layout, width: int, longest: int, tail: Tail) -> tuple[Tensor, ...]:

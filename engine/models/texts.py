@@ -3,9 +3,9 @@
 import numpy as np
 from torch import Tensor
 
-from specrl.engine.control.plan import DEPTH_LIMIT
-from specrl.engine.costs import Ints
-from specrl.engine.models.link import Link, Mirror
+from specrl.engine.core.plan import DEPTH_LIMIT
+from specrl.engine.costs.model import Ints
+from specrl.engine.models.device_state import DeviceState, Mirror
 
 
 class Texts:
@@ -15,10 +15,10 @@ class Texts:
     The slot after the last is scratch, for a graph's padding.
     """
 
-    def __init__(self, link: Link, num_slots: int, max_length: int) -> None:
-        self.link = link
+    def __init__(self, device_state: DeviceState, num_slots: int, max_length: int) -> None:
+        self.device_state = device_state
         self.num_slots = num_slots
-        self.tokens = Mirror(link, (num_slots + 1, max_length + DEPTH_LIMIT + 1), np.int32)
+        self.tokens = Mirror(device_state, (num_slots + 1, max_length + DEPTH_LIMIT + 1), np.int32)
         self.lengths = np.zeros(num_slots, np.int64)
 
     def start(self, slot: int, tokens: Ints) -> None:
@@ -34,13 +34,13 @@ class Texts:
 
     def write_after(self, slots: Tensor, positions: Tensor, tokens: Tensor) -> None:
         """On the device: the token sampled at each position."""
-        if self.link.is_shared:  # on small arrays NumPy is several times as fast
+        if self.device_state.is_shared:  # on small arrays NumPy is several times as fast
             self.tokens.host[slots.numpy(), positions.numpy() + 1] = tokens.numpy()
         else:
             self.tokens.device[slots, positions + 1] = tokens.int()
 
     def extend(self, slots: Ints, tokens: Ints, counts: Ints) -> None:
         """By the first `counts` of `tokens` [N, width], which the device has sampled and so has already."""
-        if not self.link.is_shared:
+        if not self.device_state.is_shared:
             self.tokens.host[self.after_ends(slots, tokens.shape[1])] = tokens
         self.lengths[slots] += counts

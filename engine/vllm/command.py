@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from specrl.engine.config import NGRAM, SUFFIX, EngineConfig
-from specrl.engine.control.policy import Policy
-from specrl.engine.control.version1 import DepthNetwork
+from specrl.engine.core.ngram import MAX_MATCH
 from specrl.engine.errors import InputError
-from specrl.engine.lookup import MAX_MATCH
+from specrl.engine.policy.file import Policy
+from specrl.engine.policy.version1 import DepthNetwork
 
 SCHEDULER = "specrl.vllm.Scheduler"
 POLICY_VARIABLE = "SPECRL_POLICY"

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from specrl.engine.control.policy import Policy
 from specrl.engine.errors import InputError
+from specrl.engine.policy.file import Policy
 from specrl.engine.vllm.command import POLICY_VARIABLE, RECORD_VARIABLE, require_history_only
 
 logger = logging.getLogger("vllm.specrl")  # under vLLM's logger, whose handlers are the only ones there

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from specrl.engine.config import EngineConfig
+from specrl.engine.drafters.heads.kinds import head_kind
 from specrl.engine.errors import InputError
-from specrl.engine.heads.kinds import head_kind
 from specrl.engine.vllm.command import engine_arguments, steered_config
 
 logger = logging.getLogger(__name__)

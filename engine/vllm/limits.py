@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from specrl.engine.control.ledger import Ledger
-from specrl.engine.control.plan import Plan, prefill_budget
-from specrl.engine.scheduler import in_order
+from specrl.engine.core.plan import Plan, prefill_budget
+from specrl.engine.core.scheduler import in_order
+from specrl.engine.core.sequences import SequenceTable
 from specrl.engine.vllm.setup import Setup
-from specrl.engine.vllm.steering import Step, VllmRequest
+from specrl.engine.vllm.tracking import Step, VllmRequest
 
 CRAMPED = 0.8  # of the cache in use; beyond it, a prompt that is held back would soon be preempted
 
@@ -31,7 +31,7 @@ class Limits:
 class Limiter:
     """vLLM reads the prompts that it has begun before any other. To be overtaken, one must be held back."""
 
-    def __init__(self, setup: Setup, ledger: Ledger) -> None:
+    def __init__(self, setup: Setup, ledger: SequenceTable) -> None:
         self._setup, self._ledger = setup, ledger
         self._refused: set[VllmRequest] = set()  # by vLLM, as when its cache is full: nobody waits for these
 

@@ -10,24 +10,24 @@ from typing import Any
 import torch
 
 from specrl.engine.config import EngineConfig
-from specrl.engine.control.observation import Observation, Priors
-from specrl.engine.control.plan import Plan
-from specrl.engine.control.record import StepRecord
-from specrl.engine.control.recorder import Recorder
-from specrl.engine.control.rules import Rule, Setting
-from specrl.engine.costs import Costs
+from specrl.engine.core.observation import Observation, Priors
+from specrl.engine.core.plan import Plan
+from specrl.engine.core.record import StepRecord
+from specrl.engine.costs.model import Costs
 from specrl.engine.errors import InputError
-from specrl.engine.hardware import hardware_name
 from specrl.engine.interface import STALE, Chore, LiveEngine
 from specrl.engine.models import checkpoints
-from specrl.engine.recordings import Recording
+from specrl.engine.models.device import hardware_name
+from specrl.engine.policy.rules import Rule, Setting
+from specrl.engine.recording.recorder import Recorder
+from specrl.engine.recording.recordings import Recording
+from specrl.engine.recording.teacher_forcing import MIN_TOKENS
 from specrl.engine.requests import Output, Request, TokenLogprobs, check_request
-from specrl.engine.teacher_forcing import MIN_TOKENS
 from specrl.engine.vllm.launch import live_arguments, prepare_environment, samples_drafts_soundly, start_vllm
 from specrl.engine.vllm.limits import Limiter, Limits
 from specrl.engine.vllm.profiling import Shape, profile_steps
 from specrl.engine.vllm.setup import has_second_runner
-from specrl.engine.vllm.steering import Steering, Step, Tracked
+from specrl.engine.vllm.tracking import RequestTracker, Step, Tracked
 
 RECORDING_WIDTH = 8  # sequences; in a wider batch, fewer texts would finish before the deadline
 
@@ -65,7 +65,7 @@ class VllmEngine(LiveEngine):
         self.max_model_len, self.setup = setup.max_model_len, setup
         self._vocab_size = settings.model_config.get_vocab_size()
         self._can_sample = device.type != "cpu" or samples_drafts_soundly()
-        self._steering = Steering(self._monitor, self.max_model_len)
+        self._tracker = RequestTracker(self._monitor, self.max_model_len)
         self._limiter = Limiter(setup, self._monitor.ledger)
         self._ids = itertools.count()
         self._requests: dict[int, Tracked] = {}
@@ -131,7 +131,7 @@ class VllmEngine(LiveEngine):
             prompt["cache_salt"] = f"{self._recoveries}-{request.cache_salt}"
         name = self._vllm.add_request(str(request_id), prompt, self._sampling_params(request))
         targets, theirs = (request.slo_ttft, request.slo_tpot), self._scheduler.requests[name]
-        self._requests[request_id] = self._steering.track(
+        self._requests[request_id] = self._tracker.track(
             theirs, self.now(), targets, request_id, request.arrival
         )
         return request_id
@@ -142,7 +142,7 @@ class VllmEngine(LiveEngine):
             self._forget(request_id)
 
     def _forget(self, request_id: int) -> None:
-        self._steering.forget(self._requests.pop(request_id).request.request_id)
+        self._tracker.forget(self._requests.pop(request_id).request.request_id)
         self._unreported.pop(request_id, None)
 
     def reset(self, max_batch_size: int | None = None) -> None:
@@ -162,24 +162,24 @@ class VllmEngine(LiveEngine):
         self._shares_prompts = share
 
     def observe(self) -> Observation:
-        self._observed = self._steering.observe(self._scheduler, self._ready(), self.now())
+        self._observed = self._tracker.observe(self._scheduler, self._ready(), self.now())
         return self._observed.observation
 
     def _ready(self) -> list[Tracked]:
         """One that ended with its prefill is still shown, so that a step can hand over its Output."""
         ended = [self._requests[key] for key in self._unreported if self._requests[key].request.is_finished()]
-        ready = self._steering.decoding(self._scheduler)
+        ready = self._tracker.decoding(self._scheduler)
         return ready + ended[: self._batch_limit - len(ready)]
 
     def fill(self) -> float:
         started = self.now()
         while len(self._ready()) < min(self.num_requests, self._batch_limit):
-            held = [tracked.request for tracked in self._steering.decoding(self._scheduler)]
-            step = self._steering.observe(self._scheduler, [], self.now())
+            held = [tracked.request for tracked in self._tracker.decoding(self._scheduler)]
+            step = self._tracker.observe(self._scheduler, [], self.now())
             self._run(Limits(self._rounds, held=held), step)
             if not step.tokens:
                 break
-            self._steering.settle(step, self._scheduler.outcome, self.now(), None)
+            self._tracker.settle(step, self._scheduler.outcome, self.now(), None)
         return self.now() - started
 
     def _run(self, limits: Limits, step: Step | None = None) -> float:
@@ -207,7 +207,7 @@ class VllmEngine(LiveEngine):
             self._rounds = limits.rounds
         seconds = self._run(limits, step)
         self._limiter.follow(limits, self._scheduler.output)
-        record = self._steering.settle(step, self._scheduler.outcome, self.now(), seconds)
+        record = self._tracker.settle(step, self._scheduler.outcome, self.now(), seconds)
         if not step.tokens:
             record.draft_seconds = record.pass_seconds = 0.0
         record.make_outputs = [_join(t.id, self._unreported.pop(t.id, [])) for t in step.tracked].copy
@@ -226,7 +226,7 @@ class VllmEngine(LiveEngine):
 
     def _time_step(self, shape: Shape) -> float | None:
         """For the first of the running requests; None if too few are running."""
-        running = [tracked.request for tracked in self._steering.decoding(self._scheduler)]
+        running = [tracked.request for tracked in self._tracker.decoding(self._scheduler)]
         requests, held = running[: shape.sequences], running[shape.sequences :]
 
         def run(rounds: int) -> float:

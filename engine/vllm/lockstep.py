@@ -5,7 +5,7 @@ from typing import Any
 from specrl.engine.vllm.bases import Steerable, build_scheduler
 from specrl.engine.vllm.limits import Limits, imposed
 from specrl.engine.vllm.setup import has_second_runner
-from specrl.engine.vllm.steering import Outcome, Step
+from specrl.engine.vllm.tracking import Outcome, Step
 
 
 class LockstepScheduler(Steerable):

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from specrl.engine.control.ledger import with_row
-from specrl.engine.costs import Ints
-from specrl.engine.lookup import find_matches
+from specrl.engine.core.ngram import find_matches
+from specrl.engine.core.sequences import with_row
+from specrl.engine.costs.model import Ints
 
 WINDOW = 2048  # tokens; between one and two of these at a text's end are searched
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from specrl.engine.costs import Costs, PassCost
+from specrl.engine.costs.model import Costs, PassCost
 from specrl.engine.errors import InputError
 from specrl.engine.interface import LiveEngine
 from specrl.engine.requests import Request, SamplingParams

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import numpy as np
 from prometheus_client import Counter, Gauge
 
-from specrl.engine.control.guard import FALLBACK_REASONS, Guard
-from specrl.engine.control.plan import DEPTH_LIMIT
-from specrl.engine.control.record import StepRecord
+from specrl.engine.core.plan import DEPTH_LIMIT
+from specrl.engine.core.record import StepRecord
+from specrl.engine.policy.guard import FALLBACK_REASONS, Guard
 from specrl.engine.vllm.environment import logger
 
 
@@ -79,7 +79,7 @@ class Report:
         metrics.accepted.inc(accepted)
         metrics.missed.inc(sum(not done.met_targets for record, _ in steps for done in record.finished))
         metrics.rounds.set(rounds)
-        metrics.speedup.set(last.observation.pace.speedup)
+        metrics.speedup.set(last.observation.averages.speedup)
 
         self._depths.update(depths)
         self._num_steps += len(steps)

@@ -8,22 +8,22 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
-from specrl.engine.archive import Archive
-from specrl.engine.control.agent import Network
-from specrl.engine.control.guard import Guard
-from specrl.engine.control.monitor import Monitor
-from specrl.engine.control.observation import Priors
-from specrl.engine.control.plan import DEPTH_LIMIT, Controller
-from specrl.engine.control.policy import Policy
-from specrl.engine.control.recorder import Explorer
-from specrl.engine.control.slack import AUTO
-from specrl.engine.control.version1 import DepthNetwork
+from specrl.engine.core.monitor import Monitor
+from specrl.engine.core.observation import Priors
+from specrl.engine.core.plan import DEPTH_LIMIT, Controller
+from specrl.engine.core.planner import AUTO
 from specrl.engine.errors import InputError
+from specrl.engine.policy.agent import Network
+from specrl.engine.policy.file import Policy
+from specrl.engine.policy.guard import Guard
+from specrl.engine.policy.version1 import DepthNetwork
+from specrl.engine.recording.archive import Archive
+from specrl.engine.recording.recorder import Explorer
 from specrl.engine.vllm.environment import Environment, PolicyFile, logger
 from specrl.engine.vllm.limits import Limiter, Limits, imposed
 from specrl.engine.vllm.report import Report
 from specrl.engine.vllm.setup import Setup
-from specrl.engine.vllm.steering import Outcome, Steering, Step
+from specrl.engine.vllm.tracking import Outcome, RequestTracker, Step
 from specrl.engine.vllm.untrained import Untrained, doubt_after
 
 CHORE_SECONDS = 1.0  # between looks at the policy file, and between updates of the metrics
@@ -41,7 +41,7 @@ class Serving:
         max_depth = min(setup.max_depth, DEPTH_LIMIT)
         traits = replace(setup.traits, feedback_delay=0)  # outcomes really come late here
         self._monitor = Monitor(Priors(setup.guess), max_depth, traits)
-        self.steering = Steering(self._monitor, setup.max_model_len)
+        self.tracker = RequestTracker(self._monitor, setup.max_model_len)
         self.is_bypassed = False  # set by a fault; vLLM then schedules as if we were not there
         self._limiter = Limiter(setup, self._monitor.ledger)
         self._report = Report(environment.log_seconds, clock())
@@ -64,7 +64,7 @@ class Serving:
             self._monitor.start_from_fit(doubt_after(self._passes) or 1.0)
         # `auto` stands in for a broken controller. If it fails too, vLLM goes on without us.
         self.guard = Guard(Explorer(controller) if self._archive else controller, stand_in=AUTO)
-        self.steering.finds_matches = self._setup.guess.draft is None or _reads_matches(controller)
+        self.tracker.finds_matches = self._setup.guess.draft is None or _reads_matches(controller)
         if self._archive and isinstance(controller, Policy):
             self._archive.recorder.about = controller.about | self._archive.recorder.about
 
@@ -105,7 +105,7 @@ class Serving:
         except Exception:
             logger.exception("specrl cannot follow vLLM's scheduler. Serving goes on at vLLM's own depths.")
             self.is_bypassed = True
-            self.steering.tracked.clear()
+            self.tracker.tracked.clear()
             self._in_flight.clear()
             self._report.bypassed()
             return None
@@ -116,23 +116,23 @@ class Serving:
             self._strangers.append(request)
             return
         self._forget(request.request_id)  # a finished one may have had its name
-        self.steering.track(
+        self.tracker.track(
             request, self._clock(), self._environment.targets_of(request.sampling_params.extra_args)
         )
 
     def _forget(self, name: str) -> None:
-        if (tracked := self.steering.forget(name)) and self._archive:
+        if (tracked := self.tracker.forget(name)) and self._archive:
             self._archive.forget(tracked.id)
 
     def _decide(self, scheduler: Any) -> tuple[Step, Limits]:
-        now, ready = self._clock(), self.steering.decoding(scheduler)
+        now, ready = self._clock(), self.tracker.decoding(scheduler)
         if self._busy_since is None:
             self._busy_since = now
         if scheduler.use_pp:  # a request waits for its last pass to leave the pipeline
             ready = [
                 one for one in ready if _has_left_pipeline(one.request, scheduler, self._setup.asynchronous)
             ]
-        step = self.steering.observe(scheduler, ready, now)
+        step = self.tracker.observe(scheduler, ready, now)
         plan = self.guard.decide(step.observation) if ready else self.guard.idle_plan
         if self._setup.shortens:
             step.shorten(plan)
@@ -148,7 +148,7 @@ class Serving:
         step.follow(output)
         self._limiter.follow(limits, output)
         for name in output.finished_req_ids:  # aborted ones too
-            if (tracked := self.steering.tracked.get(name)) and tracked.request.is_finished():
+            if (tracked := self.tracker.tracked.get(name)) and tracked.request.is_finished():
                 self._forget(name)
         if step.tokens:
             self._in_flight[id(output)] = step
@@ -168,7 +168,7 @@ class Serving:
             self._report.publish(self.guard, now)
 
     def _settle(self, step: Step, outcome: Outcome, now: float, seconds: float | None) -> None:
-        record = self.steering.settle(step, outcome, now, seconds)
+        record = self.tracker.settle(step, outcome, now, seconds)
         if step.tracked:
             self.guard.notice(record)
             self._report.notice(record, step.rounds)

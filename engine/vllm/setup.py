@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from specrl.engine.config import NGRAM, SUFFIX
-from specrl.engine.control.observation import Traits
-from specrl.engine.costs import USUAL_CPU, USUAL_GPU, Costs, PassCost, roofline
+from specrl.engine.core.observation import EngineTraits
+from specrl.engine.costs.model import USUAL_CPU, USUAL_GPU, Costs, PassCost, roofline
 from specrl.engine.errors import InputError
 from specrl.engine.vllm.command import drafts_in_rounds, is_lookup
 
@@ -30,8 +30,8 @@ class Setup:
     drafts_need_greedy: bool = False
 
     @property
-    def traits(self) -> Traits:
-        return Traits(sees_logits=False, drafts_ahead=True, feedback_delay=int(self.asynchronous))
+    def traits(self) -> EngineTraits:
+        return EngineTraits(sees_logits=False, drafts_ahead=True, feedback_delay=int(self.asynchronous))
 
     @classmethod
     def of(cls, vllm_config: Any, version: str) -> "Setup":

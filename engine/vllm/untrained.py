@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from specrl.engine.control.observation import Observation
-from specrl.engine.control.plan import Plan
-from specrl.engine.control.slack import AUTO
+from specrl.engine.core.observation import Observation
+from specrl.engine.core.plan import Plan
+from specrl.engine.core.planner import AUTO
 
 # After this many passes the fitted costs become the profile, which is then doubted this many times as much
 # as a measured one. A filter that starts far from the truth grows sure too soon, so it starts afresh.

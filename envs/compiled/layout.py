@@ -6,16 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from specrl.engine import scheduler, stepping
-from specrl.engine.control import actions, chances, drafting, features, ledger, monitor, plan, slack
-from specrl.engine.control.calibration import KNOTS
-from specrl.engine.control.observation import Pace, Traits
-from specrl.engine.control.rules import Setting
-from specrl.engine.costs import RATES
-from specrl.engine.lookup import MAX_MATCH
-from specrl.envs import twin
-from specrl.envs.loads import Totals
-from specrl.envs.rewards import Tally
+from specrl.engine import stepping
+from specrl.engine.core import acceptance as chances
+from specrl.engine.core import drafting, monitor, plan, scheduler
+from specrl.engine.core import planner as slack
+from specrl.engine.core import sequences as ledger
+from specrl.engine.core.calibration import KNOTS
+from specrl.engine.core.ngram import MAX_MATCH
+from specrl.engine.core.observation import EngineTraits, MovingAverages
+from specrl.engine.costs.model import RATES
+from specrl.engine.policy import actions, features
+from specrl.engine.policy.rules import Setting
+from specrl.envs.reward import Tally
+from specrl.envs.simulator import engine as twin
+from specrl.envs.workload.loads import Totals
 
 SLOTS = 1024  # the largest --max-batch-size
 CHANCE_KNOTS = chances.NUM_BANDS * (len(KNOTS) + MAX_MATCH + 1)
@@ -62,8 +66,8 @@ _STRUCTS = {
     "Setting": SETTING,
     "Constants": CONSTANTS,
     "Plan": PLAN,
-    "Pace": _floats(Pace._fields),
-    "Traits": _floats(_names(Traits)),
+    "MovingAverages": _floats(MovingAverages._fields),
+    "EngineTraits": _floats(_names(EngineTraits)),
     "Drift": _floats(_names(twin.Drift)),
     "Totals": _floats(_names(Totals)),
     "Tally": _floats(Tally._fields),
@@ -74,7 +78,7 @@ SHARED = np.dtype(
         *((name, CURVE) for name in ("target", "draft")),
         *(
             (name.lower(), _STRUCTS[name])
-            for name in ("Constants", "Pace", "Traits", "Drift", "Totals", "Tally")
+            for name in ("Constants", "MovingAverages", "EngineTraits", "Drift", "Totals", "Tally")
         ),
         *((name, np.int64) for name in ("has_draft", "slots", "max_depth", "concurrency", "held_tokens")),
         *((name, np.int64) for name in ("count", "seed", "size", "num_waiting")),

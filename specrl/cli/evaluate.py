@@ -28,7 +28,7 @@ from specrl.cli.options import (
     with_flags,
 )
 from specrl.cli.progress import show_progress
-from specrl.engine.control.rules import RULE_FORMS
+from specrl.engine.policy.rules import RULE_FORMS
 from specrl.engine.requests import SamplingParams
 
 
@@ -80,7 +80,7 @@ def evaluate(
 
     Example: specrl eval --simulate --hardware h100:27b --controller auto --controller off
     """
-    from specrl.judge import run_evaluation
+    from specrl.evaluation.evaluate import run_evaluation
     from specrl.reports.tables import print_evaluation
 
     with show_progress() as status:

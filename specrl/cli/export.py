@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from specrl.cli.options import AsJson
-from specrl.exporters import FORMATS, export_policy
+from specrl.export.engines import FORMATS, export_policy
 
 
 def export(

@@ -25,7 +25,7 @@ from specrl.engine.requests import SamplingParams
 from specrl.inputs.requests import prompts_or_bundled, usable_requests
 
 if TYPE_CHECKING:
-    from specrl.engine.costs import Costs
+    from specrl.engine.costs.model import Costs
     from specrl.reports.profile import Profile
 
 logger = logging.getLogger(__name__)
@@ -71,8 +71,8 @@ def profile(
 
     Example: specrl profile --hardware h100:27b:0.5b --acceptance 0.8 --context 2000 --max-batch-size 256
     """
-    from specrl.envs.assumptions import assuming
-    from specrl.envs.hardware import save_costs
+    from specrl.engine.costs.assumptions import assuming
+    from specrl.engine.costs.hardware import save_costs
     from specrl.forecast import forecast
     from specrl.reports.profile_tables import print_profile
     from specrl.simulating import given_flags
@@ -137,10 +137,10 @@ def _measure(
     config = config_for(settings)
     prompts = prompts_or_bundled(prompt_file, prompt_field, sheet)
 
-    from specrl.engine.control.observation import Priors
-    from specrl.engine.hardware import choose_device
+    from specrl.engine.core.observation import Priors
+    from specrl.engine.costs.peak_rates import PeakRates, measure_peak_rates
     from specrl.engine.load import open_engine
-    from specrl.engine.peak_rates import PeakRates, measure_peak_rates
+    from specrl.engine.models.device import choose_device
     from specrl.reports.profile import analyse
 
     engine = open_engine(config)

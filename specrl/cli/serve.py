@@ -12,8 +12,8 @@ import typer
 from specrl.api import LLM
 from specrl.cli.options import ControllerName, engine_flags, with_flags
 from specrl.engine.config import SUFFIX
-from specrl.engine.control.rules import is_rule
 from specrl.engine.errors import InputError
+from specrl.engine.policy.rules import is_rule
 from specrl.server.config import API_KEY_VARIABLE, ServerConfig
 from specrl.server.sockets import claim, is_loopback
 
@@ -63,7 +63,7 @@ def serve(
 
     Example: specrl serve --controller auto --port 8000
     """
-    from specrl.engine.archive import require_writable
+    from specrl.engine.recording.archive import require_writable
     from specrl.server.service import Service
 
     config = ServerConfig(

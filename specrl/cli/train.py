@@ -30,16 +30,16 @@ from specrl.cli.options import (
     with_flags,
 )
 from specrl.cli.progress import show_progress
-from specrl.engine.control.policy import Policy
 from specrl.engine.errors import InputError
 from specrl.engine.files import write_atomically
-from specrl.engine.recordings import RecordingSet
+from specrl.engine.policy.file import Policy
+from specrl.engine.recording.recordings import RecordingSet
 from specrl.engine.requests import SamplingParams
 from specrl.inputs.requests import prompts_or_bundled, usable_requests
 
 if TYPE_CHECKING:
-    from specrl.agents.export import Result
-    from specrl.agents.run_folder import Checkpoint, RunFolder
+    from specrl.agents.checkpoint import Checkpoint, RunFolder
+    from specrl.export.trained import Result
 
 logger = logging.getLogger(__name__)
 
@@ -91,7 +91,7 @@ def train(
 
     Example: specrl train --minutes 10 --out runs/first
     """
-    from specrl.agents.run_folder import Checkpoint, RunFolder
+    from specrl.agents.checkpoint import Checkpoint, RunFolder
 
     paths = {"prompts": prompt_file, "recordings": recordings, "from": start, "arrivals": arrivals}
     flags = {
@@ -156,7 +156,7 @@ def _require_same_options(given: dict[str, Any], stored: dict[str, Any], path: P
 
 def _given_recordings(folder: "RunFolder", state: "Checkpoint") -> RecordingSet | None:
     """None for a run that makes its own."""
-    from specrl.envs.acceptance import bundled_recordings, is_redrawn
+    from specrl.envs.simulator.recordings import bundled_recordings, is_redrawn
     from specrl.simulating import require_simulable, simulation_of
 
     options, flags = state.options, state.options["flags"]
@@ -180,10 +180,10 @@ def _given_recordings(folder: "RunFolder", state: "Checkpoint") -> RecordingSet 
 
 
 def _run(folder: "RunFolder", state: "Checkpoint") -> "Result":
-    from specrl.agents.final_check import LIVE_CONTROLLERS
     from specrl.agents.run import Recipe, TrainingRun
-    from specrl.agents.training import Training
-    from specrl.envs.workloads import Targets
+    from specrl.agents.train import Training
+    from specrl.envs.workload.requests import Targets
+    from specrl.evaluation.final_check import LIVE_CONTROLLERS
     from specrl.scenarios import COLUMN_FLAGS, scenario_for, sheets_for
 
     options, flags = state.options, state.options["flags"]

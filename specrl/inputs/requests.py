@@ -35,7 +35,7 @@ def to_request(prompt: Prompt, engine: LiveEngine, params: SamplingParams) -> Re
 
 
 def prompts_or_bundled(path: Path | None, field: str | None, sheet: str | None = None) -> list[Prompt]:
-    from specrl.envs.workloads import bundled_prompts
+    from specrl.envs.workload.requests import bundled_prompts
 
     if path:
         return read_prompts(path, field, sheet)

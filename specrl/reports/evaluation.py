@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 
-from specrl.agents.evaluation.runs import ACCEPTANCE_EDGES, Details
-from specrl.agents.evaluation.verdict import Evaluation
-from specrl.engine.control.ledger import DRAFTER_NAMES
+from specrl.engine.core.sequences import DRAFTER_NAMES
+from specrl.evaluation.runs import ACCEPTANCE_EDGES, Details
+from specrl.evaluation.verdict import Evaluation
 from specrl.reports import tables
 from specrl.reports.charts import heat_map, line_chart
 from specrl.reports.page import render
@@ -133,7 +133,11 @@ def evaluation_page(evaluations: Sequence[Evaluation], burst: Details | None = N
     if burst:
         timeline = _timeline(burst, simulated=True)
     else:
-        timeline = [] if last.is_held else _timeline(last.details[evaluations[-1].subject], last.simulated)
+        timeline = (
+            []
+            if last.has_fixed_concurrency
+            else _timeline(last.details[evaluations[-1].subject], last.simulated)
+        )
     sections = [
         {
             "title": tables.title(evaluation),

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from specrl.engine.costs import Costs, PassCost
-from specrl.engine.recordings import UNKNOWN, Recording
-from specrl.envs.assumptions import assumed
-from specrl.envs.workloads import batch_sizes
+from specrl.engine.costs.assumptions import assumed
+from specrl.engine.costs.model import Costs, PassCost
+from specrl.engine.recording.recordings import UNKNOWN, Recording
+from specrl.envs.workload.requests import batch_sizes
 from specrl.reports.page import render
 
 WORTHWHILE = 1.03  # a smaller speed-up is within the noise of a profile

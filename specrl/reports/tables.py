@@ -6,7 +6,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from specrl.agents.evaluation.verdict import Evaluation
+from specrl.evaluation.verdict import Evaluation
 
 Grid = tuple[list[str], list[list[str]]]  # header, rows
 

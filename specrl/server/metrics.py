@@ -7,9 +7,9 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from specrl.engine.control.guard import FALLBACK_REASONS
-from specrl.engine.control.ledger import DRAFTER_NAMES
-from specrl.engine.control.record import StepRecord
+from specrl.engine.core.record import StepRecord
+from specrl.engine.core.sequences import DRAFTER_NAMES
+from specrl.engine.policy.guard import FALLBACK_REASONS
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 

@@ -10,15 +10,15 @@ import time
 
 import uvicorn
 
-from specrl.engine.archive import Archive
-from specrl.engine.control.observation import Priors
-from specrl.engine.control.plan import Controller
+from specrl.engine.core.observation import Priors
+from specrl.engine.core.plan import Controller
 from specrl.engine.interface import LiveEngine
+from specrl.engine.recording.archive import Archive
 from specrl.server.app import build_app
 from specrl.server.config import ServerConfig
+from specrl.server.controller import Steering
 from specrl.server.metrics import Metrics
 from specrl.server.sockets import Connection, listen, url_of
-from specrl.server.steering import Steering
 from specrl.server.worker import Worker
 
 logger = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from specrl.engine.tokenizer import Tokenizer
+from specrl.engine.models.tokenizer import Tokenizer
 
 # Byte-level vocabularies write printable bytes as themselves, and the others as U+0100 onwards.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]

@@ -8,14 +8,14 @@ import threading
 import time
 from collections.abc import Callable
 
-from specrl.engine.archive import Archive
-from specrl.engine.control.record import StepRecord
+from specrl.engine.core.record import StepRecord
 from specrl.engine.errors import InputError
 from specrl.engine.interface import LiveEngine
+from specrl.engine.recording.archive import Archive
+from specrl.server.controller import Steering
 from specrl.server.errors import ApiError
 from specrl.server.jobs import Job, wake
 from specrl.server.metrics import Metrics
-from specrl.server.steering import Steering
 
 logger = logging.getLogger(__name__)
 

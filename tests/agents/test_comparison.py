@@ -3,20 +3,20 @@ from dataclasses import replace
 
 import pytest
 
-from specrl.agents.evaluation.capacity import CapacitySearch
-from specrl.agents.evaluation.comparison import compare, compare_capacities
-from specrl.agents.evaluation.runs import run_alone
-from specrl.agents.evaluation.verdict import Evaluation
-from specrl.agents.final_check import plain_where_it_lost
-from specrl.engine import clock
-from specrl.engine.control.policy import Policy
-from specrl.engine.control.rules import OFF, Rule, Setting
+from specrl.engine.models import clock
+from specrl.engine.policy.file import Policy
+from specrl.engine.policy.rules import OFF, Rule, Setting
 from specrl.engine.requests import Request, SamplingParams
-from specrl.envs.compiled.world import twin_world
-from specrl.envs.loads import Load
-from specrl.envs.scenario import Scenario
-from specrl.envs.twin import Drift, Twin, replay_request
-from specrl.envs.workloads import Targets, resized
+from specrl.envs.simulator.engine import Drift, Simulator, replay_request
+from specrl.envs.simulator.episode import simulated_episode
+from specrl.envs.workload.capacity import CapacitySearch
+from specrl.envs.workload.loads import Load
+from specrl.envs.workload.requests import Targets, resized
+from specrl.envs.workload.scenario import Scenario
+from specrl.evaluation.comparison import compare, compare_capacities
+from specrl.evaluation.final_check import plain_where_it_lost
+from specrl.evaluation.runs import run_alone
+from specrl.evaluation.verdict import Evaluation
 from tests.synthetic import ABOUT, machine_and_requests, recording
 from tests.tiny import Scripted, open_tiny
 
@@ -24,7 +24,7 @@ from tests.tiny import Scripted, open_tiny
 @pytest.mark.parametrize(("slowdown", "is_unfair"), [(1.0, False), (2.0, True)])
 def test_without_lanes_there_is_no_verdict_when_a_neighbour_slows_one_controllers_runs(slowdown, is_unfair):
     machine, requests = machine_and_requests(1)
-    twin, controllers = Twin(machine), {"fixed": Rule({1: Setting(2)}), "off": OFF}
+    twin, controllers = Simulator(machine), {"fixed": Rule({1: Setting(2)}), "off": OFF}
 
     def on_run(label):
         twin.set_drift(Drift(target=slowdown if label.endswith("off") else 1.0))
@@ -35,8 +35,10 @@ def test_without_lanes_there_is_no_verdict_when_a_neighbour_slows_one_controller
     assert ("speed differed by 100%" if is_unfair else "fixed beats") in evaluation.verdict()
 
 
-@pytest.mark.parametrize("is_held", [True, False])
-def test_in_turns_equal_work_measures_equal_though_the_machine_slows(tiny_target, monkeypatch, is_held):
+@pytest.mark.parametrize("has_fixed_concurrency", [True, False])
+def test_in_turns_equal_work_measures_equal_though_the_machine_slows(
+    tiny_target, monkeypatch, has_fixed_concurrency
+):
     engine, now, passes = open_tiny(tiny_target, "ngram", max_batch_size=4), [0.0], [0]
     forward = engine.target.model.forward
 
@@ -50,7 +52,11 @@ def test_in_turns_equal_work_measures_equal_though_the_machine_slows(tiny_target
     requests = [
         Request([1, 2, 3 + i], SamplingParams(120, ignore_eos=True), arrival=5.0 * i) for i in range(2)
     ]
-    load = Load([replace(r, arrival=None) for r in requests], 2, 240) if is_held else Load(requests, 2)
+    load = (
+        Load([replace(r, arrival=None) for r in requests], 2, 240)
+        if has_fixed_concurrency
+        else Load(requests, 2)
+    )
     comparison = compare(engine, {"first": OFF, "second": OFF}, "", [load])
     row = comparison.row("first", "second")
     assert row["speedup"] == pytest.approx(1, abs=0.03) and row["differing_texts"] == 0
@@ -59,7 +65,9 @@ def test_in_turns_equal_work_measures_equal_though_the_machine_slows(tiny_target
 
 def evaluation_of(controllers, requests, loads):
     machine = machine_and_requests(16)[0]
-    comparisons = [compare(Twin(machine), controllers, f"batch {n}", [Load(requests, n, 600)]) for n in loads]
+    comparisons = [
+        compare(Simulator(machine), controllers, f"batch {n}", [Load(requests, n, 600)]) for n in loads
+    ]
     return Evaluation(comparisons, controllers, ABOUT)
 
 
@@ -122,13 +130,13 @@ def test_capacity_is_a_rate_that_the_twin_itself_passes(scout_slowdown):
     load = scenario.open_load([resized(r, 30, 6) for r in requests], 1.0, 40)
     hopeful = replace(machine.priors, costs=machine.priors.costs.scaled(scout_slowdown, 1))
     found = compare_capacities(
-        Twin(machine), {"off": OFF}, load, 0.8, twin_world(replace(machine, priors=hopeful))
+        Simulator(machine), {"off": OFF}, load, 0.8, simulated_episode(replace(machine, priors=hopeful))
     )
     row = found.row("off", "off")
     assert (
         row["share_met"]
         >= 0.8
-        > run_alone(Twin(machine), OFF, replace(load, speed=1.25 * row["capacity"])).share_met
+        > run_alone(Simulator(machine), OFF, replace(load, speed=1.25 * row["capacity"])).share_met
     )
 
 

@@ -5,21 +5,21 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from specrl.agents.course import Course
 from specrl.agents.ppo import Learner, Settings, one_thread
-from specrl.engine.control.actions import BATCH_PARTS, Actions
-from specrl.engine.control.features import BATCH_FEATURES, SEQUENCE_FEATURES
-from specrl.engine.control.slack import Constants, SlackRule
-from specrl.envs.compiled.world import twin_world
+from specrl.agents.task import Task
+from specrl.engine.core.planner import Constants, SlackRule
+from specrl.engine.policy.actions import BATCH_PARTS, Actions
+from specrl.engine.policy.features import BATCH_FEATURES, SEQUENCE_FEATURES
 from specrl.envs.env import StepEnv
-from specrl.envs.scenario import Scenario
-from specrl.envs.workloads import Targets, resized
+from specrl.envs.simulator.episode import simulated_episode
+from specrl.envs.workload.requests import Targets, resized
+from specrl.envs.workload.scenario import Scenario
 from tests.synthetic import machine_and_requests
 
 
-def trained(course, constants, updates, **changes):
+def trained(task, constants, updates, **changes):
     actions = Actions(8, constants)
-    envs = [StepEnv(twin_world(course.machine, actions), course.texts, course.scenario) for _ in range(32)]
+    envs = [StepEnv(simulated_episode(task.machine, actions), task.texts, task.scenario) for _ in range(32)]
     learner = Learner(envs, replace(Settings(rollout_steps=16, learning_rate=5e-3), **changes), seed=0)
     with one_thread():
         for update in range(updates):
@@ -29,18 +29,18 @@ def trained(course, constants, updates, **changes):
 
 def held(*sizes):
     machine, requests = machine_and_requests(max(sizes))
-    return Course(machine, requests, Scenario(sizes, max_batch_size=max(sizes)), 2000)
+    return Task(machine, requests, Scenario(sizes, max_batch_size=max(sizes)), 2000)
 
 
 def test_before_any_update_the_network_is_the_rule():
-    course, constants = held(1, 4), Constants(token_worth=0.5)
-    assert course.scores(trained(course, constants, 0).network) == course.scores(SlackRule(constants))
+    task, constants = held(1, 4), Constants(token_worth=0.5)
+    assert task.scores(trained(task, constants, 0).network) == task.scores(SlackRule(constants))
 
 
 def test_ppo_learns_to_draft_when_alone_and_not_under_load():
-    course, timid = held(1, 16), Constants(token_worth=0.01)  # this rule never drafts
-    network = trained(course, timid, 25, hold=2, discount=0.5).network
-    alone, crowded = np.divide(course.scores(network), course.scores(SlackRule(timid)))
+    task, timid = held(1, 16), Constants(token_worth=0.01)  # this rule never drafts
+    network = trained(task, timid, 25, hold=2, discount=0.5).network
+    alone, crowded = np.divide(task.scores(network), task.scores(SlackRule(timid)))
     assert alone > 1.3 and crowded > 0.98
 
 
@@ -49,10 +49,10 @@ def test_ppo_learns_a_prefill_budget_that_spares_running_requests():
     scenario = Scenario(
         pattern="poisson", rates=[0.2], objective="goodput", targets=Targets(tpot=(0.12,)), max_batch_size=8
     )
-    course = Course(machine, [resized(r, 160, 16) for r in requests], replace(scenario, num_requests=200), 0)
+    task = Task(machine, [resized(r, 160, 16) for r in requests], replace(scenario, num_requests=200), 0)
     greedy = Constants(least_knees=30, most_knees=30)  # this rule reads a whole prompt at once
-    network = trained(course, greedy, 20, hold=4, discount=0.8).network
-    assert course.scores(network)[0] > course.scores(SlackRule(greedy))[0] + 0.05
+    network = trained(task, greedy, 20, hold=4, discount=0.8).network
+    assert task.scores(network)[0] > task.scores(SlackRule(greedy))[0] + 0.05
 
 
 @pytest.mark.parametrize("slots", [1, 5])

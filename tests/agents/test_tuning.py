@@ -5,23 +5,23 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from specrl.agents.course import Course
-from specrl.agents.evaluation.preparation import tuning_course
+from specrl.agents.checkpoint import Checkpoint, RunFolder
+from specrl.agents.preparation import tuning_task
 from specrl.agents.run import Recipe, TrainingRun
-from specrl.agents.run_folder import Checkpoint, RunFolder
 from specrl.agents.selection import Selection
+from specrl.agents.task import Task
 from specrl.agents.tuning import Tuner
-from specrl.engine.control.policy import Policy
-from specrl.engine.control.rules import OFF, RULE_NAMES, Rule, RuleSpec, Setting, parse_rule
-from specrl.engine.control.slack import AUTO
-from specrl.envs.scenario import Scenario
-from specrl.envs.workloads import Targets, resized
+from specrl.engine.core.planner import AUTO
+from specrl.engine.policy.file import Policy
+from specrl.engine.policy.rules import OFF, RULE_NAMES, Rule, RuleSpec, Setting, parse_rule
+from specrl.envs.workload.requests import Targets, resized
+from specrl.envs.workload.scenario import Scenario
 from tests.synthetic import machine_and_requests
 
 
 @pytest.fixture(scope="module")
 def tuner():
-    return Tuner(Course(*machine_and_requests(), Scenario((1, 4, 16)), 600))
+    return Tuner(Task(*machine_and_requests(), Scenario((1, 4, 16)), 600))
 
 
 @pytest.fixture(scope="module")
@@ -30,17 +30,17 @@ def arrivals():
     scenario = Scenario(
         pattern="poisson", objective="goodput", targets=Targets((5.0,), (0.12, 0.3)), max_batch_size=8
     )
-    return Course(machine, [resized(r, 20 + 9 * i, 24) for i, r in enumerate(requests)], scenario, 1600, 0.9)
+    return Task(machine, [resized(r, 20 + 9 * i, 24) for i, r in enumerate(requests)], scenario, 1600, 0.9)
 
 
 def test_the_table_is_the_best_depth_at_each_load(tuner):
     table = tuner.tune(RuleSpec("table"))
-    best = np.argmax([tuner.course.scores(Rule({1: Setting(depth)})) for depth in range(9)], axis=0)
+    best = np.argmax([tuner.task.scores(Rule({1: Setting(depth)})) for depth in range(9)], axis=0)
     assert [table.setting(size).depth for size in (1, 4, 16)] == best.tolist() and best[1:].tolist() == [1, 0]
 
 
 def test_no_rule_loses_to_one_that_it_contains(tuner):
-    score = {name: geometric_mean(tuner.course.scores(tuner.tune(RuleSpec(name)))) for name in RULE_NAMES}
+    score = {name: geometric_mean(tuner.task.scores(tuner.tune(RuleSpec(name)))) for name in RULE_NAMES}
     assert score["oracle"] > score["best-rule"] >= max(score["dspark"], score["table"], score["lookup"])
     assert score["table"] >= score["disable-above"] > score["fixed"] > score["off"]
     assert score["slack"] >= score["auto"] > 0.95 * score["best-rule"]
@@ -54,8 +54,8 @@ def test_only_parameters_left_out_are_tuned(tuner):
 
 
 def test_refining_under_arrivals_mends_a_bad_rule(arrivals):
-    course, bad = arrivals.at_rates([0.3]), Rule({1: Setting(0), 2: Setting(8)})
-    assert course.scores(Tuner(course).refine(RuleSpec("table"), bad))[0] > 1.1 * course.scores(bad)[0]
+    task, bad = arrivals.at_rates([0.3]), Rule({1: Setting(0), 2: Setting(8)})
+    assert task.scores(Tuner(task).refine(RuleSpec("table"), bad))[0] > 1.1 * task.scores(bad)[0]
 
 
 def test_tuned_slack_has_more_capacity_than_tuned_chunked(arrivals):
@@ -70,45 +70,45 @@ def test_rules_are_tuned_on_rows_that_are_not_scored(arrivals):
         for i in range(300)
     ]
     scenario = replace(arrivals.scenario, pattern=None, trace=rows, num_requests=100)
-    course = tuning_course(arrivals.machine, arrivals.texts, arrivals.texts, scenario, 100)
-    assert min(len(request.prompt_ids) for request in course.arriving(1.0).requests) == 101
+    task = tuning_task(arrivals.machine, arrivals.texts, arrivals.texts, scenario, 100)
+    assert min(len(request.prompt_ids) for request in task.arriving(1.0).requests) == 101
 
 
 def test_makespan_rules_are_tuned_on_answers_as_long_as_those_scored():
     machine, requests = machine_and_requests()
     requests, scenario = [resized(r, None, 40) for r in requests], Scenario([8], objective="makespan")
     (tuned_on,), ((scored_on,),) = (
-        Course(machine, requests, scenario, 600).loads,
+        Task(machine, requests, scenario, 600).loads,
         scenario.loads(requests, True).values(),
     )
     longest = [max(request.params.max_tokens for request in load.requests) for load in (tuned_on, scored_on)]
     assert longest == pytest.approx([38, 38], abs=2)
 
 
-def select(course, folder, **rules):
+def select(task, folder, **rules):
     run = TrainingRun(Recipe(), RunFolder(folder), Checkpoint({}), print)
-    selection = Selection(run, course)
+    selection = Selection(run, task)
     for name, rule in rules.items():
-        selection.consider(name, Policy(rule, course.machine.priors))
+        selection.consider(name, Policy(rule, task.machine.priors))
     return run.state.chosen, Policy.load(run.folder.policy)
 
 
 def test_the_export_decodes_plainly_where_the_best_candidate_lost(tuner, tmp_path):
-    course, deep = tuner.course, Rule({1: Setting(3)})
-    chosen, policy = select(course, tmp_path, off=OFF, deep=deep, worse=Rule({1: Setting(1), 2: Setting()}))
-    assert chosen == "deep" and course.scores(deep)[-1] < 0.7 * course.scores(OFF)[-1]
-    assert course.scores(policy) == pytest.approx([course.scores(deep)[0], *course.scores(OFF)[1:]])
+    task, deep = tuner.task, Rule({1: Setting(3)})
+    chosen, policy = select(task, tmp_path, off=OFF, deep=deep, worse=Rule({1: Setting(1), 2: Setting()}))
+    assert chosen == "deep" and task.scores(deep)[-1] < 0.7 * task.scores(OFF)[-1]
+    assert task.scores(policy) == pytest.approx([task.scores(deep)[0], *task.scores(OFF)[1:]])
 
 
 def test_a_candidate_that_loses_any_job_to_plain_decoding_is_out(tuner, tmp_path):
-    course = replace(tuner.course, scenario=Scenario((1, 16), objective="makespan"))
+    task = replace(tuner.task, scenario=Scenario((1, 16), objective="makespan"))
     mixed = Rule({1: Setting(3), 2: Setting(), 12: Setting(1)})
-    assert geometric_mean(course.scores(mixed)) > geometric_mean(course.scores(OFF))
-    assert select(course, tmp_path, off=OFF, mixed=mixed)[0] == "off"
+    assert geometric_mean(task.scores(mixed)) > geometric_mean(task.scores(OFF))
+    assert select(task, tmp_path, off=OFF, mixed=mixed)[0] == "off"
 
 
 @pytest.mark.parametrize("tpot", [(0.001, 0.3), (0.001,)])
 def test_targets_out_of_reach_are_named_and_training_still_gets_a_load(arrivals, caplog, tpot):
-    course = replace(arrivals, scenario=replace(arrivals.scenario, targets=Targets(tpot=tpot))).within_reach()
-    rate = course.capacity(AUTO) if course.attainment else course.scenario.rates[0]
+    task = replace(arrivals, scenario=replace(arrivals.scenario, targets=Targets(tpot=tpot))).within_reach()
+    rate = task.capacity(AUTO) if task.attainment else task.scenario.rates[0]
     assert "Even with no load" in caplog.text and 0.5 < rate / arrivals.capacity(AUTO) < 4

@@ -1,6 +1,6 @@
 """Short ways to ask an engine for answers."""
 
-from specrl.engine.control.rules import OFF, Rule, Setting
+from specrl.engine.policy.rules import OFF, Rule, Setting
 from specrl.engine.requests import Request, SamplingParams
 from tests.tiny import run
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from specrl.engine.control.plan import Plan
+from specrl.engine.core.plan import Plan
 from specrl.engine.requests import Request, SamplingParams
 from tests.tiny import GraphBackend, Scripted, open_tiny, run
 

@@ -5,11 +5,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from specrl.engine import cache_size, load
-from specrl.engine.builtin import BuiltinEngine
-from specrl.engine.control.rules import Rule, Setting
+from specrl.engine import load
+from specrl.engine.builtin import cache_size
+from specrl.engine.builtin.engine import BuiltinEngine
 from specrl.engine.errors import InputError
 from specrl.engine.models.runner import Runner
+from specrl.engine.policy.rules import Rule, Setting
 from specrl.engine.requests import Request, SamplingParams
 from tests.tiny import GraphBackend, open_tiny, run
 

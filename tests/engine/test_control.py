@@ -6,17 +6,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from specrl.engine.control.calibration import Calibration
-from specrl.engine.control.guard import RETRY_AFTER_STEPS, Guard
-from specrl.engine.control.ledger import MAIN
-from specrl.engine.control.monitor import Monitor
-from specrl.engine.control.observation import Outlook, Priors
-from specrl.engine.control.plan import trim
-from specrl.engine.control.recorder import Explorer
-from specrl.engine.control.rules import Rule, Setting, parse_rule
-from specrl.engine.costs import Costs, PassCost, Prefill
+from specrl.engine.core.calibration import Calibration
+from specrl.engine.core.monitor import Monitor
+from specrl.engine.core.observation import DraftEstimate, Priors
+from specrl.engine.core.plan import trim
+from specrl.engine.core.sequences import MAIN
+from specrl.engine.costs.model import Costs, PassCost, Prefill
 from specrl.engine.errors import InputError
-from specrl.envs.twin import Drift, Machine, Twin, replay_request
+from specrl.engine.policy.guard import RETRY_AFTER_STEPS, Guard
+from specrl.engine.policy.rules import Rule, Setting, parse_rule
+from specrl.engine.recording.recorder import Explorer
+from specrl.envs.simulator.engine import Drift, Machine, Simulator, replay_request
 from tests.synthetic import KNEE, recording
 
 
@@ -26,7 +26,7 @@ def observe(size, costs=KNEE, drafts=()):
     rows = np.array([monitor.ledger.add(index, 10 + 50 * index, 100, 0.0) for index in range(size)])
     for draft in drafts:
         monitor.ledger.add_drafts(rows, *(np.full(size, value) for value in (MAIN, *draft)))
-    return monitor.observe(rows, Outlook(*np.zeros((3, 2, size), int)), 0.0)
+    return monitor.observe(rows, DraftEstimate(*np.zeros((3, 2, size), int)), 0.0)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -90,7 +90,7 @@ def test_calibration_is_fitted_for_each_temperature():
 
 @pytest.mark.parametrize(("hit_rate", "falls_back"), [(0.0, True), (0.9, False)])
 def test_the_guard_blames_a_slow_policy_and_not_a_slow_machine(hit_rate, falls_back):
-    twin, guard = Twin(Machine(Priors(KNEE)), Drift(3, 3, jitter=0.1)), Guard(Rule({1: Setting(7)}))
+    twin, guard = Simulator(Machine(Priors(KNEE)), Drift(3, 3, jitter=0.1)), Guard(Rule({1: Setting(7)}))
     twin.submit(replay_request(recording(hit_rate, length=20_000)))
     reasons = []
     for _ in range(RETRY_AFTER_STEPS + 250):
@@ -102,7 +102,10 @@ def test_the_guard_blames_a_slow_policy_and_not_a_slow_machine(hit_rate, falls_b
 
 @pytest.mark.parametrize(("depth", "falls_back"), [(0, False), (7, True)])
 def test_exploring_is_not_charged_to_the_controller(depth, falls_back):
-    twin, guard = Twin(Machine(Priors(KNEE))), Guard(Explorer(Rule({1: Setting(depth)}), share=0.3, seed=0))
+    twin, guard = (
+        Simulator(Machine(Priors(KNEE))),
+        Guard(Explorer(Rule({1: Setting(depth)}), share=0.3, seed=0)),
+    )
     twin.submit(replay_request(recording(0.0, length=20_000)))
     records = []
     for _ in range(600):

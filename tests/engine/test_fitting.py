@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from specrl.engine import profiling
-from specrl.engine.control.ledger import MAIN
-from specrl.engine.control.observation import Priors
-from specrl.engine.control.rules import Rule, Setting
-from specrl.engine.costs import PassCost
-from specrl.envs.twin import Drift, Machine, Twin, replay_request
+from specrl.engine.core.observation import Priors
+from specrl.engine.core.sequences import MAIN
+from specrl.engine.costs import profiling
+from specrl.engine.costs.model import PassCost
+from specrl.engine.policy.rules import Rule, Setting
+from specrl.envs.simulator.engine import Drift, Machine, Simulator, replay_request
 from tests.synthetic import KNEE, recording
 from tests.tiny import open_tiny
 
@@ -18,7 +18,7 @@ SIZES = np.array([2, 4, 6, 8, 10])
 
 
 def started(hit_rate=0.7):
-    twin = Twin(Machine(Priors(KNEE)), Drift(jitter=0.05))
+    twin = Simulator(Machine(Priors(KNEE)), Drift(jitter=0.05))
     for seed in range(2):
         twin.submit(replay_request(recording(hit_rate, 20_000, seed, prompt_tokens=1)))
     twin.fill()

@@ -11,14 +11,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
 
-from specrl.engine.control.ledger import LOOKUP, MAIN
-from specrl.engine.control.plan import Plan
-from specrl.engine.control.rules import OFF, Rule, Setting
-from specrl.engine.detokenizer import TextStream
+from specrl.engine.builtin.detokenizer import TextStream
+from specrl.engine.core.plan import Plan
+from specrl.engine.core.sequences import LOOKUP, MAIN
 from specrl.engine.errors import InputError
-from specrl.engine.recordings import UNKNOWN
+from specrl.engine.models.tokenizer import Tokenizer
+from specrl.engine.policy.rules import OFF, Rule, Setting
+from specrl.engine.recording.recordings import UNKNOWN
 from specrl.engine.requests import Request, SamplingParams
-from specrl.engine.tokenizer import Tokenizer
 from tests.tiny import GraphBackend, Scripted, all_pages_are_free, open_tiny, run
 
 WARM = SamplingParams(40, temperature=1, seed=3)

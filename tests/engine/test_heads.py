@@ -10,15 +10,15 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from specrl.engine.control.ledger import MAIN
-from specrl.engine.control.plan import Plan, trim
-from specrl.engine.control.rules import OFF, Rule, Setting
+from specrl.engine.core.plan import Plan, trim
+from specrl.engine.core.sequences import MAIN
+from specrl.engine.drafters.heads.checkpoint import HeadCheckpoint
 from specrl.engine.errors import InputError
-from specrl.engine.heads.checkpoint import HeadCheckpoint
 from specrl.engine.models.checkpoints import Checkpoint
-from specrl.engine.recordings import RecordingSet
+from specrl.engine.policy.rules import OFF, Rule, Setting
+from specrl.engine.recording.recordings import RecordingSet
 from specrl.engine.requests import Request, SamplingParams
-from specrl.envs.twin import Machine, Twin, replay_request
+from specrl.envs.simulator.engine import Machine, Simulator, replay_request
 from specrl.kernels.gpu.backend import TritonBackend
 from specrl.kernels.reference import Backend
 from tests.tiny import GraphBackend, Scripted, all_pages_are_free, build_model, open_tiny, run, save_model
@@ -194,7 +194,7 @@ def test_the_twin_replays_a_head_step_by_step(head, tmp_path):
     RecordingSet(list(engine.record(requests).values()), costs).save(tmp_path / "recordings.safetensors")
     recorded = RecordingSet.load(tmp_path)
     assert recorded.costs.draft.block == {"eagle3": 0, "dflash": 4, "dspark": 5}[head]
-    twin = Twin(Machine.of(recorded, 32, 4))
+    twin = Simulator(Machine.of(recorded, 32, 4))
     replays = [replace(replay_request(r), params=SamplingParams(32)) for r in recorded.recordings]
     live, replayed = run(engine, requests, DEEP, fill=True)[1], run(twin, replays, DEEP, False, True)[1]
     assert [record.accepted.tolist() for record in replayed] == [record.accepted.tolist() for record in live]

@@ -12,8 +12,8 @@ import transformers
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from specrl.engine import hardware
 from specrl.engine.errors import InputError
+from specrl.engine.models import device as hardware
 from specrl.engine.models.checkpoints import Checkpoint, byte_tokenizer
 from specrl.engine.models.residency import release
 from specrl.engine.models.weights import held_bytes

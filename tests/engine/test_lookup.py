@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from specrl.engine import lookup
-from specrl.engine.lookup import MAX_MATCH, continuations, find_matches
+from specrl.engine.core import ngram as lookup
+from specrl.engine.core.ngram import MAX_MATCH, continuations, find_matches
 
 
 def search(text):

@@ -5,10 +5,10 @@ import torch
 import transformers
 
 from specrl import LLM, InputError, SamplingParams
-from specrl.engine.detokenizer import TextStream
+from specrl.engine.builtin.detokenizer import TextStream
 from specrl.engine.models.checkpoints import byte_tokenizer, load_tokenizer
+from specrl.engine.models.tokenizer import Tokenizer
 from specrl.engine.requests import Request
-from specrl.engine.tokenizer import Tokenizer
 from tests.tiny import build_model, open_tiny, run, save_model
 
 PIECES = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]

@@ -13,14 +13,14 @@ from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 from specrl import InputError, Policy
-from specrl.agents.run_folder import RunFolder
-from specrl.engine.control.features import View
-from specrl.engine.control.plan import Plan
-from specrl.engine.control.version1 import FEATURES
-from specrl.engine.recordings import RecordingSet
+from specrl.agents.checkpoint import RunFolder
+from specrl.engine.core.plan import Plan
+from specrl.engine.costs.hardware import on_hardware
+from specrl.engine.policy.features import View
+from specrl.engine.policy.version1 import FEATURES
+from specrl.engine.recording.recordings import RecordingSet
 from specrl.engine.storage import open_arrays, save_arrays
-from specrl.envs.hardware import on_hardware
-from specrl.envs.twin import Drift, Machine, Twin, replay_request
+from specrl.envs.simulator.engine import Drift, Machine, Simulator, replay_request
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "v1"
 VERSION_2 = SAMPLES.with_name("v2")
@@ -44,7 +44,7 @@ def test_version_1_files_open_whole():
 
 def test_a_version_1_policy_sees_and_decides_what_it_did_in_its_release():
     policy, recorded = Policy.load(POLICY), RecordingSet.load(SAMPLES)
-    twin = Twin(Machine(policy.priors, 4, policy.max_depth), Drift(1.5, 0.8))
+    twin = Simulator(Machine(policy.priors, 4, policy.max_depth), Drift(1.5, 0.8))
     for recording in recorded.recordings[:3]:
         twin.submit(replace(replay_request(recording), slo_tpot=recorded.costs.target.seconds[0]))
     twin.fill()
@@ -56,7 +56,7 @@ def test_a_version_1_policy_sees_and_decides_what_it_did_in_its_release():
 
 
 def plans_of(policy):
-    twin, plans = Twin(Machine(policy.priors, 4, 4), Drift(1.5, 0.8)), []
+    twin, plans = Simulator(Machine(policy.priors, 4, 4), Drift(1.5, 0.8)), []
     for index, recording in enumerate(RecordingSet.load(VERSION_2).recordings):
         twin.submit(replace(replay_request(recording), slo_ttft=2, slo_tpot=0.1 * index + 0.1))
     for _ in range(30):

@@ -5,15 +5,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from specrl.engine.control.actions import BATCH_PARTS, Actions
-from specrl.engine.control.agent import Agent
-from specrl.engine.control.ledger import LOOKUP, MAIN
-from specrl.engine.control.observation import Priors, Traits
-from specrl.engine.control.rules import OFF, Rule, Setting, parse_rule
-from specrl.engine.control.slack import AUTO
-from specrl.engine.costs import Costs, roofline
-from specrl.envs.twin import Drift, Machine, Twin, replay_request
-from specrl.envs.workloads import resized
+from specrl.engine.core.observation import EngineTraits, Priors
+from specrl.engine.core.planner import AUTO
+from specrl.engine.core.sequences import LOOKUP, MAIN
+from specrl.engine.costs.model import Costs, roofline
+from specrl.engine.policy.actions import BATCH_PARTS, Actions
+from specrl.engine.policy.agent import Agent
+from specrl.engine.policy.rules import OFF, Rule, Setting, parse_rule
+from specrl.envs.simulator.engine import Drift, Machine, Simulator, replay_request
+from specrl.envs.workload.requests import resized
 from tests.synthetic import KNEE, lifelike, recording
 
 GPU = Costs(*(roofline(size, 2 * size, 1e5, 2.7e12, 6e14) for size in (27e9, 0.5e9)))
@@ -24,7 +24,7 @@ def request(prompt=8, answer=400, hit_rate=0.8, **targets):
 
 
 def running(requests, costs=KNEE, drift=None, **settings):
-    twin = Twin(Machine(Priors(costs), 300, **settings), drift)
+    twin = Simulator(Machine(Priors(costs), 300, **settings), drift)
     for each in requests:
         twin.submit(each)
     twin.fill()
@@ -53,7 +53,7 @@ def test_a_long_prompt_is_not_read_into_the_drafter_for_a_short_answer(rule):
 def test_auto_keeps_depths_equal_where_a_ragged_step_costs_more():
     texts = [resized(replay_request(made), None, 400) for made in lifelike()]
     for charge, is_ragged in ((0, True), (0.5, False)):
-        twin = running(texts, GPU, traits=Traits(ragged_charge=charge))
+        twin = running(texts, GPU, traits=EngineTraits(ragged_charge=charge))
         used = np.array([twin.advance(AUTO).used for _ in range(20)])
         assert used.mean() > 2 and np.ptp(used, axis=1).any() == is_ragged
 

@@ -5,14 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from specrl.engine.control.observation import Priors
-from specrl.engine.control.rules import OFF, Setting
-from specrl.engine.costs import Costs, roofline
+from specrl.engine.builtin.running import RunningSequences
+from specrl.engine.core.observation import Priors
+from specrl.engine.core.scheduler import PATIENCE_SECONDS, SLOWDOWN
+from specrl.engine.costs.model import Costs, roofline
+from specrl.engine.policy.rules import OFF, Setting
 from specrl.engine.requests import Request, SamplingParams
-from specrl.engine.residents import Residents
-from specrl.engine.scheduler import PATIENCE_SECONDS, SLOWDOWN
-from specrl.envs.twin import Machine, Twin, replay_request
-from specrl.envs.workloads import resized
+from specrl.envs.simulator.engine import Machine, Simulator, replay_request
+from specrl.envs.workload.requests import resized
 from tests.synthetic import KNEE, recording
 from tests.tiny import Scripted, open_tiny
 
@@ -37,7 +37,7 @@ def finishing_order(engine, controller=OFF):
 
 @pytest.fixture
 def twin():
-    return Twin(Machine(Priors(KNEE)))
+    return Simulator(Machine(Priors(KNEE)))
 
 
 def test_no_budget_makes_a_pass_larger_than_the_engine_has_room_for(twin):
@@ -62,7 +62,7 @@ def test_a_prompt_rides_in_the_verify_pass_under_the_plans_budget(tiny_target):
 
 def test_the_default_budget_is_the_knee_and_more_while_nobody_decodes():
     costs = Costs(roofline(27e9, 54e9, 0, 2.7e12, 6e14), None)
-    twin, knee = Twin(Machine(Priors(costs))), costs.target.knee_tokens
+    twin, knee = Simulator(Machine(Priors(costs))), costs.target.knee_tokens
     twin.submit(request(2, 100))
     twin.submit(request(20_000))
     assert [twin.advance(OFF).prefill.tokens for _ in range(2)] == [4 * knee, knee] and knee > 200
@@ -136,6 +136,8 @@ def test_a_full_cache_is_asked_for_room_once_a_step_however_long_the_queue(tiny_
     for index in range(200):
         engine.submit(Request([index] * 17, SamplingParams(8)))
     engine.fill()
-    monkeypatch.setattr(Residents, "admit", lambda *x, admit=Residents.admit: asked.append(1) or admit(*x))
+    monkeypatch.setattr(
+        RunningSequences, "admit", lambda *x, admit=RunningSequences.admit: asked.append(1) or admit(*x)
+    )
     record = engine.advance(OFF)
     assert 0.5 < record.observation.kv_use < 0.9 and len(asked) == 1

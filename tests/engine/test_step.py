@@ -10,17 +10,17 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from specrl.engine import drafters
-from specrl.engine.control.ledger import LOOKUP, MAIN
-from specrl.engine.control.observation import Outlook
-from specrl.engine.control.plan import DEPTH_LIMIT, Plan
-from specrl.engine.control.rules import OFF, Rule, Setting
-from specrl.engine.costs import PassCost
-from specrl.engine.detokenizer import TextStream
+from specrl.engine.builtin.detokenizer import TextStream
+from specrl.engine.core.observation import DraftEstimate
+from specrl.engine.core.plan import DEPTH_LIMIT, Plan
+from specrl.engine.core.sequences import LOOKUP, MAIN
+from specrl.engine.costs.model import PassCost
 from specrl.engine.drafters.base import MainDrafter, Proposal
 from specrl.engine.models.graphs import GraphRunner
 from specrl.engine.models.runner import Runner
+from specrl.engine.policy.rules import OFF, Rule, Setting
 from specrl.engine.requests import Request, SamplingParams
-from specrl.envs.twin import Machine, Twin, replay_request
+from specrl.envs.simulator.engine import Machine, Simulator, replay_request
 from tests.tiny import GraphBackend, Scripted, open_tiny, run
 
 LONG = SamplingParams(200, ignore_eos=True)
@@ -80,9 +80,13 @@ def test_passes_and_read_backs_do_not_grow_with_the_batch(on_cpu, batch, setting
     engine, rule = decoding(on_cpu, batch), Rule({1: setting})
     engine.advance(rule)
     for controller in (rule, OFF, rule, rule):  # a pause leaves every sequence lagging
-        before = np.array([engine.target.passes, engine.drafter.runner.passes, engine.target.link.read_backs])
+        before = np.array(
+            [engine.target.passes, engine.drafter.runner.passes, engine.target.device_state.read_backs]
+        )
         engine.advance(controller)
-        after = np.array([engine.target.passes, engine.drafter.runner.passes, engine.target.link.read_backs])
+        after = np.array(
+            [engine.target.passes, engine.drafter.runner.passes, engine.target.device_state.read_backs]
+        )
         target, draft, read_backs = after - before
         assert target == 1 and 1 <= read_backs <= most_read_backs
         assert draft == 0 if controller is OFF else 1 <= draft <= setting.depth
@@ -135,9 +139,11 @@ def test_a_profile_times_the_graphs_that_steps_replay(as_on_gpu, monkeypatch):
 
 
 def test_what_a_step_sends_does_not_grow_with_the_context(as_on_gpu, monkeypatch):
-    link, sent = as_on_gpu.target.link, []
+    device_state, sent = as_on_gpu.target.device_state, []
     monkeypatch.setattr(
-        link, "staged", lambda array, staged=link.staged: sent.append(array.size) or staged(array)
+        device_state,
+        "staged",
+        lambda array, staged=device_state.staged: sent.append(array.size) or staged(array),
     )
     totals = []
     for prompt_tokens in (3, 3, 3 + 16 * 12):  # the first also sets up its graph
@@ -151,7 +157,7 @@ def test_what_a_step_sends_does_not_grow_with_the_context(as_on_gpu, monkeypatch
 def test_text_and_the_callers_work_wait_for_the_next_pass(as_on_gpu, monkeypatch):
     engine, events = decoding(as_on_gpu, 1), []
     engine.advance(OFF).outputs  # noqa: B018
-    for owner, name in ((TextStream, "push"), (engine.target, "run"), (engine.target.link, "wait")):
+    for owner, name in ((TextStream, "push"), (engine.target, "run"), (engine.target.device_state, "wait")):
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *x, real=real, name=name: events.append(name) or real(*x))
     for _ in range(2):
@@ -165,7 +171,7 @@ def test_observing_changes_nothing_and_a_snapshot_never_changes(on_cpu):
 
     def contents(seen):
         arrays = (seen.sequences, seen.outlook, seen.waiting.unread, seen.chances)
-        return pickle.dumps((arrays, seen.pace, seen.costs.to_json(), seen.kv_use))
+        return pickle.dumps((arrays, seen.averages, seen.costs.to_json(), seen.kv_use))
 
     passes, first = engine.target.passes, engine.observe()
     before = contents(first)
@@ -234,7 +240,7 @@ class Echo(MainDrafter):
         return PassCost((1, 2), (1e-6, 1e-6))
 
     def outlook(self, slots):
-        return Outlook(0 * slots + DEPTH_LIMIT, 0 * slots, 0 * slots)
+        return DraftEstimate(0 * slots + DEPTH_LIMIT, 0 * slots, 0 * slots)
 
     def propose(self, order):
         texts, deepest = self.texts, order.depths.max()
@@ -261,5 +267,5 @@ def test_a_new_drafter_needs_its_own_class_and_one_registration(tiny_target, on_
     assert output.token_ids == run(on_cpu, [stutter])[0][0].token_ids and 20 < len(live) < 40
     assert engine.profile(0).draft == Echo.guess_cost(None)
     replay = replace(replay_request(engine.record([stutter])[0]), params=stutter.params)
-    simulated = run(Twin(Machine(engine.priors)), [replay], rule, texts=False)[1]
+    simulated = run(Simulator(Machine(engine.priors)), [replay], rule, texts=False)[1]
     assert [r.delivered[0] for r in simulated] == [r.delivered[0] for r in live]

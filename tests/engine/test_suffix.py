@@ -5,14 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from specrl.agents.evaluation.runs import run_alone
-from specrl.engine import suffix_store
-from specrl.engine.control.rules import Rule, Setting
-from specrl.engine.drafters import suffix
+from specrl.engine.drafters import suffix, suffix_store
+from specrl.engine.drafters.suffix_store import SuffixStore, contexts_of
+from specrl.engine.policy.rules import Rule, Setting
 from specrl.engine.requests import Request, SamplingParams
-from specrl.engine.suffix_store import SuffixStore, contexts_of
-from specrl.envs.loads import Load
-from specrl.envs.workloads import resized
+from specrl.envs.workload.loads import Load
+from specrl.envs.workload.requests import resized
+from specrl.evaluation.runs import run_alone
 from tests.engine.test_heads import TARGET
 from tests.tiny import GraphBackend, open_tiny, run
 from tests.toy_language import KEYS

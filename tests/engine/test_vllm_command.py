@@ -6,7 +6,7 @@ import pytest
 
 from specrl.api import config_for
 from specrl.engine.config import EngineConfig
-from specrl.engine.control.slack import AUTO
+from specrl.engine.core.planner import AUTO
 from specrl.engine.errors import InputError
 from specrl.engine.vllm.command import (
     METRICS_SETTING,

@@ -22,7 +22,7 @@ import pytest
 import torch
 
 from benchmarks.vllm_overhead import bare_scheduler
-from specrl.engine.control.plan import Plan
+from specrl.engine.core.plan import Plan
 from specrl.engine.errors import InputError
 from specrl.engine.models.checkpoints import load_tokenizer
 from specrl.engine.vllm.command import METRICS_SETTING, SCHEDULER, server_program, speculative_config
@@ -31,7 +31,7 @@ from specrl.engine.vllm.limits import Limits
 from specrl.engine.vllm.setup import Setup
 from tests.tiny import Scripted, blurred, save_model
 from tests.tiny_heads import build_qwen3_5, build_target, save_dflash, save_eagle3, save_qwen3_5
-from tests.vllm_fakes import LOOPBACK_ONLY, ledger_states, length_policy, play
+from tests.vllm_fakes import LOOPBACK_ONLY, length_policy, play, sequence_states
 
 pytestmark = [
     pytest.mark.vllm,
@@ -100,7 +100,7 @@ def test_real_scheduler_classes_with_made_up_outputs(models, asynchronous, tmp_p
     states = {}
 
     def disturb(index):
-        states.update(ledger_states(scheduler))
+        states.update(sequence_states(scheduler))
         if index == 10:
             scheduler.finish_requests("dropped", RequestStatus.FINISHED_ABORTED)
 
@@ -111,7 +111,7 @@ def test_real_scheduler_classes_with_made_up_outputs(models, asynchronous, tmp_p
         assert request.num_output_tokens == request.max_tokens
         assert states[request.request_id]["generated"] == request.max_tokens or request.request_id == "single"
     serving = scheduler.serving
-    assert not serving.is_bypassed and not serving.guard.fallbacks and not serving.steering.tracked
+    assert not serving.is_bypassed and not serving.guard.fallbacks and not serving.tracker.tracked
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])

@@ -13,16 +13,16 @@ import numpy as np
 import pytest
 from prometheus_client import REGISTRY
 
-from specrl.engine import archive
-from specrl.engine.control.plan import Plan
+from specrl.engine.core.plan import Plan
 from specrl.engine.errors import InputError
-from specrl.engine.recordings import UNKNOWN, RecordingSet
+from specrl.engine.recording import archive
+from specrl.engine.recording.recordings import UNKNOWN, RecordingSet
 from specrl.engine.vllm import matches
 from specrl.engine.vllm.compatibility import USED_NAMES, check_interface
 from specrl.engine.vllm.environment import Environment
 from specrl.engine.vllm.serving import Serving
 from tests.tiny import Scripted
-from tests.vllm_fakes import FakeScheduler, fake_setup, ledger_states, length_policy, play
+from tests.vllm_fakes import FakeScheduler, fake_setup, length_policy, play, sequence_states
 
 both_modes = pytest.mark.parametrize("asynchronous", [False, True])
 
@@ -80,7 +80,7 @@ def test_the_policy_gives_each_request_its_own_depth(start, asynchronous, draft,
     depths = play(scheduler, asynchronous=asynchronous)
     assert depths[1] == {"long": 3, "short": 1}
     assert all(map(is_complete, requests)) and not scheduler.serving.is_bypassed
-    assert not scheduler.serving.steering.tracked
+    assert not scheduler.serving.tracker.tracked
     assert "1 with different depths" in caplog.text and "last step verified [3, 1]" in caplog.text
 
 
@@ -118,12 +118,12 @@ def test_aborts_and_preemptions_leave_nothing_behind(start, asynchronous):
     states, events = {}, {4: lambda: scheduler.abort("dropped"), 6: lambda: scheduler.preempt("kept")}
 
     def disturb(index):
-        states.update(ledger_states(scheduler))
+        states.update(sequence_states(scheduler))
         events.pop(index, lambda: None)()
 
     play(scheduler, asynchronous=asynchronous, before_step=disturb)
     assert is_complete(kept) and (states["kept"]["generated"], states["kept"]["tokens_left"]) == (50, 0)
-    assert not scheduler.serving.is_bypassed and not scheduler.serving.steering.tracked
+    assert not scheduler.serving.is_bypassed and not scheduler.serving.tracker.tracked
 
 
 def test_a_request_that_had_to_wait_keeps_its_whole_draft(start):
@@ -144,7 +144,7 @@ def test_costs_are_learnt_from_passes_with_prompts_and_not_from_idleness(start):
         scheduler.add(f"long {index}", 90, 1)
         play(scheduler, asynchronous=False)
         scheduler.clock.now += 1000
-    assert scheduler.serving.steering.monitor.costs.target.curve(32) == pytest.approx(0.018, rel=0.1)
+    assert scheduler.serving.tracker.monitor.costs.target.curve(32) == pytest.approx(0.018, rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -248,7 +248,7 @@ def test_the_budget_needs_a_target_and_an_engine_that_can_follow_it(start, varia
 def test_a_requests_own_targets_win_unless_they_are_nonsense(start, caplog):
     scheduler = start(SPECRL_SLO_TTFT="2", SPECRL_SLO_TPOT="0.1")
     scheduler.add("a", 5, 5, slo_ttft="soon", slo_tpot=0.5)
-    state = ledger_states(scheduler)["a"]
+    state = sequence_states(scheduler)["a"]
     assert (state["slo_ttft"], state["slo_tpot"]) == (2, 0.5) and "slo_ttft is not a number" in caplog.text
 
 
@@ -292,7 +292,7 @@ def test_a_slow_policy_gives_way_to_plain_decoding(start, asynchronous):
 @both_modes
 def test_a_fault_in_the_bookkeeping_loses_no_request(start, asynchronous, caplog):
     scheduler = start(asynchronous)
-    scheduler.serving.steering.settle = lambda *_: 1 / 0
+    scheduler.serving.tracker.settle = lambda *_: 1 / 0
     request = scheduler.add("a", 5, 30)
     depths = play(scheduler, asynchronous=asynchronous)
     assert depths[4] == {"a": 4} and is_complete(request)

@@ -5,17 +5,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from specrl.engine.control.actions import Actions
-from specrl.engine.control.calibration import Calibration
-from specrl.engine.control.rules import Rule, Setting
+from specrl.engine.core.calibration import Calibration
 from specrl.engine.errors import InputError
-from specrl.engine.recordings import Recording
-from specrl.envs.acceptance import at_acceptance, bundled_recordings
-from specrl.envs.compiled.world import CompiledWorld, twin_world
+from specrl.engine.policy.actions import Actions
+from specrl.engine.policy.rules import Rule, Setting
+from specrl.engine.recording.recordings import Recording
 from specrl.envs.env import StepEnv
-from specrl.envs.scenario import Scenario
-from specrl.envs.twin import Machine, Twin, replay_request
-from specrl.envs.world import EngineWorld
+from specrl.envs.episode import EngineEpisode
+from specrl.envs.simulator.engine import Machine, Simulator, replay_request
+from specrl.envs.simulator.episode import CompiledWorld, simulated_episode
+from specrl.envs.simulator.recordings import at_acceptance, bundled_recordings
+from specrl.envs.workload.scenario import Scenario
 
 DEPTH = 3
 
@@ -25,7 +25,7 @@ DEPTH = 3
 def test_both_twins_accept_each_position_at_that_rate(acceptance, is_compiled):
     recorded = at_acceptance(bundled_recordings(), acceptance)
     machine, rule = Machine.of(recorded, 32, DEPTH), Rule({1: Setting(DEPTH)})
-    world = twin_world(machine) if is_compiled else EngineWorld(Twin(machine), Actions(DEPTH))
+    world = simulated_episode(machine) if is_compiled else EngineEpisode(Simulator(machine), Actions(DEPTH))
     assert isinstance(world, CompiledWorld) == is_compiled
     env = StepEnv(world, list(map(replay_request, recorded.recordings)), Scenario([32], num_requests=80))
     env.reset(seed=0)

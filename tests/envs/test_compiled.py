@@ -6,18 +6,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from specrl.engine.control.actions import Actions
-from specrl.engine.control.observation import Traits
-from specrl.engine.control.rules import Rule, Setting
-from specrl.engine.control.slack import AUTO
-from specrl.engine.costs import Costs, PassCost
-from specrl.engine.recordings import RecordingSet
-from specrl.envs.compiled import world as compiled
-from specrl.envs.compiled.world import CompiledWorld, twin_world
-from specrl.envs.loads import Load
-from specrl.envs.twin import Drift, Machine, OracleSetting, Twin, replay_request
-from specrl.envs.workloads import Targets, resized
-from specrl.envs.world import EngineWorld
+from specrl.engine.core.observation import EngineTraits
+from specrl.engine.core.planner import AUTO
+from specrl.engine.costs.model import Costs, PassCost
+from specrl.engine.policy.actions import Actions
+from specrl.engine.policy.rules import Rule, Setting
+from specrl.engine.recording.recordings import RecordingSet
+from specrl.envs.episode import EngineEpisode
+from specrl.envs.simulator import episode as compiled
+from specrl.envs.simulator.engine import Drift, Machine, OracleSetting, Simulator, replay_request
+from specrl.envs.simulator.episode import CompiledWorld, simulated_episode
+from specrl.envs.workload.loads import Load
+from specrl.envs.workload.requests import Targets, resized
 from tests.synthetic import lifelike
 
 # Uneven figures, so that no decision sits on a tie which rounding would settle.
@@ -25,11 +25,11 @@ COSTS = Costs(
     PassCost((1, 3, 13, 40), (0.101, 0.103, 0.127, 0.41), 3e-4, 1.1e-5, 2e-6, 0.011, 1e9),
     PassCost((1, 9, 40), (0.0083, 0.011, 0.037), 1e-4, 2e-6, 3e-7, 0.0007, 8e7),
 )
-VLLM = Traits(sees_logits=False, drafts_ahead=True, feedback_delay=1)
+VLLM = EngineTraits(sees_logits=False, drafts_ahead=True, feedback_delay=1)
 MACHINES = {
     "builtin": {},
     "small cache": {"cache_tokens": 300},
-    "ragged charge": {"traits": Traits(ragged_charge=0.14)},
+    "ragged charge": {"traits": EngineTraits(ragged_charge=0.14)},
     "vllm": {"traits": replace(VLLM, ragged_charge=0.14)},
     "blocks": {"draft": replace(COSTS.draft, block=4, rereads=True)},
     "lookup alone": {"draft": None},
@@ -55,7 +55,7 @@ def machine_and_loads(draft=COSTS.draft, **changes):
 
 
 def both(machine):
-    worlds = EngineWorld(Twin(machine), Actions(5)), twin_world(machine)
+    worlds = EngineEpisode(Simulator(machine), Actions(5)), simulated_episode(machine)
     assert isinstance(worlds[1], CompiledWorld)
     return worlds
 
@@ -114,11 +114,13 @@ def test_under_drift_its_scaled_profile_stands_in_for_the_fitted_costs():
     reference, fast = (world.play(AUTO, load, drift).tokens_per_second for world in both(machine))
     assert (
         fast == pytest.approx(reference, rel=0.03)
-        and fast < 0.8 * twin_world(machine).play(AUTO, load).tokens_per_second
+        and fast < 0.8 * simulated_episode(machine).play(AUTO, load).tokens_per_second
     )
 
 
 def test_without_a_compiler_the_twin_in_python_serves(monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("CC", str(Path(tmp_path, "no-compiler")))
     monkeypatch.setattr(compiled, "library", compiled.library.__wrapped__)
-    assert isinstance(twin_world(machine_and_loads()[0]), EngineWorld) and "far slower" in caplog.text
+    assert (
+        isinstance(simulated_episode(machine_and_loads()[0]), EngineEpisode) and "far slower" in caplog.text
+    )

@@ -13,8 +13,8 @@ from stable_baselines3.common.env_util import make_vec_env
 
 import specrl.envs  # noqa: F401 (registers the envs)
 from specrl import LLM, InputError, SamplingParams, baseline, evaluate
-from specrl.engine.control.actions import BATCH_PARTS
-from specrl.engine.control.features import BATCH_FEATURES, SEQUENCE_FEATURES
+from specrl.engine.policy.actions import BATCH_PARTS
+from specrl.engine.policy.features import BATCH_FEATURES, SEQUENCE_FEATURES
 from specrl.envs.wrappers import SequenceCredit
 from tests.synthetic import easy_and_hard
 
@@ -60,7 +60,7 @@ def test_both_envs_pass_both_checkers_and_share_their_spaces(live_settings):
 def test_both_libraries_vector_envs_step_batches_of_different_sizes(live_settings):
     for name, settings in (
         ("Live", live_settings),
-        ("Twin", {"recordings": easy_and_hard(), "max_batch_size": 4}),
+        ("Simulator", {"recordings": easy_and_hard(), "max_batch_size": 4}),
     ):
         envs = gymnasium.make_vec(f"specrl/{name}-v1", 3, "sync", max_steps=5, **settings)
         envs.reset(seed=0)
@@ -96,7 +96,7 @@ def test_the_observation_shows_batch_size_acceptance_and_latency():
         observation, _, _, _, info = env.step(with_depths(env, [4] * 4))
     batch, history = (
         dict(zip(BATCH_FEATURES, observation["batch"], strict=True)),
-        env.unwrapped.world.observe().acceptance,
+        env.unwrapped.episode.observe().acceptance,
     )
     assert observation["mask"].tolist() == [1, 1, 1, 0] and batch["batch_size"] == pytest.approx(
         np.log2(3) / 2 - 1
@@ -124,7 +124,7 @@ def test_the_return_for_goodput_is_minus_the_requests_that_missed():
     env, missed = twin(**GOODPUT), []
     for name in ("off", "auto"):
         steps = episode(env, baseline(name, env))
-        missed.append(40 - env.unwrapped.world._totals().met)
+        missed.append(40 - env.unwrapped.episode._totals().met)
         assert (
             steps["reward"].sum() == -missed[-1] and steps["terminated"][-1] and steps["finished"].sum() == 40
         )
@@ -147,7 +147,7 @@ def test_a_trace_runs_on_named_hardware_with_its_lengths_hidden(tmp_path):
     for hide_lengths, shown in ((False, 10), (True, 32)):
         env = twin(hardware="h100:27b", arrivals=trace, rate=3, hide_lengths=hide_lengths)
         env.reset(seed=0)
-        assert env.unwrapped.world.observe().tokens_left.tolist() == [shown]
+        assert env.unwrapped.episode.observe().tokens_left.tolist() == [shown]
         steps = episode(env, baseline("off", env))
         assert steps["tokens"].sum() == sum(range(10, 19)) and 0.02 < steps["step_seconds"].max() < 0.022
 
@@ -217,5 +217,5 @@ def test_randomised_prompts_still_fit_the_cache():
     env, contexts = twin(randomise=True, kv_cache_tokens=128, concurrency=1), set()
     for seed in range(20):
         env.reset(seed=seed)
-        contexts.add(env.unwrapped.world.observe().context.item())
+        contexts.add(env.unwrapped.episode.observe().context.item())
     assert max(contexts) == 128 - 96 and 8 in contexts

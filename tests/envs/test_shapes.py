@@ -7,9 +7,9 @@ import pytest
 import torch
 import transformers
 
+from specrl.engine.costs.hardware import read_hardware
+from specrl.engine.costs.shapes import read_shape, shape_of
 from specrl.engine.errors import InputError
-from specrl.envs.hardware import read_hardware
-from specrl.envs.shapes import read_shape, shape_of
 
 SMALL = {
     "vocab_size": 1000,

@@ -15,11 +15,11 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from specrl import LLM, Policy, SamplingParams, evaluate
-from specrl.agents.run_folder import RunFolder
+from specrl.agents.checkpoint import RunFolder
 from specrl.agents.selection import Selection
-from specrl.engine.control.rules import RULE_NAMES
-from specrl.engine.control.version1 import DepthActions
-from specrl.engine.recordings import RecordingSet
+from specrl.engine.policy.rules import RULE_NAMES
+from specrl.engine.policy.version1 import DepthActions
+from specrl.engine.recording.recordings import RecordingSet
 from tests.cli import specrl
 from tests.serving import pinned_policy
 from tests.synthetic import ABOUT, KNEE, easy_and_hard, machine_and_requests, recording

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from specrl import Policy
-from specrl.engine.control.ledger import LOOKUP, MAIN
-from specrl.engine.recordings import RecordingSet
+from specrl.engine.core.sequences import LOOKUP, MAIN
+from specrl.engine.costs.hardware import on_hardware
+from specrl.engine.recording.recordings import RecordingSet
 from specrl.engine.requests import Request, SamplingParams
-from specrl.envs.hardware import on_hardware
-from specrl.envs.loads import Load
-from specrl.envs.twin import Machine, Twin, replay_request
-from specrl.envs.world import EngineWorld
+from specrl.envs.episode import EngineEpisode
+from specrl.envs.simulator.engine import Machine, Simulator, replay_request
+from specrl.envs.workload.loads import Load
 from tests.cli import specrl
 from tests.engine.test_heads import SAMPLES, TARGET, engine_with
 from tests.tiny import Scripted
@@ -69,7 +69,7 @@ def test_a_policy_with_two_drafters_beats_itself_with_either(tmp_path):
             depths = np.where(plan.drafters == only, plan.depths, 4)  # which its trim or floors then cut
             return replace(plan, depths=depths, drafters=0 * plan.drafters + only, max_rounds=None)
 
-        world = EngineWorld(Twin(Machine.of(recorded, 4, 4)), None)
+        world = EngineEpisode(Simulator(Machine.of(recorded, 4, 4)), None)
         loads = (Load([replay_request(r) for r in recordings[20:]], size, 480) for size in (1, 4))
         return np.array([world.play(Scripted(choose), load).tokens_per_second for load in loads])
 

@@ -10,13 +10,13 @@ import yaml
 from typer.testing import CliRunner
 
 from specrl.cli.export import export
-from specrl.engine.control.observation import Priors
-from specrl.engine.control.policy import Policy
-from specrl.engine.control.rules import Rule, Setting
-from specrl.engine.control.version1 import DepthActions
-from specrl.engine.costs import Costs, PassCost
+from specrl.engine.core.observation import Priors
+from specrl.engine.costs.model import Costs, PassCost
 from specrl.engine.errors import InputError
-from specrl.exporters import FORMATS, export_policy
+from specrl.engine.policy.file import Policy
+from specrl.engine.policy.rules import Rule, Setting
+from specrl.engine.policy.version1 import DepthActions
+from specrl.export.engines import FORMATS, export_policy
 from tests.serving import pinned_policy
 
 LOADS = [1, 2, 4, 8]

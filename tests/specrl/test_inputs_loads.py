@@ -8,13 +8,13 @@ import pytest
 from typer.testing import CliRunner
 
 import specrl
-from specrl.agents.evaluation.preparation import tuning_course
+from specrl.agents.preparation import tuning_task
 from specrl.cli.main import app
 from specrl.engine.errors import InputError
 from specrl.engine.requests import Request
-from specrl.envs.acceptance import bundled_recordings
-from specrl.envs.scenario import Scenario
-from specrl.envs.twin import Machine, replay_request
+from specrl.envs.simulator.engine import Machine, replay_request
+from specrl.envs.simulator.recordings import bundled_recordings
+from specrl.envs.workload.scenario import Scenario
 from specrl.inputs.arrivals import Arrival
 from specrl.scenarios import scenario_for, sheets_for
 
@@ -86,14 +86,14 @@ def test_the_envs_take_only_no_render_mode(name):
     settings = {"id": f"specrl.envs:specrl/{name}", "recordings": bundled_recordings()}
     with pytest.raises(InputError, match="render_mode cannot be 'human'"):
         gymnasium.make(**settings, render_mode="human")
-    if name.startswith("Twin"):
+    if name.startswith("Simulator"):
         assert gymnasium.make(**settings, render_mode=None).render_mode is None
 
 
 def test_rules_are_not_tuned_on_the_scored_arrivals_of_a_short_trace():
     recorded, trace = bundled_recordings(), [Arrival(index**2, index + 1, 4) for index in range(30)]
     texts = [replay_request(recording) for recording in recorded.recordings]
-    rows = tuning_course(Machine.of(recorded, 4, 8), texts, texts, Scenario(trace=trace), 30).scenario.trace
+    rows = tuning_task(Machine.of(recorded, 4, 8), texts, texts, Scenario(trace=trace), 30).scenario.trace
     times, lengths = [row.time for row in rows], [row.prompt_tokens for row in rows]
     assert times == sorted(times) != [row.time for row in trace] and times[-1] == trace[-1].time
     assert lengths != sorted(lengths) == list(range(1, 31))

@@ -11,10 +11,10 @@ import typer
 from typer.testing import CliRunner
 
 from specrl.cli.profile import profile
-from specrl.engine import peak_rates
-from specrl.engine.costs import Costs, PassCost
+from specrl.engine.costs import peak_rates
+from specrl.engine.costs.model import Costs, PassCost
 from specrl.engine.errors import InputError
-from specrl.engine.recordings import UNKNOWN, Recording
+from specrl.engine.recording.recordings import UNKNOWN, Recording
 from specrl.reports.charts import heat_map, line_chart
 from specrl.reports.profile import analyse
 

@@ -14,8 +14,8 @@ import pytest
 
 from specrl import LLM
 from specrl.api import complete
-from specrl.engine.control.rules import OFF
-from specrl.engine.detokenizer import TextStream
+from specrl.engine.builtin.detokenizer import TextStream
+from specrl.engine.policy.rules import OFF
 from specrl.engine.requests import Request, SamplingParams
 from specrl.server import worker
 from tests.serving import ALLOW_COMPLETIONS, serving, wait_for
@@ -157,7 +157,7 @@ def test_an_engine_that_cannot_go_on_shuts_the_server_down(tiny_target, monkeypa
 
 SERVE_BROKEN = """
 import runpy, time
-from specrl.engine.builtin import BuiltinEngine
+from specrl.engine.builtin.engine import BuiltinEngine
 from specrl.server import service, worker
 worker.SELF_TEST_PAUSE_SECONDS, worker.STALL_SECONDS, service.WATCH_SECONDS = 0, {stall}, 0.1
 BuiltinEngine.advance = lambda *_, **__: {fault}

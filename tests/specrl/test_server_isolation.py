@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from specrl.engine.control.rules import OFF
+from specrl.engine.policy.rules import OFF
 from specrl.engine.requests import Request, SamplingParams
 from tests.serving import ALLOW_COMPLETIONS, serving
 from tests.tiny import Scripted, open_tiny, run

@@ -15,12 +15,12 @@ import typer
 from typer.testing import CliRunner
 
 from specrl.cli import serve as serve_command
-from specrl.engine import archive
-from specrl.engine.control import guard
-from specrl.engine.control.plan import Plan
-from specrl.engine.control.rules import OFF
+from specrl.engine.core.plan import Plan
 from specrl.engine.errors import InputError
-from specrl.engine.recordings import UNKNOWN, RecordingSet
+from specrl.engine.policy import guard
+from specrl.engine.policy.rules import OFF
+from specrl.engine.recording import archive
+from specrl.engine.recording.recordings import UNKNOWN, RecordingSet
 from specrl.server import limits
 from tests.serving import ALLOW_COMPLETIONS, pinned_policy, serving, serving_in_a_process, wait_for
 from tests.tiny import Scripted, open_tiny

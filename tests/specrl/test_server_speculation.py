@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from specrl.engine.control.rules import OFF
-from specrl.engine.control.version1 import DepthActions
+from specrl.engine.policy.rules import OFF
+from specrl.engine.policy.version1 import DepthActions
 from specrl.engine.requests import Request, SamplingParams
 from tests.serving import ALLOW_COMPLETIONS, pinned_policy, serving, wait_for
 from tests.tiny import Scripted, all_pages_are_free, open_tiny, run

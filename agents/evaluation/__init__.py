@@ -1,1 +1,0 @@
-"""Controllers side by side: runs in turns, their comparison, capacity, and the verdict."""

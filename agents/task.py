@@ -1,0 +1,139 @@
+"""The loads in the twin on which rules are tuned and candidates are scored."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from specrl.engine.core.plan import Controller
+from specrl.engine.core.planner import AUTO
+from specrl.engine.requests import Request
+from specrl.envs.simulator.engine import Drift, Machine
+from specrl.envs.simulator.episode import simulated_episode
+from specrl.envs.workload.capacity import REACH, find_capacity, first_guess
+from specrl.envs.workload.loads import Load
+from specrl.envs.workload.requests import batch_sizes, cycled, resized
+from specrl.envs.workload.scenario import Scenario
+
+logger = logging.getLogger(__name__)
+
+JOB_TOKENS = 85  # that a job of 128-token answers holds for each place in the batch
+EFFORT_PER_ARRIVAL = 6
+
+
+@dataclass(frozen=True)
+class Task:
+    """Every controller meets the same texts on the same clock, so small differences are real.
+
+    `effort` is the tokens behind a score at batch 1; larger batches get more. With an `attainment`,
+    a score under arrivals is a capacity.
+    """
+
+    machine: Machine
+    texts: Sequence[Request]
+    scenario: Scenario
+    effort: int
+    attainment: float | None = None
+    drift: Drift = Drift()  # noqa: RUF009 (frozen)
+
+    @property
+    def objective(self) -> str:
+        return self.scenario.objective
+
+    @cached_property
+    def by_size(self) -> dict[int, Load]:
+        """Held loads, or jobs."""
+        scenario, texts, rng = self.scenario, self.texts, np.random.default_rng(0)
+        sizes = set(scenario.concurrency) or set(batch_sizes(scenario.max_batch_size))
+        if self.objective == "makespan":  # a job drains through every smaller batch
+            sizes |= set(batch_sizes(max(sizes)))
+        loads = {}
+        for size in sorted(sizes):
+            tokens = round(max(self.effort * size**0.5, min(self.effort / 25, 200) * size))
+            if self.objective == "makespan":
+                loads[size] = scenario.closed_load(texts, size, math.ceil(tokens / (JOB_TOKENS * size)), rng)
+            elif self.objective == "goodput":  # short answers, so that enough finish
+                short = [
+                    resized(r, None, int(rng.integers(24, 96)))
+                    for r in cycled(texts, tokens // 24 + 3 * size)
+                ]
+                loads[size] = Load(
+                    [scenario.targets.assign(r, rng) for r in short], size, max(tokens, 100 * size)
+                )
+            else:
+                loads[size] = Load(texts, size, tokens)
+        return loads
+
+    def for_throughput(self) -> "Task":
+        """Held loads with its lengths."""
+        scenario = self.scenario
+        texts = (
+            scenario.as_traced(self.texts, scenario.trace[: self.arrivals]) if scenario.trace else self.texts
+        )
+        held = Scenario(scenario.concurrency, max_batch_size=scenario.max_batch_size)
+        return Task(self.machine, texts, held, self.effort)
+
+    @property
+    def arrivals(self) -> int:
+        count = self.scenario.num_requests or min(max(self.effort // EFFORT_PER_ARRIVAL, 30), 1000)
+        return min(count, len(self.scenario.trace) or count)
+
+    def arriving(self, rate: float | None, seed: int = 0) -> Load:
+        """Each seed has its own rows of the trace, texts and targets."""
+        rng = np.random.default_rng(seed)
+        first_row = int(rng.integers(max(len(self.scenario.trace) - self.arrivals, 0) + 1))
+        texts = cycled(self.texts, len(self.texts), int(rng.integers(len(self.texts))))
+        return self.scenario.open_load(texts, rate, self.arrivals, seed + 1, first_row)
+
+    @cached_property
+    def _at_rate_1(self) -> Load:
+        return self.arriving(1.0)
+
+    def capacity(self, controller: Controller) -> float:
+        assert self.attainment
+        world, load = simulated_episode(self.machine), self._at_rate_1
+        first_rate = first_guess(self.machine.priors.costs, load.requests)
+        return find_capacity(
+            lambda rate: world.play(controller, replace(load, speed=rate), self.drift).share_met,
+            first_rate,
+            self.attainment,
+        )
+
+    def within_reach(self) -> "Task":
+        """Targets that even an idle engine misses leave no capacity to learn at. Then it asks for less."""
+        if not self.attainment:
+            return self
+        load, guess = self._at_rate_1, first_guess(self.machine.priors.costs, self._at_rate_1.requests)
+        ceiling = simulated_episode(self.machine).play(AUTO, replace(load, speed=guess / REACH)).share_met
+        if ceiling > self.attainment + (1 - self.attainment) / 2:
+            return self
+        logger.warning(
+            "Even with no load, only %.0f%% of requests meet their targets. Looser --slo-ttft or --slo-tpot "
+            "would leave more to learn.",
+            100 * ceiling,
+        )
+        return replace(self, attainment=0.8 * ceiling) if ceiling > 0.1 else self.at_rates([guess])
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        """Those that the scenario names."""
+        if not self.scenario.is_open:
+            return [self.by_size[size] for size in sorted(set(self.scenario.concurrency) or self.by_size)]
+        rates: Sequence[float | None] = self.scenario.rates
+        return [self.arriving(rate) for rate in rates or [None]]
+
+    def score_at(self, controller: Controller, load: Load) -> float:
+        return simulated_episode(self.machine).play(controller, load, self.drift).score(self.objective)
+
+    def scores(self, controller: Controller) -> list[float]:
+        """At each load; or the capacity alone."""
+        if self.attainment:
+            return [self.capacity(controller)]
+        return [self.score_at(controller, load) for load in self.loads]
+
+    def at_rates(self, rates: Sequence[float], num_requests: int | None = None) -> "Task":
+        scenario = replace(self.scenario, rates=rates, num_requests=num_requests)
+        return replace(self, scenario=scenario, attainment=None)

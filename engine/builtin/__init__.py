@@ -1,0 +1,1 @@
+"""The built-in engine: its step, cache pages, sampling, verification and output."""

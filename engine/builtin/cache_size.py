@@ -1,0 +1,102 @@
+"""How many pages the cache gets. The measurement on a GPU has run only against mocked counters."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from specrl.engine.builtin.engine import GPU_PREFILL_TOKENS, BuiltinEngine
+from specrl.engine.builtin.pages import pages_for
+from specrl.engine.config import EngineConfig
+from specrl.engine.core.plan import Plan
+from specrl.engine.core.sequences import LOOKUP, MAIN
+from specrl.engine.errors import InputError
+from specrl.engine.models.device import free_bytes, require_memory
+from specrl.engine.requests import Request, SamplingParams
+from specrl.kernels.layout import PAGE_SIZE
+
+# Of the memory left for it. A GPU's allocator fragments; a CPU's passes and neighbours are not measured.
+CACHE_SHARE = {"cpu": 0.6, "cuda": 0.95}
+LEAST_PAGES = 16
+SHORT_PROMPT = 3  # equal tokens, so that lookup has a match
+# Each of these settings takes copies of the logits.
+COSTLIEST = SamplingParams(
+    max_tokens=2**20,
+    temperature=1,
+    top_k=50,
+    top_p=0.9,
+    seed=0,
+    ignore_eos=True,
+    frequency_penalty=0.1,
+    logprobs=20,
+)
+
+Assemble = Callable[[int, int], BuiltinEngine]  # from the pages of its cache, and its batch size
+
+
+def cache_pages(
+    config: EngineConfig, device: torch.device, slots: int, page_bytes: int, max_length: int, trial: Assemble
+) -> int:
+    """The target and the drafter get the same number."""
+    if config.kv_cache_tokens:
+        pages = config.kv_cache_tokens // PAGE_SIZE
+    else:
+        room = free_bytes(device)
+        if device.type == "cuda":
+            room -= _working_bytes(config, device, page_bytes, max_length, trial)
+        affordable = int(CACHE_SHARE[device.type] * room) // page_bytes
+        pages = min(slots * pages_for(max_length), max(affordable, LEAST_PAGES))
+    require_memory(pages * page_bytes, device, f"A cache of {pages * PAGE_SIZE} tokens needs")
+    return pages
+
+
+def _working_bytes(
+    config: EngineConfig, device: torch.device, page_bytes: int, max_length: int, trial: Assemble
+) -> int:
+    """All that an engine takes of a GPU beside its weights and its cache, seen in one with a small cache.
+
+    Graphs hold the cache's address, so that engine cannot be kept.
+    """
+    growth = 2 * (1 + config.max_depth)  # in two steps
+    long = max(1, min(GPU_PREFILL_TOKENS + 1, max_length - growth))
+    decoding = [min(SHORT_PROMPT, long)] * config.max_batch_size
+    reading = [long] * min(-(-GPU_PREFILL_TOKENS // long), config.max_batch_size)
+    pages = sum(pages_for(length + growth) + 2 for length in decoding + reading)  # admission wants 2 spare
+    before = free_bytes(device)
+    try:
+        engine = trial(pages, len(decoding + reading))
+        engine.warm_up()
+        # The driver's count includes the graphs and the kernels' code, which torch's does not.
+        held = before - free_bytes(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        at_rest = torch.cuda.memory_reserved(device)
+        _run_largest_steps(engine, decoding, reading)
+    except torch.OutOfMemoryError as error:
+        raise InputError(
+            f"There is too little memory. The weights leave {before / 1e9:.1f} GB of {device}, which does "
+            f"not hold the largest pass of {config.max_batch_size} sequences. Lower --max-batch-size or "
+            "--max-depth, choose smaller models, or size the cache yourself with --kv-cache-tokens."
+        ) from error
+    passing = torch.cuda.max_memory_reserved(device) - at_rest
+    del engine
+    gc.collect()
+    return int(held + passing - pages * page_bytes)
+
+
+def _run_largest_steps(engine: BuiltinEngine, decoding: list[int], reading: list[int]) -> None:
+    """A full batch verifies its deepest drafts while prompts of the `reading` lengths are read and scored.
+
+    Lookup drafts first, since it reaches any depth. Then the main drafter catches up on all, and drafts.
+    """
+    engine.share_prompts(False)
+    for length in decoding:
+        engine.submit(Request([0] * length, COSTLIEST))
+    engine.fill()
+    for length in reading:
+        engine.submit(Request([0] * length, replace(COSTLIEST, prompt_logprobs=True)))
+    for drafter in (LOOKUP, MAIN):
+        size = len(seen := engine.observe())
+        depths, drafters = np.full(size, engine.max_depth), np.full(size, drafter)
+        engine.step(seen, Plan(depths, drafters, np.zeros(size), prefill_budget=GPU_PREFILL_TOKENS))

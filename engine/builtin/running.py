@@ -1,0 +1,116 @@
+"""The built-in engine's requests: their slots, and their share of the target's cache."""
+
+import copy
+import secrets
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from specrl.engine.builtin.detokenizer import TextStream
+from specrl.engine.builtin.outputs import Streams
+from specrl.engine.builtin.pages import pages_for
+from specrl.engine.builtin.sampling import Sampler
+from specrl.engine.core.sequences import with_row
+from specrl.engine.costs.model import Ints
+from specrl.engine.drafters.base import Drafter
+from specrl.engine.models.runner import Runner
+from specrl.engine.models.tokenizer import Tokenizer
+from specrl.engine.requests import Request
+from specrl.kernels.layout import PAGE_SIZE
+
+
+@dataclass(slots=True)
+class _Entry:
+    request: Request
+    seed: int
+    stream: TextStream
+    tokens: Ints  # prompt and output, as of when it last had no slot
+
+
+class RunningSequences:
+    """The scheduler's `Memory`. The target's cache always lacks a text's last token: a step feeds it."""
+
+    def __init__(
+        self, target: Runner, drafters: Sequence[Drafter], sampler: Sampler, tokenizer: Tokenizer
+    ) -> None:
+        self.streams = Streams(tokenizer, target.texts.num_slots)
+        self.slot_of = np.zeros(0, np.int64)  # by ledger row
+        self._texts, self._pages = target.texts, target.pages
+        self._drafters, self._sampler, self._tokenizer = drafters, sampler, tokenizer
+        self._entries: dict[int, _Entry] = {}  # by ledger row
+        self.spare_slot = self._texts.num_slots - 1  # for texts that are not being generated
+        self._free_slots = list(reversed(range(self.spare_slot)))
+
+    def beside(self) -> "RunningSequences":
+        """For another ledger's requests, which share the slots and the cache with these."""
+        others = copy.copy(self)
+        others.slot_of, others._entries = np.zeros(0, np.int64), {}
+        return others
+
+    def add(self, row: int, request: Request) -> None:
+        params = request.params
+        seed = secrets.randbits(63) if params.seed is None else params.seed
+        stream = TextStream(self._tokenizer, params.stop, request.prompt_ids, params.min_tokens)
+        self._entries[row] = _Entry(request, seed, stream, np.array(request.prompt_ids, np.int32))
+        self.slot_of = with_row(self.slot_of, row)
+
+    def forget(self, row: int) -> None:
+        del self._entries[row]
+
+    def clear(self, keeping: Collection[int]) -> list[int]:
+        """Empty every slot and cache. Returns those of the rows in `keeping` whose requests it has."""
+        self._entries = {row: self._entries[row] for row in keeping if row in self._entries}
+        self._free_slots[:] = reversed(range(self.spare_slot))
+        self._pages.clear()
+        for drafter in self._drafters:
+            drafter.clear()
+        return list(self._entries)
+
+    @property
+    def capacity(self) -> int:
+        return self._pages.pool.num_pages * PAGE_SIZE
+
+    @property
+    def vacancy(self) -> int:
+        """Each resident keeps a spare page, or a newcomer would be preempted at once."""
+        residents = self.spare_slot - len(self._free_slots)
+        return (self._pages.pool.num_free - residents + 1) * PAGE_SIZE
+
+    def footprint(self, context: Any) -> Any:
+        return (pages_for(context) + 1) * PAGE_SIZE
+
+    def admit(self, row: int) -> int | None:
+        entry, pages = self._entries[row], self._pages
+        salt = entry.request.cache_salt
+        # The cache keeps no logits, so a prompt that is to be scored is read whole.
+        is_scored = entry.request.params.prompt_logprobs and len(entry.tokens) == len(
+            entry.request.prompt_ids
+        )
+        prefix = [] if is_scored else pages.find_prefix(entry.tokens, salt)
+        if self.footprint(len(entry.tokens)) - PAGE_SIZE * pages.pool.num_held(prefix) > self.vacancy:
+            return None
+        slot = self.slot_of[row] = self._free_slots.pop()
+        self.seat(slot, entry.request, entry.seed, entry.tokens)
+        self.streams.admit(slot, entry.request.params, entry.stream, is_scored)
+        pages.start(slot, prefix, salt)
+        pages.reserve(np.array([slot]), np.array([len(entry.tokens)]))
+        for drafter in self._drafters:
+            drafter.admit(slot, salt)
+        return len(prefix) * PAGE_SIZE
+
+    def seat(self, slot: int, request: Request, seed: int, tokens: Ints) -> None:
+        """Give a slot its text and its sampling settings."""
+        self._texts.start(slot, tokens)
+        params = request.params
+        ending_ids = {*params.stop_token_ids, *(() if params.ignore_eos else self._tokenizer.eos_ids)}
+        self._sampler.admit(slot, params, seed, request.choice, len(request.prompt_ids), ending_ids)
+
+    def release(self, row: int) -> None:
+        slot = int(self.slot_of[row])
+        self._entries[row].tokens = self._texts.of(slot).copy()
+        self._pages.release(slot)
+        for drafter in self._drafters:
+            drafter.release(slot)
+        self._free_slots.append(slot)

@@ -1,1 +1,0 @@
-"""Controllers and what they see. Nothing here imports torch."""

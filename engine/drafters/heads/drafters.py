@@ -1,0 +1,186 @@
+"""Drafters that read the target's hidden states: EAGLE-3 in rounds, DFlash and DSpark by the block."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+
+from specrl.engine.builtin.sampling import Sampler
+from specrl.engine.config import EngineConfig
+from specrl.engine.core.observation import DraftEstimate
+from specrl.engine.core.sequences import MAIN
+from specrl.engine.costs.model import Floats, Ints, PassCost
+from specrl.engine.costs.profiling import PassTimer
+from specrl.engine.drafters.base import Order, Proposal
+from specrl.engine.drafters.cached import CachedDrafter, wants_quantizing
+from specrl.engine.drafters.heads.base import Head
+from specrl.engine.drafters.heads.block import BlockHead
+from specrl.engine.drafters.heads.checkpoint import HeadCheckpoint
+from specrl.engine.drafters.heads.eagle3 import Eagle3
+from specrl.engine.drafters.heads.kinds import head_kind
+from specrl.engine.drafters.rounds import RoundDrafter
+from specrl.engine.errors import InputError
+from specrl.engine.models.base import Rows
+from specrl.engine.models.checkpoints import Checkpoint
+from specrl.engine.models.device_state import Download
+from specrl.engine.models.runner import Runner, Segments, only_rows
+from specrl.kernels.reference import Backend
+
+
+class HeadDrafter(CachedDrafter):
+    """Its cache shares no prefixes: catching up from the target's features is a small part of a prefill.
+
+    So it can fill before the target's, and a sequence that does not fit has no room to draft.
+    """
+
+    _head_class: type[Head]
+    _model: Head
+
+    def __init__(self, config: EngineConfig, target: Checkpoint, backend: Backend) -> None:
+        if config.random_weights:
+            raise InputError(
+                "--random-weights does not cover heads. Leave it out, or choose another --draft."
+            )
+        self._checkpoint = HeadCheckpoint.open(config.draft, target)
+        self.method, self._backend, self._max_depth = self._checkpoint.kind, backend, config.max_depth
+        self.weight_bytes = sum(file.stat().st_size for file in self._checkpoint.files)
+        self._quantize = wants_quantizing(config, backend, self.weight_bytes // 2)
+
+    def load(self, max_length: int) -> None:
+        self._model = self._head_class(self._checkpoint, self._backend, max_length, self._quantize)
+        self.page_bytes = self._model.page_bytes
+
+    def attach(self, target: Runner, sampler: Sampler) -> None:
+        self._model.attach(target)
+        super().attach(target, sampler)
+
+    def describe(self, cost: PassCost) -> PassCost:
+        return replace(cost, rereads=True)
+
+    def keep(self, slots: Ints) -> None:
+        """Its drafts are gone already: even an accepted token is read again, with the target's feature."""
+
+    def propose(self, order: Order) -> Proposal:
+        known = self._texts.lengths[order.slots] - 1
+        self._model.known.put(order.slots, known)
+        proposal = self._propose(order)
+        self._pages.cached.put(
+            order.slots, np.minimum(self._pages.cached.host[order.slots], self._kept(known))
+        )
+        return proposal
+
+    def _kept(self, known: Ints) -> Ints:
+        """The entries of its cache that the next draft starts from."""
+        return known
+
+    def _propose(self, order: Order) -> Proposal:
+        raise NotImplementedError
+
+
+class Eagle3Drafter(HeadDrafter, RoundDrafter):
+    _head_class = Eagle3
+    _unread_tokens = 1  # the first of a text has no feature before it
+
+    @staticmethod
+    def claims(name: str) -> bool:
+        return head_kind(name) == "eagle3"
+
+    def outlook(self, slots: Ints) -> DraftEstimate:
+        known = self._texts.lengths[slots] - 1
+        fits = self._pages.could_reserve(
+            slots, np.minimum(known + self._max_depth, self._model.shape.max_length)
+        )
+        room = (self._model.shape.max_length - known) * (known > 0) * fits
+        return DraftEstimate(room, np.maximum(known - 1 - self._pages.cached.host[slots], 0), 0 * known)
+
+    def _kept(self, known: Ints) -> Ints:
+        return known - 1  # so that it can draft twice from one text, as it does when it is recorded
+
+    def _propose(self, order: Order) -> Proposal:
+        return RoundDrafter.propose(self, order)
+
+
+class _BlockTimer(PassTimer):
+    def __init__(
+        self, runner: Runner, head: BlockHead, max_sequences: int, tail: partial[tuple[Tensor]]
+    ) -> None:
+        # Its sizes count blocks, so the runner's padding, which counts tokens, does not show as stairs.
+        super().__init__(runner, max_sequences, 1, tail, has_stairs=False)
+        self._head = head
+
+    def _segments(self, slots: Ints, context: int, tokens: int, has_logits: bool) -> Segments:
+        size = self._head.block_size * has_logits
+        context = max(0, min(context, self._head.shape.max_length - tokens - size))
+        self._head.known.put(slots, context + tokens)
+        return super()._segments(slots, context, tokens + size, has_logits)
+
+
+class BlockDrafter(HeadDrafter):
+    _head_class = BlockHead
+    _model: BlockHead
+
+    @staticmethod
+    def claims(name: str) -> bool:
+        """Any other head too, to say that it is not supported."""
+        return head_kind(name) not in (None, "eagle3")
+
+    def attach(self, target: Runner, sampler: Sampler) -> None:
+        super().attach(target, sampler)
+        self._depth = min(self._model.depth, self._max_depth)
+        self._tails = {is_greedy: partial(self._draw, is_greedy=is_greedy) for is_greedy in (True, False)}
+
+    def describe(self, cost: PassCost) -> PassCost:
+        flops = cost.flops_per_token * self._model.block_size
+        return replace(super().describe(cost), block=self._model.depth, flops_per_token=flops)
+
+    def timer(self, max_batch_size: int) -> PassTimer:
+        return _BlockTimer(self.runner, self._model, max_batch_size, self._tails[True])
+
+    def warm_up(self) -> None:
+        self.runner.warm_up(*self._tails.values(), only_rows)
+
+    def outlook(self, slots: Ints) -> DraftEstimate:
+        known = self._texts.lengths[slots] - 1
+        ends = known + self._model.block_size
+        fits = (ends <= self._model.shape.max_length) & self._pages.could_reserve(slots, ends)
+        return DraftEstimate(self._model.depth * fits, known - self._pages.cached.host[slots], 0 * known)
+
+    def _draw(self, blocks: Rows, *, is_greedy: bool, adjusted: Ints | None = None) -> tuple[Tensor]:
+        """`adjusted` is the slots on the host, if any has adjustments."""
+
+        def draw(rows: Rows) -> tuple[Tensor, Tensor]:
+            rows = rows if adjusted is None else self._sampler.adjustments.apply(rows, adjusted)
+            tokens, shares = self._sampler.draw(rows, is_greedy=is_greedy)
+            self._texts.write_after(rows.slots, rows.positions, tokens)
+            return tokens, shares
+
+        return (self._model.draft(blocks, self._depth, draw),)
+
+    def _propose(self, order: Order) -> Proposal:
+        known, size = self._texts.lengths[order.slots] - 1, self._model.block_size
+        has_room = self._pages.reserve(order.slots, known + size) >= known + size
+        if not len(slots := order.slots[has_room]):
+            return Proposal(0 * known, lambda: np.zeros((len(known), 0)))
+        segments = Segments(
+            slots, self._catch_up(slots, known[has_room]) + size, np.ones(len(slots), np.int64)
+        )
+        is_greedy = self._sampler.is_greedy(slots)
+        if self._sampler.adjustments.concern(slots):  # they have no fixed shape, so they follow the graph
+            (drawn,) = self._draw(self.runner.forward(segments), is_greedy=is_greedy, adjusted=slots)
+        else:
+            (drawn,) = self.runner.run(segments, self._tails[is_greedy])
+        download = Download(self._device_state, drawn)
+
+        def signals() -> Floats:
+            table = np.zeros((len(known), self._depth))
+            table[has_room] = download.wait()
+            return table
+
+        depths = order.depths * has_room
+        if order.min_confidence or np.count_nonzero(order.floors):  # cut where drafting in rounds would stop
+            is_likely = order.chances.survival(order.bands, MAIN, signals()) >= order.floors[:, None]
+            depths = np.minimum(
+                depths, (is_likely & (signals() >= order.min_confidence)).cumprod(1).sum(1) + 1
+            )
+        return Proposal(depths, signals)

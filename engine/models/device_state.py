@@ -1,0 +1,76 @@
+"""All traffic between the host and the device. Only `Download.wait` ever makes the host wait."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike, NDArray
+from torch import Tensor
+
+from specrl.kernels.reference import Backend
+
+
+class DeviceState:
+    """A CPU shares its memory with the host, unless its back end stands in for a GPU's."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.device = backend.device
+        self.is_shared = backend.device.type == "cpu" and not backend.capturable
+        self.read_backs = 0  # times that the host has waited
+
+    def staged(self, array: NDArray[Any]) -> Tensor:
+        """A copy that the device can fetch by itself.
+
+        The host may be several passes ahead, so each upload has its own block. torch caches pinned blocks,
+        and hands one out again only once the copy that reads it has run.
+        """
+        tensor = torch.from_numpy(array)
+        return tensor.pin_memory() if self.device.type == "cuda" else tensor.clone()
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        if self.is_shared:
+            return torch.from_numpy(array)
+        return self.staged(array).to(self.device, non_blocking=True)
+
+    def operand(self, tensor: Tensor) -> Any:
+        """For code that only indexes and calculates. On small arrays NumPy is several times as fast."""
+        return tensor.numpy() if self.is_shared else tensor
+
+    def wait(self) -> None:
+        self.read_backs += 1
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+
+
+class Download:
+    """A tensor on its way to the host. One wait lands every download that began before it."""
+
+    def __init__(self, device_state: DeviceState, tensor: Tensor) -> None:
+        self._device_state, self._begun_after = device_state, device_state.read_backs
+        self._tensor = tensor if device_state.is_shared else tensor.to("cpu", non_blocking=True, copy=True)
+
+    def wait(self) -> NDArray[Any]:
+        if self._device_state.read_backs == self._begun_after:
+            self._device_state.wait()
+        array: NDArray[Any] = self._tensor.numpy()
+        return array
+
+
+class Mirror:
+    """An array that stays on the device, with a copy on the host. Only changed entries travel."""
+
+    def __init__(self, device_state: DeviceState, shape: tuple[int, ...], dtype: DTypeLike) -> None:
+        self._device_state = device_state
+        self.host: NDArray[Any] = np.zeros(shape, dtype)  # which takes no memory until it is written
+        self.device = torch.from_numpy(self.host)
+        if not device_state.is_shared:
+            self.device = torch.zeros_like(self.device, device=device_state.device)
+
+    def put(self, index: Any, values: Any) -> None:
+        """`index` is an integer, a slice or an array of integers, or a tuple of those."""
+        self.host[index] = values
+        if self._device_state.is_shared:
+            return
+        upload, parts = self._device_state.upload, index if isinstance(index, tuple) else (index,)
+        where = tuple(upload(part.copy()) if isinstance(part, np.ndarray) else part for part in parts)
+        self.device[where] = upload(np.array(self.host[index]))

@@ -1,0 +1,154 @@
+"""What training exports: the controller that won, with what it was trained on; and its file."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from specrl.engine.core.calibration import Calibration
+from specrl.engine.core.observation import Observation, Priors
+from specrl.engine.core.plan import DEPTH_LIMIT, Plan, idle_plan
+from specrl.engine.core.planner import AUTO, Constants, SlackRule
+from specrl.engine.costs.model import Costs
+from specrl.engine.policy.actions import Actions
+from specrl.engine.policy.agent import Network
+from specrl.engine.policy.features import BATCH_FEATURES, SEQUENCE_FEATURES
+from specrl.engine.policy.rules import OFF, Rule, at_batch_size
+from specrl.engine.policy.version1 import DepthActions, DepthNetwork
+from specrl.engine.storage import Arrays, checked_about, open_arrays, save_arrays
+
+FORMAT_VERSION = 2
+Exported = Network | DepthNetwork | Rule | SlackRule
+_FEATURES = {"sequence": list(SEQUENCE_FEATURES), "batch": list(BATCH_FEATURES)}
+
+
+@dataclass(frozen=True, eq=False)
+class Policy:
+    controller: Exported
+    priors: Priors
+    max_depth: int = 8
+    needs_logits: bool = True
+    objective: str = "throughput"
+    about: dict[str, Any] = field(default_factory=dict)  # `Engine.describe()` where it was trained
+    summary: dict[str, Any] = field(default_factory=dict)
+    is_plain: dict[int, bool] = field(default_factory=dict)  # from each batch size up: drafting lost there
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.max_depth <= DEPTH_LIMIT:
+            raise ValueError(f"depths must lie from 0 to {DEPTH_LIMIT}")
+
+    def decide(self, observation: Observation) -> Plan:
+        size, controller = len(observation), self.controller
+        if self.is_plain_at(size):
+            return OFF.decide(observation)
+        if isinstance(controller, DepthNetwork):
+            plan = controller.decide(observation)
+            if observation.traits.drafts_ahead and self.draft_table:  # it was trained under these rounds
+                return replace(plan, max_rounds=at_batch_size(self.draft_table, size))
+            return plan
+        if self.objective == "goodput" and not observation.has_targets:  # it learned nothing of such a load
+            return AUTO.decide(observation)
+        return controller.decide(observation)
+
+    def is_plain_at(self, batch_size: int) -> bool:
+        return at_batch_size(self.is_plain, batch_size) if self.is_plain else False
+
+    @property
+    def idle_plan(self) -> Plan:
+        return idle_plan(self.controller)
+
+    @cached_property
+    def draft_table(self) -> dict[int, int]:
+        """Rounds from each batch size up; only a version 1 network for vLLM goes by them."""
+        return {int(size): int(depth) for size, depth in (self.summary.get("draft_table") or {}).items()}
+
+    def with_doubts(self, doubts: Sequence[str]) -> "Policy":
+        """`doubts` say why its training reached no verdict."""
+        return replace(self, summary=self.summary | {"no_verdict": "; ".join(doubts)}) if doubts else self
+
+    @property
+    def caveat(self) -> str | None:
+        """To be shown wherever a policy is used whose training reached no verdict."""
+        if not (doubts := self.summary.get("no_verdict")):
+            return None
+        return f"This policy's training reached no verdict: {doubts}. Train for longer, or on more prompts."
+
+    def differences(self, about: dict[str, Any]) -> list[str]:
+        """How the engine that `about` describes differs from the one it was trained on."""
+        return [
+            f"{key} is {about.get(key)}, but the policy was trained with {self.about.get(key)}"
+            for key in ("target", "draft", "engine", "hardware")
+            if self.about.get(key) != about.get(key)
+        ]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        controller, arrays = stored_form(self.controller)
+        header = {
+            "controller": controller,
+            "max_depth": self.max_depth,
+            "needs_logits": self.needs_logits,
+            "is_plain": self.is_plain,
+            "objective": self.objective,
+            "costs": self.priors.costs.to_json(),
+            "calibration": asdict(self.priors.calibration),
+            "about": self.about,
+            "summary": self.summary,
+        }
+        save_arrays(Path(path), "policy", FORMAT_VERSION, header, arrays)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Policy":
+        """Raises InputError for a missing, damaged or foreign file."""
+        with open_arrays(Path(path), "policy", FORMAT_VERSION) as (header, arrays):
+            controller: Exported
+            if header["version"] == 1:
+                controller = _depth_network(header, arrays)
+                header |= {"max_depth": controller.actions.max_depth, "needs_logits": controller.needs_logits}
+            else:
+                controller = from_stored_form(header["controller"], arrays)
+            return cls(
+                controller,
+                Priors(Costs.from_json(header["costs"]), Calibration.from_json(header["calibration"])),
+                int(header["max_depth"]),
+                bool(header["needs_logits"]),
+                str(header["objective"]),
+                checked_about(header["about"]),
+                dict(header["summary"]),
+                {int(size): bool(is_plain) for size, is_plain in header.get("is_plain", {}).items()},
+            )
+
+
+def stored_form(controller: Exported) -> tuple[dict[str, Any], Arrays]:
+    if isinstance(controller, Rule):
+        return {"kind": "table", "settings": controller.to_json()}, {}
+    if isinstance(controller, SlackRule):
+        return {"kind": "slack", "constants": asdict(controller.constants)}, {}
+    if isinstance(controller, Network):
+        return {"kind": "network", "features": _FEATURES, **asdict(controller.actions)}, controller.weights
+    arrays = {
+        f"layers.{index}.{part}": array
+        for index, layer in enumerate(controller.layers)
+        for part, array in zip(("weight", "bias"), layer, strict=True)
+    }
+    described = {"features": controller.feature_names, "actions": asdict(controller.actions)}
+    return {"kind": "depth-network", **described}, arrays
+
+
+def from_stored_form(stored: dict[str, Any], arrays: Arrays) -> Exported:
+    if stored["kind"] == "table":
+        return Rule.from_json(stored["settings"])
+    if stored["kind"] == "slack":
+        return SlackRule(Constants(**stored["constants"]))
+    if stored["kind"] == "depth-network":
+        return _depth_network(stored, arrays)
+    if stored["kind"] != "network" or stored["features"] != _FEATURES:
+        raise ValueError("its kind of controller, or its features, are unknown")
+    return Network(arrays, Actions(int(stored["max_depth"]), Constants(**stored["constants"])))
+
+
+def _depth_network(stored: dict[str, Any], arrays: Arrays) -> DepthNetwork:
+    levels = {key: tuple(map(float, stored["actions"][key])) for key in ("floors", "worths")}
+    layers = [(arrays[f"layers.{i}.weight"], arrays[f"layers.{i}.bias"]) for i in range(len(arrays) // 2)]
+    return DepthNetwork(layers, tuple(stored["features"]), DepthActions(**stored["actions"] | levels))

@@ -1,0 +1,1 @@
+"""Recordings of where drafts are accepted, which the simulator replays."""

@@ -1,0 +1,1 @@
+"""The simulator: an engine that replays recordings under a cost model."""

@@ -1,0 +1,1 @@
+"""Workloads: requests, their arrivals, and the search for capacity."""

@@ -1,0 +1,209 @@
+"""The load that a user asks for, turned into loads: fixed ones to score on, and random ones to learn from."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+import numpy as np
+
+from specrl.engine.errors import InputError
+from specrl.engine.requests import Request
+from specrl.envs.reward import check_objective
+from specrl.envs.workload.loads import Load
+from specrl.envs.workload.requests import Targets, answer_length, bursty_times, cycled, poisson_times, resized
+
+logger = logging.getLogger(__name__)
+
+PATTERNS = {"poisson": poisson_times, "bursty": bursty_times}
+JOB_GAP = 1e6  # seconds, so that batch jobs never overlap
+EPISODE_ARRIVALS = 500
+
+
+class TraceRow(Protocol):
+    @property
+    def time(self) -> float: ...
+    @property
+    def prompt_tokens(self) -> int: ...
+    @property
+    def output_tokens(self) -> int: ...
+    @property
+    def slo_ttft(self) -> float | None: ...
+    @property
+    def slo_tpot(self) -> float | None: ...
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """Held concurrencies (batch jobs, for makespan), unless there is a `pattern` or a `trace`."""
+
+    concurrency: Sequence[int] = ()
+    pattern: str | None = None
+    trace: Sequence[TraceRow] = ()
+    rates: Sequence[float] = ()  # requests a second; a trace keeps its own pace without them
+    num_requests: int | None = None
+    time_scale: float = 1.0
+    input_scale: float = 1.0
+    output_scale: float = 1.0
+    hide_lengths: bool = False  # of a trace's answers, behind one cap
+    objective: str = "throughput"
+    targets: Targets = field(default_factory=Targets)
+    rounds: int = 2
+    seed: int = 0
+    max_batch_size: int = 32
+    max_model_len: int = 10**9
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self.pattern or self.trace)
+
+    def check(self, *, needs_rate: bool = True) -> None:
+        check_objective(self.objective)
+        counts = (self.rounds, 1 if self.num_requests is None else self.num_requests, *self.concurrency)
+        scales = (self.time_scale, self.input_scale, self.output_scale)
+        targets = (*self.targets.ttft, *self.targets.tpot)
+        faults = {
+            "Counts, scales, rates and targets must be above 0.": not all(
+                0 < x < math.inf for x in (*counts, *scales, *self.rates, *targets)
+            ),
+            f"--concurrency goes past --max-batch-size {self.max_batch_size}. Raise that, or lower this.": (
+                max(self.concurrency, default=0) > self.max_batch_size
+            ),
+            "--concurrency and --arrivals are two kinds of load. Choose one.": self.concurrency
+            and self.is_open,
+            f"--arrivals {self.pattern} needs --rate, in requests a second.": (
+                needs_rate and self.pattern and not self.rates
+            ),
+            "--rate goes with --arrivals poisson, bursty or a trace file.": self.rates and not self.is_open,
+            "--time-scale, --input-scale, --output-scale and --hide-lengths act on a trace. "
+            "Give one in --arrivals.": not self.trace and (scales != (1, 1, 1) or self.hide_lengths),
+            "--rate sets the pace of a trace, and so does --time-scale. Choose one.": (
+                self.rates and self.time_scale != 1
+            ),
+        }
+        for message, applies in faults.items():
+            if applies:
+                raise InputError(message)
+
+    def within(self, max_model_len: int) -> "Scenario":
+        """For a model with this context, which no request can outgrow."""
+        if too_long := sum(sum(self._scaled(row)) > max_model_len for row in self.trace):
+            logger.warning(
+                f"{too_long:,} of the trace's {len(self.trace):,} requests outgrow the model's context of "
+                f"{max_model_len:,} tokens, and are cut to it. "
+                "--input-scale and --output-scale shrink all alike."
+            )
+        return replace(self, max_model_len=max_model_len)
+
+    def has_targets(self, requests: Sequence[Request]) -> bool:
+        return (
+            self.targets != Targets()
+            or any(min(request.slo_ttft, request.slo_tpot) < math.inf for request in requests)
+            or any(row.slo_ttft or row.slo_tpot for row in self.trace)
+        )
+
+    def arrivals_for(self, simulated: bool) -> int:
+        """How many requests an open load has. The twin can afford more."""
+        count = self.num_requests or (500 if simulated else 24)
+        return min(count, len(self.trace) or count)
+
+    def loads(self, requests: Sequence[Request], simulated: bool) -> dict[str, list[Load]]:
+        """The rounds of each load, by label. The twin needs only one round."""
+        rounds = 1 if simulated else self.rounds
+        if self.is_open:
+            count = self.arrivals_for(simulated)
+            rates: Sequence[float | None] = self.rates
+            return {
+                label_of(rate): [self.open_load(requests, rate, count)] * rounds for rate in rates or [None]
+            }
+        loads = {}
+        for size in self.concurrency:
+            rng = np.random.default_rng(self.seed)
+            wanted = self.num_requests or (max(len(requests), 3 * size) if simulated else 8)
+            count = max(size, math.ceil(wanted / rounds))
+            jobs = math.ceil(count / size) if simulated else 1
+            loads[f"batch {size}"] = [
+                self.closed_load(cycled(requests, count, index * count), size, jobs, rng)
+                for index in range(rounds)
+            ]
+        return loads
+
+    def episode(self, requests: Sequence[Request], rng: np.random.Generator) -> Load:
+        """Random texts, at a random one of the concurrencies or a rate within the range of rates."""
+
+        def texts(count: int) -> list[Request]:
+            return [requests[index] for index in rng.integers(len(requests), size=count).tolist()]
+
+        if self.is_open:
+            count = min(self.num_requests or EPISODE_ARRIVALS, len(self.trace) or 10**9)
+            rate = _log_uniform(min(self.rates), max(self.rates), rng) if self.rates else None
+            first = int(rng.integers(max(len(self.trace) - count, 0) + 1))
+            return self.open_load(texts(count), rate, count, int(rng.integers(2**32)), first)
+        size = int(rng.choice(self.concurrency or [int(_log_uniform(1, self.max_batch_size + 1, rng))]))
+        return self.closed_load(texts(self.num_requests or 2 * size + 2), size, 1, rng)
+
+    def closed_load(
+        self, requests: Sequence[Request], size: int, jobs: int, rng: np.random.Generator
+    ) -> Load:
+        """A job is twice the batch size in requests, with answers of very unequal length."""
+        chosen = [self.targets.assign(request, rng) for request in requests]
+        if self.objective != "makespan":
+            return Load(chosen, size, sum(map(answer_length, chosen)))
+        longest = min(request.params.max_tokens for request in chosen)
+        lengths = np.maximum(1, longest * 2 ** rng.uniform(-4, 0, 2 * size * jobs)).astype(int).tolist()
+        shaped = (
+            resized(request, None, n)
+            for request, n in zip(cycled(chosen, len(lengths)), lengths, strict=True)
+        )
+        return Load(
+            [replace(r, arrival=index // (2 * size) * JOB_GAP) for index, r in enumerate(shaped)], size
+        )
+
+    def open_load(
+        self, requests: Sequence[Request], rate: float | None, count: int, seed: int = 0, first_row: int = 0
+    ) -> Load:
+        rng = np.random.default_rng([self.seed, seed])
+        if self.pattern:
+            times = PATTERNS[self.pattern](count, rate or 1.0, rng)
+            chosen = cycled(requests, count)
+        else:
+            rows = self.trace[first_row : first_row + count]
+            times = np.array([row.time - rows[0].time for row in rows]) * self.time_scale
+            if rate and times[-1] > 0:
+                times *= len(rows) / rate / times[-1]
+            chosen = self.as_traced(requests, rows)
+        arrivals = zip(chosen, (times - times[0]).tolist(), strict=True)
+        return Load(
+            [replace(self.targets.assign(r, rng), arrival=time) for r, time in arrivals], self.max_batch_size
+        )
+
+    def as_traced(self, requests: Sequence[Request], rows: Sequence[TraceRow]) -> list[Request]:
+        """A trace has no text: a prompt is cut or repeated to its length, within the model's context."""
+        limit, lengths = self.max_model_len, map(self._scaled, rows)
+        outputs = [min(output, max(limit // 2, limit - prompt)) for prompt, output in lengths]
+        cap, traced = 1 << max(outputs).bit_length(), []
+        for request, row, output in zip(cycled(requests, len(rows)), rows, outputs, strict=True):
+            prompt = min(self._scaled(row)[0], limit - output)
+            traced.append(
+                replace(
+                    resized(request, prompt, cap if self.hide_lengths else output),
+                    slo_ttft=row.slo_ttft or request.slo_ttft,
+                    slo_tpot=row.slo_tpot or request.slo_tpot,
+                    ends_after=output if self.hide_lengths else None,
+                )
+            )
+        return traced
+
+    def _scaled(self, row: TraceRow) -> tuple[int, int]:
+        """The tokens of the prompt and of the answer."""
+        prompt, output = row.prompt_tokens * self.input_scale, row.output_tokens * self.output_scale
+        return max(1, round(prompt)), max(1, round(output))
+
+
+def label_of(rate: float | None) -> str:
+    return "trace" if rate is None else f"{rate:g} requests/s"
+
+
+def _log_uniform(low: float, high: float, rng: np.random.Generator) -> float:
+    return math.exp(rng.uniform(math.log(low), math.log(high)))

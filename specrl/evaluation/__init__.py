@@ -1,0 +1,1 @@
+"""Comparing controllers under a load, and the verdict on them."""

@@ -1,0 +1,1 @@
+"""Writing a trained policy, and turning one into another engine's settings."""
