@@ -13,11 +13,11 @@ static int bin_of(const double *edges, int count, double value) {
   return bin;
 }
 
-static double widened(const World *w, int factor) {
+static double widened(const Episode *w, int factor) {
   return log((curve(&w->s.target, factor * w->s.size) + w->reading_seconds) / w->profiled_plain_seconds);
 }
 
-static void show_sequences(const World *w, float *batch) {
+static void show_sequences(const Episode *w, float *batch) {
   const Shared *s = &w->s;
   const Advice *a = &w->advice;
   int64_t longest = 0;
@@ -49,7 +49,7 @@ static void show_sequences(const World *w, float *batch) {
   }
 }
 
-static void show_waiting(const World *w, float *batch) {
+static void show_waiting(const Episode *w, float *batch) {
   const Shared *s = &w->s;
   double hopeful = 0, hopeless = 0, longest = 0, with_targets = 0, knee = knee_of(w);
   for (int i = 0; i < s->num_waiting; i++) {
@@ -67,7 +67,7 @@ static void show_waiting(const World *w, float *batch) {
   batch[BATCH_LONGEST_PREFILL] = log1p(longest / knee) / 2;
 }
 
-static void show(World *w) {
+static void show(Episode *w) {
   const Shared *s = &w->s;
   float *f = memset(s->batch_features, 0, BATCH_COUNT * sizeof(float));
   for (int i = s->size; i < s->slots && s->mask[i]; i++)
@@ -78,14 +78,14 @@ static void show(World *w) {
   f[BATCH_BATCH_SIZE] = log2(s->size) / 2 - 1;
   f[BATCH_QUEUE_LENGTH] = log1p(s->num_waiting) / 3;
   f[BATCH_KV_USE] = s->kv_use;
-  f[BATCH_VERIFY_LATENCY] = log1p(1e3 * s->pace.last_verify_seconds) / 4 - 1;
-  f[BATCH_DRAFT_LATENCY] = log1p(1e3 * s->pace.last_draft_seconds) / 4 - 1;
-  f[BATCH_VERIFY_DRIFT] = log(s->pace.verify_ratio) / 2;
-  f[BATCH_DRAFT_DRIFT] = log(s->pace.draft_ratio) / 2;
-  f[BATCH_SPEEDUP] = 2 * log(s->pace.tokens_per_sequence / s->pace.stretch);
-  f[BATCH_HIT_RATE] = 5 * (s->pace.hit_rate - USUAL_RATES[MAIN]);
+  f[BATCH_VERIFY_LATENCY] = log1p(1e3 * s->averages.last_verify_seconds) / 4 - 1;
+  f[BATCH_DRAFT_LATENCY] = log1p(1e3 * s->averages.last_draft_seconds) / 4 - 1;
+  f[BATCH_VERIFY_DRIFT] = log(s->averages.verify_ratio) / 2;
+  f[BATCH_DRAFT_DRIFT] = log(s->averages.draft_ratio) / 2;
+  f[BATCH_SPEEDUP] = 2 * log(s->averages.tokens_per_sequence / s->averages.stretch);
+  f[BATCH_HIT_RATE] = 5 * (s->averages.hit_rate - USUAL_RATES[MAIN]);
   f[BATCH_DRAFT_ROUND_COST] =
-      log(0.01 + (s->has_draft ? curve(&s->draft, s->size) * s->pace.draft_ratio / w->plain_seconds : 0)) +
+      log(0.01 + (s->has_draft ? curve(&s->draft, s->size) * s->averages.draft_ratio / w->plain_seconds : 0)) +
       2.5;
   f[BATCH_COST_OF_DOUBLING] = 3 * widened(w, 2) - 1;
   f[BATCH_COST_OF_QUADRUPLING] = 2 * widened(w, 4) - 1.5;

@@ -6,11 +6,11 @@ typedef struct {
   double floors[NUM_CUTOFFS];
 } Chain;
 
-static void main_chain(const World *w, const Constants *k, double price, Chain *chain) {
+static void main_chain(const Episode *w, const Constants *k, double price, Chain *chain) {
   const Shared *s = &w->s;
   memset(chain, 0, sizeof *chain);
   if (!s->has_draft) return;
-  double ratio = draft_ratio(w), hit_rate = s->pace.hit_rate, later = hit_rate + k->streak * (1 - hit_rate);
+  double ratio = draft_ratio(w), hit_rate = s->averages.hit_rate, later = hit_rate + k->streak * (1 - hit_rate);
   double reading = (s->draft.per_sequence + s->draft.per_context * w->context_sum / s->size) * ratio;
   for (int c = 0; c < NUM_CUTOFFS; c++) {
     bool stops = s->traits.sees_logits && c;
@@ -47,11 +47,11 @@ static int first_best(const double *surplus, int count) {
   return 0;
 }
 
-static void choose_drafts(const World *w, const Constants *k, double worth, int64_t prompt_tokens,
+static void choose_drafts(const Episode *w, const Constants *k, double worth, int64_t prompt_tokens,
                           int64_t rounds, Advice *a) {
   const Shared *s = &w->s;
   int size = s->size, most_rounds = s->has_draft ? s->max_depth : 0;
-  double price = w->rate / worth, share = k->catch_up_margin * fmax(2, s->pace.tokens_per_sequence) / worth;
+  double price = w->rate / worth, share = k->catch_up_margin * fmax(2, s->averages.tokens_per_sequence) / worth;
   bool sees_logits = s->traits.sees_logits, is_charged = s->traits.ragged_charge && size > 1;
   Chain main;
   main_chain(w, k, price, &main);
@@ -116,7 +116,7 @@ static void choose_drafts(const World *w, const Constants *k, double worth, int6
     a->lookup_depths[i] = column && sees_logits ? s->max_depth : looked_up[i][column];
     if (!column || sees_logits) continue;
     const double *history = sequence(w, i)->history[MAIN];
-    double own = (history[HISTORY_HITS] + OWN_RATE_TRIALS * s->pace.hit_rate) /
+    double own = (history[HISTORY_HITS] + OWN_RATE_TRIALS * s->averages.hit_rate) /
                  (history[HISTORY_TRIALS] + OWN_RATE_TRIALS);
     a->main_depths[i] = 0;
     for (double survival = own; a->main_depths[i] < rounds && survival >= CUTOFFS[column];

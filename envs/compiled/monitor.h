@@ -22,7 +22,7 @@ static void add_draft(State *state, Verified v) {
     history[field] = history[field] * HISTORY_KEPT[field] + news[field];
 }
 
-static void follow_sequences(World *w, const Record *r) {
+static void follow_sequences(Episode *w, const Record *r) {
   Shared *s = &w->s;
   for (int i = 0; i < w->num_unseen; i++) add_draft(s->states + w->unseen[i].row, w->unseen[i]);
   w->num_unseen = 0;
@@ -51,8 +51,8 @@ static double follow(double average, double ratio) {
   return average * sqrt(sqrt(fmin(fmax(ratio / average, 0.25), 4)));
 }
 
-static double hit_rate_after(const World *w, const Record *r) {
-  double rate = w->s.pace.hit_rate, sum = 0;
+static double hit_rate_after(const Episode *w, const Record *r) {
+  double rate = w->s.averages.hit_rate, sum = 0;
   int count = 0;
   for (int i = 0; i < r->size; i++)
     if (r->drafters[i] == MAIN && (r->has_signals ? r->drafted[i] : r->used[i]))
@@ -62,25 +62,25 @@ static double hit_rate_after(const World *w, const Record *r) {
   return fmin(fmax(rate, HIT_RANGE[0]), HIT_RANGE[1]);
 }
 
-static void follow_pace(World *w, const Record *r, int64_t tokens) {
-  Pace *pace = &w->s.pace;
+static void follow_pace(Episode *w, const Record *r, int64_t tokens) {
+  MovingAverages *averages = &w->s.averages;
   double seconds = r->decode_seconds;
   if (r->draft_seconds) {
     double ratio = r->draft_seconds / r->profiled_draft_seconds;
-    pace->draft_ratio = follow(pace->draft_ratio, ratio);
+    averages->draft_ratio = follow(averages->draft_ratio, ratio);
     seconds -= ratio * r->profiled_catch_up_seconds;
   } else {
-    pace->draft_ratio *= pow(pace->verify_ratio / pace->draft_ratio, 0.01);
+    averages->draft_ratio *= pow(averages->verify_ratio / averages->draft_ratio, 0.01);
   }
-  pace->verify_ratio = follow(pace->verify_ratio, r->pass_seconds / r->profiled_pass_seconds);
-  double stretch = fmin(seconds / (w->profiled_plain_seconds * pace->verify_ratio), 4 * pace->stretch);
-  pace->last_verify_seconds = r->verify_seconds, pace->last_draft_seconds = r->draft_seconds;
-  pace->tokens_per_sequence += PACE_WEIGHT * ((double)tokens / r->size - pace->tokens_per_sequence);
-  pace->stretch += PACE_WEIGHT * (stretch - pace->stretch);
-  pace->hit_rate = hit_rate_after(w, r);
+  averages->verify_ratio = follow(averages->verify_ratio, r->pass_seconds / r->profiled_pass_seconds);
+  double stretch = fmin(seconds / (w->profiled_plain_seconds * averages->verify_ratio), 4 * averages->stretch);
+  averages->last_verify_seconds = r->verify_seconds, averages->last_draft_seconds = r->draft_seconds;
+  averages->tokens_per_sequence += PACE_WEIGHT * ((double)tokens / r->size - averages->tokens_per_sequence);
+  averages->stretch += PACE_WEIGHT * (stretch - averages->stretch);
+  averages->hit_rate = hit_rate_after(w, r);
 }
 
-static void fit_chances(World *w, const Record *r) {
+static void fit_chances(Episode *w, const Record *r) {
   for (int i = 0; i < r->size; i++) {
     const double *signals = signals_of(w, i, r->drafters[i]);
     for (int d = 0; d < MIN(r->used[i], r->delivered[i]); d++) {

@@ -35,14 +35,14 @@ typedef struct {
   Verified unseen[SLOTS];
   double hits[CHANCE_KNOTS], trials[CHANCE_KNOTS], new_hits[CHANCE_KNOTS], new_trials[CHANCE_KNOTS];
   Advice advice;
-} World;
+} Episode;
 
 typedef struct {
   double due;
   bool is_hopeless, has_target;
 } Urgency;
 
-static inline State *sequence(const World *w, int index) { return w->s.states + w->s.running[index]; }
+static inline State *sequence(const Episode *w, int index) { return w->s.states + w->s.running[index]; }
 
 static inline double curve(const Curve *c, double tokens) {
   int64_t below = MIN((int64_t)tokens, c->last - 1);
@@ -50,19 +50,19 @@ static inline double curve(const Curve *c, double tokens) {
 }
 
 // In place of the fitted cost model, the profile is scaled by the measured ratios.
-static inline double target_ratio(const World *w) { return w->s.pace.verify_ratio; }
-static inline double draft_ratio(const World *w) { return w->s.pace.draft_ratio; }
-static inline double per_prompt_token(const World *w) {
+static inline double target_ratio(const Episode *w) { return w->s.averages.verify_ratio; }
+static inline double draft_ratio(const Episode *w) { return w->s.averages.draft_ratio; }
+static inline double per_prompt_token(const Episode *w) {
   return w->s.target.per_prompt_token * target_ratio(w);
 }
-static inline double knee_of(const World *w) { return MAX(w->s.target.knee_tokens, LEAST_KNEE); }
+static inline double knee_of(const Episode *w) { return MAX(w->s.target.knee_tokens, LEAST_KNEE); }
 
-static inline double catch_up_seconds(const World *w, int index) {
+static inline double catch_up_seconds(const Episode *w, int index) {
   double lag = w->lag[index];  // 0 without a main drafter
   return lag * (w->s.draft.per_prefill_token + w->s.draft.per_pair * (sequence(w, index)->context - lag / 2));
 }
 
-static inline double catch_up_price(const World *w, int index) {
+static inline double catch_up_price(const Episode *w, int index) {
   return w->rate * catch_up_seconds(w, index) * draft_ratio(w) /
          MIN(sequence(w, index)->tokens_left, PAYBACK_TOKENS);
 }
@@ -76,11 +76,11 @@ static inline double chance(const double *chances, int64_t band, int64_t drafter
          (at[below + 1] - at[below]) * (signal - KNOTS[below]) / (KNOTS[below + 1] - KNOTS[below]);
 }
 
-static inline const double *signals_of(const World *w, int index, int64_t drafter) {
+static inline const double *signals_of(const Episode *w, int index, int64_t drafter) {
   return w->s.signals + (w->place[index] * NUM_DRAFTERS + drafter) * w->s.max_depth;
 }
 
-static inline Urgency urgency(const World *w, const State *state) {
+static inline Urgency urgency(const Episode *w, const State *state) {
   double per_token = per_prompt_token(w);
   bool has_target = state->slo_ttft < INFINITY && !state->generated;
   double due = state->arrival +
@@ -88,16 +88,16 @@ static inline Urgency urgency(const World *w, const State *state) {
   return (Urgency){due, has_target && w->s.now + per_token * state->unread > due, has_target};
 }
 
-static inline bool is_lost(const World *w, const State *state) {
+static inline bool is_lost(const Episode *w, const State *state) {
   return (state->deadline - w->s.now) * BEST_SPEEDUP < state->tokens_left * w->plain_seconds;
 }
 
-static int64_t default_budget(const World *w, int size) {
+static int64_t default_budget(const Episode *w, int size) {
   int64_t budget = MAX(MAX((int64_t)w->s.target.knee_tokens, size), LEAST_BUDGET);
   return size ? budget : IDLE_BUDGETS * budget;
 }
 
-static void observe(World *w) {
+static void observe(Episode *w) {
   Shared *s = &w->s;
   w->context_sum = 0, w->has_targets = false;
   for (int i = 0; i < s->size; i++) {
@@ -114,6 +114,6 @@ static void observe(World *w) {
   s->kv_use = MIN(1, w->context_sum / s->shown_capacity);
   w->reading_seconds = s->size * s->target.per_sequence + s->target.per_context * w->context_sum;
   w->profiled_plain_seconds = curve(&s->target, s->size) + w->reading_seconds;
-  w->plain_seconds = w->profiled_plain_seconds * s->pace.verify_ratio;
-  w->rate = s->size * (s->pace.tokens_per_sequence / s->pace.stretch) / w->plain_seconds;
+  w->plain_seconds = w->profiled_plain_seconds * s->averages.verify_ratio;
+  w->rate = s->size * (s->averages.tokens_per_sequence / s->averages.stretch) / w->plain_seconds;
 }

@@ -10,7 +10,7 @@ static int by_due(const void *left, const void *right) {
   return a->due != b->due ? (a->due < b->due ? -1 : 1) : a->row < b->row ? -1 : 1;
 }
 
-static int64_t slack_budget(const World *w, const Constants *k, const Advice *a) {
+static int64_t slack_budget(const Episode *w, const Constants *k, const Advice *a) {
   const Shared *s = &w->s;
   if (!s->num_waiting || !w->has_targets) return default_budget(w, s->size);
   double knee = knee_of(w), most = k->most_knees * knee, tightest = INFINITY, unread = 0;
@@ -42,7 +42,7 @@ static int64_t slack_budget(const World *w, const Constants *k, const Advice *a)
 }
 
 // A `budget` or `rounds` that is not negative overrules the rule's.
-static void advise(const World *w, const Constants *k, int64_t budget, int64_t rounds, Advice *a) {
+static void advise(const Episode *w, const Constants *k, int64_t budget, int64_t rounds, Advice *a) {
   const Shared *s = &w->s;
   int64_t queued = 0;
   for (int i = 0; i < s->num_waiting && s->size < s->concurrency; i++)
@@ -64,7 +64,7 @@ static void advise(const World *w, const Constants *k, int64_t budget, int64_t r
   choose_drafts(w, k, worth / s->size, MIN(a->budget, queued), rounds, a);
 }
 
-static void plan_advice(const World *w, const Advice *a, const bool *uses_main, Plan *plan) {
+static void plan_advice(const Episode *w, const Advice *a, const bool *uses_main, Plan *plan) {
   double worth = 0;
   for (int i = 0; i < w->s.size; i++) worth += a->worths[i];
   for (int i = 0; i < w->s.size; i++) {
@@ -78,7 +78,7 @@ static void plan_advice(const World *w, const Advice *a, const bool *uses_main, 
   plan->prefill_budget = a->budget, plan->max_rounds = w->s.has_draft ? a->rounds : -1;
 }
 
-static void plan_action(const World *w, const int64_t *action, Plan *plan) {
+static void plan_action(const Episode *w, const int64_t *action, Plan *plan) {
   const Shared *s = &w->s;
   const int64_t *depths = action + PART_COUNT, *drafters = depths + s->slots;
   int64_t budget = action[PART_BUDGET] < COUNT(BUDGET_KNEES)
@@ -109,7 +109,7 @@ static void plan_action(const World *w, const int64_t *action, Plan *plan) {
   }
 }
 
-static void plan_setting(const World *w, const Setting *setting, Plan *plan) {
+static void plan_setting(const Episode *w, const Setting *setting, Plan *plan) {
   const Shared *s = &w->s;
   double depth = setting->depth, mean = 0, decoding = s->size;
   if (!isnan(setting->ema_lead)) {

@@ -22,7 +22,7 @@ static bool remove_row(int64_t *rows, int64_t *count, int64_t row) {
   return false;
 }
 
-static bool is_admitted(const World *w, int64_t row) {
+static bool is_admitted(const Episode *w, int64_t row) {
   for (int at = w->num_admitted - 1; at >= 0 && w->admitted[at] >= row; at--)
     if (w->admitted[at] == row) return true;
   return false;
@@ -32,14 +32,14 @@ static inline int64_t footprint(const State *state) {
   return ((state->context + PAGE_TOKENS - 1) / PAGE_TOKENS + 1) * PAGE_TOKENS;
 }
 
-static double cache_held(const World *w) {
+static double cache_held(const Episode *w) {
   int64_t held = 0;
   if (w->s.capacity < INFINITY)
     for (int i = 0; i < w->num_admitted; i++) held += footprint(w->s.states + w->admitted[i]) - PAGE_TOKENS;
   return held;
 }
 
-static Turn turn_of(const World *w, int64_t row, double length_penalty) {
+static Turn turn_of(const Episode *w, int64_t row, double length_penalty) {
   if (length_penalty < 0) return (Turn){false, row};
   const State *state = w->s.states + row;
   Urgency u = urgency(w, state);
@@ -51,7 +51,7 @@ static inline bool is_before(Turn a, Turn b) {
   return a.goes_last != b.goes_last ? b.goes_last : a.rank < b.rank;
 }
 
-static double room_beside(const World *w, int64_t blocked, double length_penalty) {
+static double room_beside(const Episode *w, int64_t blocked, double length_penalty) {
   Turn turn = turn_of(w, blocked, length_penalty);
   double room = w->s.capacity - footprint(w->s.states + blocked);
   for (int i = 0; i < w->num_admitted; i++)
@@ -60,10 +60,10 @@ static double room_beside(const World *w, int64_t blocked, double length_penalty
   return room;
 }
 
-static bool can_read(const World *w) { return w->s.num_waiting && w->s.size < w->s.concurrency; }
+static bool can_read(const Episode *w) { return w->s.num_waiting && w->s.size < w->s.concurrency; }
 
 // Few prompts get a turn in one step, so each is found by a scan, and the queue is never sorted.
-static void schedule(World *w, int64_t budget, double length_penalty, Chunks *out) {
+static void schedule(Episode *w, int64_t budget, double length_penalty, Chunks *out) {
   Shared *s = &w->s;
   out->count = out->tokens = out->chunks = out->context = out->pairs = 0;
   if (!can_read(w) || budget <= 0) return;
@@ -105,7 +105,7 @@ static void schedule(World *w, int64_t budget, double length_penalty, Chunks *ou
   free(queue);
 }
 
-static void commit_chunks(World *w, const Chunks *chunks) {
+static void commit_chunks(Episode *w, const Chunks *chunks) {
   Shared *s = &w->s;
   for (int i = 0; i < chunks->count; i++) {
     if (s->states[chunks->rows[i]].unread) continue;
@@ -114,7 +114,7 @@ static void commit_chunks(World *w, const Chunks *chunks) {
   }
 }
 
-static void preempt_while_full(World *w) {
+static void preempt_while_full(Episode *w) {
   Shared *s = &w->s;
   while (cache_held(w) > s->capacity) {
     int64_t row = w->admitted[--w->num_admitted];

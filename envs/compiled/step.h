@@ -16,7 +16,7 @@ static void sift_down(Offer *heap, int count, int at) {
 }
 
 // `survival` is [size, max_depth]. The heap holds each sequence's next token, since gains fall along a draft.
-static void trim(const World *w, const Plan *plan, const double *survival, int64_t prompt_tokens, Record *r) {
+static void trim(const Episode *w, const Plan *plan, const double *survival, int64_t prompt_tokens, Record *r) {
   int size = r->size, depth = w->s.max_depth, count = 0, taken = 0, kept = 0, order[size * depth], next[size];
   double price = w->rate * target_ratio(w), base = curve(&w->s.target, size + prompt_tokens), sum = 0,
          best = 0;
@@ -41,7 +41,7 @@ static void trim(const World *w, const Plan *plan, const double *survival, int64
 }
 
 // Sets the drafters, and the tokens drafted and verified.
-static void draft(const World *w, const Plan *plan, int64_t prompt_tokens, Record *r) {
+static void draft(const Episode *w, const Plan *plan, int64_t prompt_tokens, Record *r) {
   const Shared *s = &w->s;
   int depth = s->max_depth, rounds = plan->max_rounds < 0 ? depth : MIN(plan->max_rounds, depth);
   double survival[r->size * depth];
@@ -75,13 +75,13 @@ static void draft(const World *w, const Plan *plan, int64_t prompt_tokens, Recor
     }
 }
 
-static double uniform(World *w) {  // SplitMix64
+static double uniform(Episode *w) {  // SplitMix64
   uint64_t z = w->s.seed = (uint64_t)w->s.seed + 0x9e3779b97f4a7c15;
   z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9, z = (z ^ z >> 27) * 0x94d049bb133111eb;
   return ((z ^ z >> 31) >> 11) * 0x1p-53 + 0x1p-54;
 }
 
-static double jitter(World *w) {
+static double jitter(Episode *w) {
   if (!w->s.drift.jitter) return 1;
   double radius = sqrt(-2 * log(uniform(w)));
   return exp(w->s.drift.jitter * radius * cos(2 * M_PI * uniform(w)));
@@ -93,7 +93,7 @@ static double prefill_extras(const Curve *target, const Chunks *chunks) {
 }
 
 // A step with nothing to decode. Returns whether there was a prompt to read.
-static bool read_prompts(World *w, int64_t budget, double length_penalty) {
+static bool read_prompts(Episode *w, int64_t budget, double length_penalty) {
   Chunks chunks;
   schedule(w, budget, length_penalty, &chunks);
   if (!chunks.count) return false;
@@ -103,7 +103,7 @@ static bool read_prompts(World *w, int64_t budget, double length_penalty) {
   return true;
 }
 
-static void retire_finished(World *w) {
+static void retire_finished(Episode *w) {
   Shared *s = &w->s;
   for (int i = s->size - 1; i >= 0; i--) {
     int64_t row = s->running[i];
@@ -116,7 +116,7 @@ static void retire_finished(World *w) {
   }
 }
 
-static void step(World *w, const Plan *plan) {
+static void step(Episode *w, const Plan *plan) {
   Shared *s = &w->s;
   Chunks chunks;
   Record r;

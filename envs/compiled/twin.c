@@ -8,14 +8,14 @@
 #include "rules.h"
 #include "arrays.h"
 
-int64_t world_bytes(void) { return sizeof(World); }
+int64_t world_bytes(void) { return sizeof(Episode); }
 
 static bool is_done(const Shared *s) {
   return s->held_tokens ? s->totals.tokens >= s->held_tokens : s->totals.finished == s->count;
 }
 
 // Go on to the next step that has a sequence to decode. Steps before it read `budget` tokens, in this order.
-static void look(World *w, int64_t budget, double length_penalty) {
+static void look(Episode *w, int64_t budget, double length_penalty) {
   Shared *s = &w->s;
   while (s->held_tokens || !is_done(s)) {
     if (s->held_tokens) {
@@ -37,13 +37,13 @@ static void look(World *w, int64_t budget, double length_penalty) {
   observe(w);
 }
 
-void world_start(World *w) {
+void world_start(Episode *w) {
   look(w, -1, w->s.constants.length_penalty);
   show(w);
 }
 
 // One of `action` and `plan` is NULL. Returns whether the load is done.
-int world_step(World *w, const int64_t *action, const Plan *plan) {
+int world_step(Episode *w, const int64_t *action, const Plan *plan) {
   Shared *s = &w->s;
   Plan decoded;
   if (action) plan_action(w, action, &decoded), plan = &decoded;
@@ -59,7 +59,7 @@ int world_step(World *w, const int64_t *action, const Plan *plan) {
 }
 
 // A whole load under a table of settings, by rising batch size; without any, under the slack rule.
-void world_play(World *w, const Setting *table, int count) {
+void world_play(Episode *w, const Setting *table, int count) {
   Shared *s = &w->s;
   Plan plan;
   int64_t idle_budget = count ? table->step_tokens : 0;

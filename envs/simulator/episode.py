@@ -150,7 +150,7 @@ class CompiledWorld:
         hit_rate, chances = self.priors.calibration.hit_rate, self.priors.chances.at_knots
         settings = {
             "constants": astuple(actions.constants),
-            "pace": tuple(MovingAverages(hit_rate=hit_rate)),
+            "averages": tuple(MovingAverages(hit_rate=hit_rate)),
             "traits": astuple(machine.traits),
             "drift": astuple(drift),
             "has_draft": self.priors.costs.draft is not None,
@@ -204,7 +204,7 @@ class CompiledWorld:
         ledger.states, now, pace = (
             self._buffers["states"],
             float(shared["now"]),
-            MovingAverages(*shared["pace"].tolist()),
+            MovingAverages(*shared["averages"].tolist()),
         )
         rows, queued = (
             shared["running"][: shared["size"]].copy(),

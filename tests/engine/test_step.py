@@ -186,7 +186,7 @@ def test_observing_changes_nothing_and_a_snapshot_never_changes(on_cpu):
         first.max_depth = 1
     with pytest.raises(ValueError, match="fresh observation"):
         engine.step(first, Plan.of_depths([0, 0]))
-    for field in ("priors", "pace", "max_batch_size", "max_depth"):
+    for field in ("priors", "averages", "max_batch_size", "max_depth"):
         with pytest.raises(AttributeError):
             setattr(engine, field, None)
 
