@@ -77,7 +77,7 @@ SHARED = np.dtype(
     [
         *((name, CURVE) for name in ("target", "draft")),
         *(
-            (name.lower(), _STRUCTS[name])
+            (name.lower().removeprefix("moving").removeprefix("engine"), _STRUCTS[name])
             for name in ("Constants", "MovingAverages", "EngineTraits", "Drift", "Totals", "Tally")
         ),
         *((name, np.int64) for name in ("has_draft", "slots", "max_depth", "concurrency", "held_tokens")),
