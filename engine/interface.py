@@ -1,4 +1,4 @@
-"""The interface behind which the built-in engine, the twin and vLLM stand."""
+"""The interface that the built-in engine, the simulator and vLLM implement."""
 
 import math
 import time
@@ -55,12 +55,12 @@ class Engine(ABC):
 
     @property
     def averages(self) -> MovingAverages:
-        return self._monitor.averages
+        return self._monitor.arrays.engine[0].averages
 
     @property
     def num_requests(self) -> int:
         """Waiting and running."""
-        return len(self._monitor.ledger.row_of)
+        return len(self._monitor.table.row_of)
 
     @abstractmethod
     def submit(self, request: Request) -> int:
@@ -112,13 +112,13 @@ class Engine(ABC):
         return self.step(observation, plan, started, meanwhile)
 
     def adopt(self, priors: Priors) -> None:
-        """Fit costs and chances from these on, unless it already does."""
+        """Fit the costs and the acceptance model from these on, unless it already does."""
         self._monitor.adopt(priors)
 
-    def lanes(self, count: int) -> "Sequence[Engine]":
+    def split_for_turns(self, count: int) -> "Sequence[Engine]":
         """Engines on the same models, each with its own requests, for controllers that take turns.
 
-        Empty if there cannot be that many. A lane's clock runs only during its `turn`.
+        Empty if there cannot be that many. Each one's clock runs only during its `turn`.
         """
         return ()
 
@@ -138,7 +138,7 @@ class Engine(ABC):
 
 
 class LiveEngine(Engine):
-    """An engine that runs real models, and can measure what the twin needs."""
+    """An engine that runs real models, and can measure what the simulator needs."""
 
     tokenizer: "Tokenizer"
     max_model_len: int

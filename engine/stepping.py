@@ -1,4 +1,4 @@
-"""The step that the built-in engine and the twin share: observe, schedule, run, commit."""
+"""The step that the built-in engine and the simulator share: observe, schedule, run, commit."""
 
 import itertools
 import sys
@@ -6,11 +6,12 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 
-from specrl.engine.core.observation import NOBODY_WAITING, DraftEstimate, EngineTraits, Observation, Priors
-from specrl.engine.core.plan import IDLE, Plan, default_budget, prefill_budget
+from specrl.engine.core.arrays import Ints
+from specrl.engine.core.monitor import NO_ROWS
+from specrl.engine.core.observation import EngineTraits, Observation, Priors
+from specrl.engine.core.plan import IDLE, Plan, default_budget
 from specrl.engine.core.record import StepRecord
-from specrl.engine.core.scheduler import NO_ROWS, Chunks, Memory, Scheduler, urgency
-from specrl.engine.costs.model import Ints
+from specrl.engine.core.scheduler import Scheduler, begin_schedule, commit_chunks, dequeue
 from specrl.engine.interface import STALE, Chore, Engine
 from specrl.engine.requests import Request
 
@@ -18,30 +19,37 @@ FILL_BUDGET = 256  # at least
 
 
 class SteppingEngine(Engine):
-    """A subclass drafts and verifies; the order of prompts and the bookkeeping are here."""
+    """A subclass has the cache, and drafts and verifies. The queues and the bookkeeping are here."""
 
     max_prefill_tokens = sys.maxsize  # in one pass, whatever a plan's budget
 
-    def __init__(
-        self, priors: Priors, max_batch_size: int, max_depth: int, traits: EngineTraits, memory: Memory
-    ) -> None:
+    def __init__(self, priors: Priors, max_batch_size: int, max_depth: int, traits: EngineTraits) -> None:
         super().__init__(priors, max_batch_size, max_depth, traits)
-        self._ledger = self._monitor.ledger
+        self._table = self._monitor.table
         self._ids = itertools.count()
-        self.scheduler = Scheduler(self._ledger, memory, max_batch_size)
+        self.scheduler = Scheduler(self._table, max_batch_size)
 
     @abstractmethod
-    def _observe(self, rows: Ints) -> Observation:
-        """The `_snapshot` of these rows, with every drafter's outlook."""
+    def _estimate(self, observation: Observation) -> None:
+        """Write the draft estimates and `kv_use` into a new observation."""
 
     @abstractmethod
-    def _run(
-        self, observation: Observation, plan: Plan, chunks: Chunks, meanwhile: Chore
-    ) -> tuple[StepRecord, list[int]]:
-        """Draft, trim and verify. Returns the record, and the rows whose texts have ended."""
+    def _admit_prompts(self, record: StepRecord) -> None:
+        """After `begin_schedule`: take or pass over each `next_prompt`, as the cache allows."""
 
+    @abstractmethod
+    def _run(self, record: StepRecord, reading: Ints, meanwhile: Chore) -> list[int]:
+        """Draft, trim, verify and `count_work`, with a chunk of each row in `reading`.
+
+        Returns the rows whose texts have ended.
+        """
+
+    @abstractmethod
     def _prepare(self) -> None:
-        """Make the batch ready for its next step."""
+        """Make room for the batch's next step, preempting if need be."""
+
+    def _release(self, row: int, *, was_admitted: bool) -> None:
+        """The request has left."""
 
     def _token_ids(self, row: int) -> Sequence[int]:
         return ()
@@ -51,81 +59,81 @@ class SteppingEngine(Engine):
         request_id = next(self._ids)
         arrival = self.now() if request.arrival is None else request.arrival
         lengths, targets = (len(request.prompt_ids), max_tokens), (request.slo_ttft, request.slo_tpot)
-        row = self._ledger.add(request_id, *lengths, arrival, temperature, *targets)
+        row = self._table.add(request_id, *lengths, arrival, temperature, targets)
         self.scheduler.add(row)
         return request_id, row
 
     def _drop(self, rows: list[int]) -> None:
-        self.scheduler.remove(rows)
-        for request_id in self._ledger["id"][rows].tolist():
-            self._ledger.remove(request_id)
+        for row, request_id in zip(rows, self._table["id"][rows].tolist(), strict=True):
+            self._release(row, was_admitted=dequeue(self.scheduler.queues, self._table.states, row))
+            self._table.remove(request_id)
+        self.scheduler.refresh()
 
     @property
     def preemptions(self) -> int:
-        return self.scheduler.preemptions
+        return int(self.scheduler.preemptions)
 
     def abort(self, request_id: int) -> None:
-        if request_id in self._ledger.row_of:
-            self._drop([self._ledger.row_of[request_id]])
+        if request_id in self._table.row_of:
+            self._drop([self._table.row_of[request_id]])
 
     def reset(self, max_batch_size: int | None = None) -> None:
-        self._drop(list(self._ledger.row_of.values()))
+        self._drop(list(self._table.row_of.values()))
         self._monitor.forget()
-        self.scheduler.max_batch_size = min(max_batch_size or self.max_batch_size, self.max_batch_size)
+        self.scheduler.start_over([], min(max_batch_size or self.max_batch_size, self.max_batch_size))
 
     def observe(self) -> Observation:
         return self._observe(self.scheduler.running)
 
-    def _snapshot(self, rows: Ints, outlook: DraftEstimate, kv_use: float) -> Observation:
-        now, queued, waiting = self.now(), self.scheduler.waiting, NOBODY_WAITING
-        if len(queued):
-            waiting = urgency(self._ledger, queued, now, self.costs.target.per_prompt_token)
-        has_room = len(self.scheduler.running) < self.scheduler.max_batch_size
-        return self._monitor.observe(rows, outlook, now, waiting, len(queued), kv_use, has_room)
+    def _observe(self, rows: Ints) -> Observation:
+        observation = self._monitor.observe(rows, self.scheduler.waiting, self.now(), self.scheduler.has_room)
+        self._estimate(observation)
+        return observation
 
     def step(
         self, observation: Observation, plan: Plan, started: float | None = None, meanwhile: Chore = list
     ) -> StepRecord:
         started = self.now() if started is None else started
-        chunks = self._schedule_step(observation, plan)
-        return self._commit(*self._run(observation, plan, chunks, meanwhile), chunks, started)
+        if observation.rows is not self.scheduler.running or len(plan.depths) != len(observation):
+            raise ValueError(STALE)
+        record = StepRecord(observation, plan)
+        self._run_and_commit(record, self._schedule(record), started, meanwhile)
+        return record
 
     def fill(self) -> float:
         began = self.now()
-        while self.scheduler.can_read:
+        while len(self.scheduler.waiting):
             started, nobody = self.now(), self._observe(NO_ROWS)
-            plan = replace(IDLE, prefill_budget=max(FILL_BUDGET, default_budget(nobody)))
-            if not len((chunks := self._schedule(nobody, plan)).rows):
+            plan = replace(IDLE, prefill_budget=max(FILL_BUDGET, default_budget(nobody.arrays)))
+            if not len(reading := self._schedule(record := StepRecord(nobody, plan))):
                 break
-            self._commit(*self._run(nobody, plan, chunks, list), chunks, started)
+            self._run_and_commit(record, reading, started, list)
         return self.now() - began
 
-    def _schedule_step(self, observation: Observation, plan: Plan) -> Chunks:
-        if observation.rows is not self.scheduler.running or len(plan.depths) != len(observation):
-            raise ValueError(STALE)
-        return self._schedule(observation, plan)
+    def _schedule(self, record: StepRecord) -> Ints:
+        """The rows whose prompts this step reads."""
+        if not len(self.scheduler.waiting):
+            return NO_ROWS
+        seen, plan = record.observation.arrays, record.plan.arrays
+        begin_schedule(self.scheduler.queues, self._table.states, seen, plan, self.max_prefill_tokens)
+        self._admit_prompts(record)
+        return self.scheduler.chunks
 
-    def _schedule(self, observation: Observation, plan: Plan) -> Chunks:
-        if not self.scheduler.can_read:
-            return Chunks()
-        budget = min(prefill_budget(plan, observation), self.max_prefill_tokens)
-        per_token = observation.costs.target.per_prompt_token
-        return self.scheduler.schedule(budget, self.now(), per_token, plan.length_penalty)
-
-    def _commit(self, record: StepRecord, ended: list[int], chunks: Chunks, started: float) -> StepRecord:
-        now = self._stamp(record, started)
-        self._monitor.settle(record, now)
-        self.scheduler.commit(chunks)
+    def _run_and_commit(self, record: StepRecord, reading: Ints, started: float, meanwhile: Chore) -> None:
+        ended = self._run(record, reading, meanwhile)
+        self._monitor.settle(record, now := self._stamp(record, started))
+        if len(reading):
+            commit_chunks(self.scheduler.queues, self._table.states)
+        self.scheduler.refresh()  # which also marks earlier observations as stale
         if ended:
             record.finished = [self._monitor.finish(row, now, self._token_ids(row)) for row in ended]
             self._drop(ended)
         self._prepare()
         self._stamp(record, started)
-        return record
 
     def _stamp(self, record: StepRecord, started: float) -> float:
         """Give the record all of the wall time up to now, which is returned."""
         now = self.now()
         if not self.simulated:
-            record.other_seconds = max(0.0, now - started - record.draft_seconds - record.pass_seconds)
+            record.extend_to(now - started)
         return now

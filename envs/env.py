@@ -1,4 +1,4 @@
-"""The Gymnasium environment, around a live engine or its twin. docs/training.md describes it."""
+"""The Gymnasium environment, around a live engine or the simulator. docs/training.md describes it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,16 +7,15 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from specrl.engine.core.plan import Plan
-from specrl.engine.costs.model import Ints
+from specrl.engine.core.arrays import Ints
+from specrl.engine.core.plan import Plan, is_sound
 from specrl.engine.errors import InputError
 from specrl.engine.policy.agent import checked_action
 from specrl.engine.policy.features import FEATURE_BOUND, Arrays, blank_arrays
-from specrl.engine.policy.guard import is_sound
 from specrl.engine.requests import Request
-from specrl.envs.episode import BY_SLOT, Episode
+from specrl.envs.episode import Episode
 from specrl.envs.reward import Reward
-from specrl.envs.simulator.engine import Drift
+from specrl.envs.simulator.step import Drift
 from specrl.envs.workload.randomisation import randomised_episode
 from specrl.envs.workload.scenario import Scenario
 
@@ -24,12 +23,12 @@ from specrl.envs.workload.scenario import Scenario
 class StepEnv(gymnasium.Env[Arrays, Ints]):
     """One env step is one engine step that has a sequence to decode. An episode is one load.
 
-    A held load is cut off, so it ends `truncated`; arrivals and batch jobs end `terminated`.
+    A load of fixed concurrency is cut off, so it ends `truncated`; arrivals and batch jobs end `terminated`.
     """
 
     def __init__(
         self,
-        world: Episode,
+        episode: Episode,
         requests: Sequence[Request],
         scenario: Scenario,
         *,
@@ -38,11 +37,11 @@ class StepEnv(gymnasium.Env[Arrays, Ints]):
     ) -> None:
         if scenario.objective == "goodput" and not scenario.has_targets(requests):
             raise InputError("The goodput objective needs latency targets. Give slo_tpot or slo_ttft.")
-        self.episode, self.requests, self.scenario = world, requests, scenario
+        self.episode, self.requests, self.scenario = episode, requests, scenario
         self._max_steps, self._randomise = max_steps, randomise
-        self._sizes = world.actions.sizes(world.slots)
+        self._sizes = episode.actions.sizes(episode.slots)
         self.action_space = spaces.MultiDiscrete(self._sizes)
-        shapes = {name: array.shape for name, array in blank_arrays(world.slots).items()}
+        shapes = {name: array.shape for name, array in blank_arrays(episode.slots).items()}
         self.observation_space: spaces.Space[Any] = spaces.Dict(
             batch=spaces.Box(-FEATURE_BOUND, FEATURE_BOUND, shapes["batch"]),
             mask=spaces.Box(0, 1, shapes["mask"]),
@@ -59,27 +58,25 @@ class StepEnv(gymnasium.Env[Arrays, Ints]):
             load, drift = randomised_episode(self.scenario, self.requests, rng, machine.capacity)
         else:
             load = self.scenario.episode(self.requests, rng)
-        self.episode.start(load, drift, int(rng.integers(2**63)))
+        observation = self.episode.start(load, drift, int(rng.integers(2**63)))
         self._reward = Reward(self.scenario.objective, self.episode.priors.costs, load)
-        self._is_held, self._is_running, self._steps = load.has_fixed_concurrency, True, 0
-        return self.episode.arrays(), {}
+        self._is_cut_off, self._is_running, self._steps = load.has_fixed_concurrency, True, 0
+        return observation, {}
 
     def step(self, action: Ints | Plan) -> tuple[Arrays, float, bool, bool, dict[str, Any]]:
         """A Plan, which is what `specrl.baseline` gives, is carried out exactly."""
-        world = self.episode
+        episode = self.episode
         if not self._is_running:
             raise gymnasium.error.ResetNeeded("Call reset() before the first step, and after the last.")
         if not isinstance(action, Plan):
             action = checked_action(action, self._sizes)
-        elif not is_sound(action, len(world.observe())):
+        elif not is_sound(action, len(episode.observe())):
             raise InputError("This plan does not fit the running sequences. Ask the baseline at every step.")
-        tally = world.step(action)
-        self._steps, self._is_running = self._steps + 1, not world.is_done
-        terminated = not (self._is_running or self._is_held)
+        observation, info = episode.step(action)
+        self._steps, self._is_running = self._steps + 1, not episode.is_done
+        terminated = not (self._is_running or self._is_cut_off)
         truncated = not terminated and (not self._is_running or self._steps >= (self._max_steps or np.inf))
-        info = tally._asdict() | dict(zip(BY_SLOT, world.by_slot.copy(), strict=True))
-        info["luck"] = world.luck.copy()
-        return world.arrays(), self._reward(tally), terminated, truncated, info
+        return observation, self._reward(info), terminated, truncated, info
 
     def close(self) -> None:
         self.episode.close()

@@ -1,21 +1,17 @@
-"""An engine under a load, as the env sees it."""
+"""An episode: an engine under one load, as the env steps through it."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
-import numpy as np
-
+from specrl.engine.core.arrays import Ints, packed
 from specrl.engine.core.observation import Observation, Priors
-from specrl.engine.core.plan import Controller, Plan
-from specrl.engine.core.planner import SlackRule, advise, is_lost
-from specrl.engine.costs.model import Floats, Ints
+from specrl.engine.core.plan import Plan
 from specrl.engine.interface import Engine
-from specrl.engine.policy.actions import Actions
-from specrl.engine.policy.features import Arrays, arrays_of, blank_arrays
-from specrl.envs.reward import Tally
-from specrl.envs.simulator.engine import Drift, Machine, Simulator
-from specrl.envs.workload.loads import Feed, Load, Totals
-
-BY_SLOT = ("depths", "accepted", "delivered")
+from specrl.engine.policy.actions import Actions, apply_action
+from specrl.engine.policy.features import Arrays
+from specrl.envs.info import InfoArrays, describe_progress, describe_step
+from specrl.envs.simulator.machine import Machine
+from specrl.envs.simulator.step import Drift
+from specrl.envs.workload.loads import Feed, Load
 
 
 class Episode(Protocol):
@@ -24,107 +20,59 @@ class Episode(Protocol):
     actions: Actions
     slots: int
     priors: Priors
-    machine: Machine | None  # of a twin
-    by_slot: Ints  # [BY_SLOT, slots], of the last step
-    luck: Floats  # [slots]; see StepRecord
+    machine: Machine | None  # that is simulated
+    is_done: bool
 
-    @property
-    def is_done(self) -> bool: ...
+    def start(self, load: Load, drift: Drift, seed: int) -> Arrays:
+        """Returns the env's observation. Only the simulator can drift on request."""
 
-    def start(self, load: Load, drift: Drift, seed: int) -> None:
-        """Only a twin can drift on request."""
-
-    def arrays(self) -> Arrays: ...
+    def step(self, action: Ints | Plan) -> tuple[Arrays, dict[str, Any]]:
+        """Returns the env's observation and `info`."""
 
     def observe(self) -> Observation: ...
-
-    def step(self, action: Ints | Plan) -> Tally: ...
-
-    def play(self, controller: Controller, load: Load, drift: Drift = ...) -> Totals:
-        """A whole load."""
 
     def close(self) -> None: ...
 
 
 class EngineEpisode:
-    """Around any engine: the built-in one, vLLM, or the twin in Python."""
+    """On the built-in engine or vLLM."""
+
+    machine: Machine | None = None
 
     def __init__(self, engine: Engine, actions: Actions) -> None:
-        self.engine, self.actions, self.slots, self.priors = (
-            engine,
-            actions,
-            engine.max_batch_size,
-            engine.priors,
-        )
-        self.machine = engine.machine if isinstance(engine, Simulator) else None
-        self.by_slot: Ints = np.zeros((len(BY_SLOT), self.slots), np.int64)
-        self.luck: Floats = np.zeros(self.slots)
+        self.engine, self.actions, self.is_done = engine, actions, False
+        self.slots, self.priors = engine.max_batch_size, engine.priors
 
-    @property
-    def is_done(self) -> bool:
-        return self._feed.is_done
+    def start(self, load: Load, drift: Drift, seed: int) -> Arrays:
+        self._feed, self._info = Feed(self.engine, load), InfoArrays.blank(self.slots)
+        return self._look()
 
-    def start(self, load: Load, drift: Drift, seed: int) -> None:
-        self._begin(load, drift, seed)
-        self._lost, self._counted_seconds = 0, 0.0
-        self._look()
-
-    def _begin(self, load: Load, drift: Drift, seed: int) -> None:
-        if isinstance(self.engine, Simulator):
-            self.engine.set_drift(drift, np.random.default_rng(seed))
-        self._feed = Feed(self.engine, load)
-
-    def _look(self) -> None:
+    def _look(self) -> Arrays:
         """Go on to the next step that has a sequence to decode."""
         feed, engine = self._feed, self.engine
         while feed.load.has_fixed_concurrency or not feed.is_done:
             feed.prepare()
             if len(seen := engine.observe()):
-                self._seen, self._advice = seen, advise(seen, self.actions.constants)
-                return
-            feed.notice(engine.step(seen, SlackRule(self.actions.constants).idle_plan))
-        self._seen = engine.observe()
+                break
+            feed.notice(engine.step(seen, self.actions.rule.idle_plan))
+        else:
+            seen = engine.observe()
+        self._seen, self.is_done = seen, feed.is_done
+        arrays, self._plan = self.actions.show(seen, self.slots)
+        return arrays
 
-    def arrays(self) -> Arrays:
-        return (
-            arrays_of(self._seen, self._advice, self.slots) if len(self._seen) else blank_arrays(self.slots)
-        )
+    def step(self, action: Ints | Plan) -> tuple[Arrays, dict[str, Any]]:
+        if not isinstance(action, Plan):
+            apply_action(self._seen.arrays, self._plan, self.actions.table, action)
+            action = Plan.unpack(self._plan)
+        self._feed.notice(record := self.engine.step(self._seen, action))
+        describe_step(self._info, record.arrays)
+        arrays = self._look()
+        describe_progress(self._info, packed(self._feed.totals), self._seen.arrays, self._plan)
+        return arrays, self._info.to_dict()
 
     def observe(self) -> Observation:
         return self._seen
-
-    def step(self, action: Ints | Plan) -> Tally:
-        seen, totals = self._seen, self._feed.totals
-        plan = action if isinstance(action, Plan) else self.actions.to_plan(action, seen, self._advice)
-        self._feed.notice(record := self.engine.step(seen, plan))
-        self._look()
-        self.by_slot[:], self.luck[:] = 0, 0
-        self.luck[: len(seen)] = record.luck
-        self.by_slot[:, : len(seen)] = record.used, record.accepted, record.delivered
-        lost = totals.finished - totals.met + int(self._seen.waiting.is_hopeless.sum())
-        lost += int(is_lost(self._seen).sum())
-        tally = Tally(
-            batch_size=len(seen),
-            tokens=int(record.delivered.sum()),
-            finished=len(record.finished),
-            lost=lost - self._lost,
-            busy_seconds=totals.busy_seconds - self._counted_seconds,
-            step_seconds=record.decode_seconds,
-            draft_seconds=record.draft_seconds,
-            verify_seconds=record.verify_seconds,
-            flops=record.flops,
-            wasted_flops=record.wasted_flops,
-        )
-        self._lost, self._counted_seconds = lost, totals.busy_seconds
-        return tally
-
-    def play(self, controller: Controller, load: Load, drift: Drift = Drift()) -> Totals:  # noqa: B008 (frozen)
-        self._begin(load, drift, 0)
-        while not (feed := self._feed).is_done:
-            feed.prepare()
-            feed.notice(self.engine.advance(controller))
-        feed.close()
-        return feed.totals
 
     def close(self) -> None:
         self.engine.reset()

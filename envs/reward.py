@@ -1,6 +1,7 @@
 """The reward: the objective itself. An episode is a fixed amount of work, so returns rank controllers."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -16,33 +17,18 @@ def check_objective(objective: str) -> None:
         raise InputError(f"--objective must be one of {', '.join(OBJECTIVES)}, not {objective!r}.")
 
 
-class Tally(NamedTuple):
-    """What happened from one observation to the next: a step, and any that only read prompts."""
-
-    batch_size: int
-    tokens: int
-    finished: int
-    lost: int  # requests that can no longer meet a target, less those that recovered
-    busy_seconds: float
-    step_seconds: float  # of decoding: the drafter's prefill counts, and the target's does not
-    draft_seconds: float
-    verify_seconds: float
-    flops: float
-    wasted_flops: float
-
-
 class Reward:
-    """Time counts in plain steps at the load's concurrency, by the profile."""
+    """From a step's `info`. Time counts in plain steps at the load's concurrency, by the profile."""
 
     def __init__(self, objective: str, costs: Costs, load: Load) -> None:
         self._objective = objective
         self._size = load.concurrency if load.has_fixed_concurrency else 1
         context = np.full(self._size, np.mean([len(request.prompt_ids) for request in load.requests]))
-        self._plain_seconds = float(costs.verify_seconds(context, np.zeros(self._size, np.int64)))
+        self._plain_seconds = costs.verify_seconds(context, np.zeros(self._size, np.int64))
 
-    def __call__(self, tally: Tally) -> float:
+    def __call__(self, info: Mapping[str, Any]) -> float:
         if self._objective == "goodput":
-            return float(-tally.lost)
+            return float(-info["lost"])
         if self._objective == "makespan":
-            return -tally.busy_seconds / self._plain_seconds
-        return tally.tokens / self._size - tally.step_seconds / self._plain_seconds
+            return float(-info["busy_seconds"] / self._plain_seconds)
+        return float(info["tokens"] / self._size - info["step_seconds"] / self._plain_seconds)

@@ -5,7 +5,6 @@ from typing import Protocol
 
 from torch import Tensor
 
-PAGE_SIZE = 16  # tokens in a cache page
 
 
 @dataclass(frozen=True)

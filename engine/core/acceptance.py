@@ -1,83 +1,95 @@
-"""The calibration in use: it starts from the recorded one, and goes on fitting itself to verified tokens.
+"""The acceptance model: the probability that the target accepts a draft token, given all before it.
 
 A drafter gives each token a *signal*: the main drafter its confidence, lookup the length of its match.
-The curves of every drafter and temperature lie end to end on one axis, so one interpolation serves a batch.
+The model starts from the recorded calibration, and goes on fitting itself to verified tokens.
 """
 
-from typing import NamedTuple
+from typing import Annotated
 
 import numpy as np
 
+from specrl.engine.core.arrays import Array, Floats, Ints, zeros
 from specrl.engine.core.calibration import KNOTS, Calibration
+from specrl.engine.core.compiler import compiled, subroutine
 from specrl.engine.core.ngram import MAX_MATCH
-from specrl.engine.costs.model import Floats, Ints
+from specrl.engine.core.sequences import LOOKUP, NUM_BANDS
 
-NUM_BANDS = 21  # temperatures to the nearest tenth; the last band takes all from 2 up
 PRIOR_TRIALS = 50.0  # the recorded curve's weight at each knot, so that a run of luck barely moves it
 REMEMBERED_TRIALS = 1000.0  # at each knot
-FOLD_STEPS = 16  # steps are counted in together, which costs about as much as one
-FADE = 0.99  # for each fold: a knot that is no longer tried returns to its prior, and so is tried again
-
-_DRAFTER_STARTS = np.array([0.0, 2.0])
-_BAND_AXIS = np.concatenate([KNOTS, _DRAFTER_STARTS[1] + np.arange(MAX_MATCH + 1)])
-_BAND_WIDTH = _BAND_AXIS[-1] + 1
-_AXIS = (np.arange(NUM_BANDS)[:, None] * _BAND_WIDTH + _BAND_AXIS).ravel()
-_EDGES = (_AXIS[1:] + _AXIS[:-1]) / 2
+UPDATE_STEPS = 16  # with drafts, between updates
+FADE = 0.99  # at each update: a knot that is no longer tried returns to its prior, and so is tried again
+FIRST_MATCH = len(KNOTS)  # the main drafter's knots come first, then one for each length of a match
+NUM_KNOTS = FIRST_MATCH + MAX_MATCH + 1
+_MIDPOINTS = (KNOTS[1:] + KNOTS[:-1]) / 2
+_INVERSE_GAPS = 1 / np.diff(KNOTS)
 
 
-def band_of(temperature: float) -> int:
-    return min(round(10 * temperature), NUM_BANDS - 1)
+class AcceptanceModel:
+    """For one band of temperatures."""
+
+    fitted: Annotated[Floats, NUM_KNOTS]
+    recorded: Annotated[Floats, NUM_KNOTS]
+    hits: Annotated[Floats, NUM_KNOTS]
+    trials: Annotated[Floats, NUM_KNOTS]
+    new_hits: Annotated[Floats, NUM_KNOTS]  # since the last update
+    new_trials: Annotated[Floats, NUM_KNOTS]
+    was_tried: bool
 
 
-def _on_axis(bands: Ints, drafters: Ints | int, signals: Floats | Ints) -> Floats:
-    placed: Floats = signals + (bands * _BAND_WIDTH + _DRAFTER_STARTS[drafters])[..., None]
-    return placed
+def acceptance_models(calibration: Calibration) -> Array[AcceptanceModel]:
+    """Indexed by band."""
+    models, curves = zeros(AcceptanceModel, NUM_BANDS), [calibration.at(band / 10) for band in range(NUM_BANDS)]
+    models["fitted"] = models["recorded"] = [band.model + band.lookup for band in curves]
+    return models
 
 
-class AcceptanceModel(NamedTuple):
-    """That the target accepts a token, given all before it."""
-
-    at_knots: Floats
-
-    @classmethod
-    def of(cls, calibration: Calibration) -> "AcceptanceModel":
-        curves = (calibration.at(band / 10) for band in range(NUM_BANDS))
-        return cls(np.array([band.model + band.lookup for band in curves]).ravel())
-
-    def survival(self, bands: Ints, drafters: Ints | int, signals: Floats | Ints) -> Floats:
-        """For `signals` [..., N, depth]: that a draft is accepted up to and including each token."""
-        survival: Floats = np.interp(_on_axis(bands, drafters, signals), _AXIS, self.at_knots).cumprod(-1)
-        return survival
-
-    def by_confidence(self, bands: Ints) -> Floats:
-        """[N, len(KNOTS)]: the main drafter's curves."""
-        return self.at_knots.reshape(NUM_BANDS, -1)[bands, : len(KNOTS)]
+@subroutine
+def match_knot(match: float) -> int:
+    return FIRST_MATCH + max(0, int(min(match, MAX_MATCH)))
 
 
-class ChanceFit:
-    """Hit rates at each knot, drawn towards the recorded curves. `chances` is replaced, never changed."""
+@subroutine
+def probability(model: AcceptanceModel, drafter: int, signal: float) -> float:
+    if drafter == LOOKUP:
+        return float(model.fitted[match_knot(signal)])
+    knot = 0
+    for index in range(1, FIRST_MATCH - 1):
+        knot += signal >= KNOTS[index]
+    share = min((signal - KNOTS[knot]) * _INVERSE_GAPS[knot], 1)
+    return float(model.fitted[knot] + share * (model.fitted[knot + 1] - model.fitted[knot]))
 
-    def __init__(self, prior: AcceptanceModel) -> None:
-        self.chances = self._prior = prior
-        self.chances.at_knots.flags.writeable = False
-        self._hits, self._trials = np.zeros((2, len(_AXIS)))
-        self._steps: list[tuple[Ints, Ints, Floats, Ints, Ints]] = []
 
-    def notice(self, bands: Ints, drafters: Ints, signals: Floats, tried: Ints, accepted: Ints) -> None:
-        self._steps.append((bands, drafters, signals, tried, accepted))
-        if len(self._steps) == FOLD_STEPS:
-            self._fold(*map(np.concatenate, zip(*self._steps, strict=True)))
-            self._steps.clear()
+@compiled
+def survival(models: Array[AcceptanceModel], bands: Ints, drafter: int, signals: Annotated[Floats, 2]) -> Floats:
+    """For `signals` [N, depth]: the probability that a draft is accepted up to and including each token."""
+    result = np.empty(signals.shape)
+    for row in range(len(bands)):
+        so_far = 1.0
+        for position in range(signals.shape[1]):
+            so_far *= probability(models[bands[row]], drafter, signals[row, position])
+            result[row, position] = so_far
+    return result
 
-    def _fold(self, bands: Ints, drafters: Ints, signals: Floats, tried: Ints, accepted: Ints) -> None:
-        positions = np.arange(signals.shape[1])
-        counts = (positions < tried[:, None]) & np.isfinite(signals)
-        knots = _EDGES.searchsorted(_on_axis(bands, drafters, signals)[counts])
-        kept = np.minimum(FADE, REMEMBERED_TRIALS / (self._trials + 1))
-        hits = (positions < accepted[:, None])[counts]
-        self._hits = kept * self._hits + np.bincount(knots, hits, len(_AXIS))
-        self._trials = kept * self._trials + np.bincount(knots, minlength=len(_AXIS))
-        self.chances = AcceptanceModel(
-            (self._hits + PRIOR_TRIALS * self._prior.at_knots) / (self._trials + PRIOR_TRIALS)
-        )
-        self.chances.at_knots.flags.writeable = False
+
+@subroutine
+def add_trial(model: AcceptanceModel, drafter: int, signal: float, is_hit: bool) -> None:
+    """It counts for the nearest knot. A signal that is not a number is left out."""
+    if signal >= 0:
+        knot = 0
+        for index in range(FIRST_MATCH - 1):
+            knot += signal > _MIDPOINTS[index]
+        knot = match_knot(signal) if drafter == LOOKUP else knot
+        model.new_trials[knot] += 1
+        model.new_hits[knot] += is_hit
+        model.was_tried = True
+
+
+@subroutine
+def update_acceptance(model: AcceptanceModel) -> None:
+    """Each knot's hit rate, drawn towards the recorded curve."""
+    for knot in range(NUM_KNOTS * model.was_tried):
+        kept = min(FADE, REMEMBERED_TRIALS / (model.trials[knot] + 1))
+        hits = model.hits[knot] = kept * model.hits[knot] + model.new_hits[knot]
+        trials = model.trials[knot] = kept * model.trials[knot] + model.new_trials[knot]
+        model.fitted[knot] = (hits + PRIOR_TRIALS * model.recorded[knot]) / (trials + PRIOR_TRIALS)
+        model.new_hits[knot] = model.new_trials[knot] = 0

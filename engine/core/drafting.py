@@ -1,161 +1,244 @@
-"""How `auto` drafts: the rounds, the floor and each sequence's drafter, by expected tokens less priced time.
+"""The planner's choice of drafts: the rounds, the confidence threshold, and each sequence's drafter.
 
-It weighs a grid of rounds against cutoffs. A cutoff is the least survival that is worth verifying, and stands
-for what the trim will do once the drafts are known.
+It maximises expected tokens less the price of time, over a grid of rounds and cutoffs. A cutoff is the least
+survival that is worth verifying, and stands for what the trim will do once the drafts are known.
 """
 
-from typing import NamedTuple
+import math
+from typing import Annotated, Any
 
 import numpy as np
 
-from specrl.engine.core.ngram import match_signals
-from specrl.engine.core.observation import Observation
-from specrl.engine.core.sequences import LOOKUP, MAIN
-from specrl.engine.costs.model import Bools, Floats, Ints
+from specrl.engine.core.acceptance import probability
+from specrl.engine.core.arrays import Array, Floats, dtype_of
+from specrl.engine.core.compiler import compiled, subroutine, vectorised
+from specrl.engine.core.ngram import match_signal
+from specrl.engine.core.observation import ObservationArrays
+from specrl.engine.core.plan import PlanArrays
+from specrl.engine.core.sequences import LOOKUP, MAIN, SequenceState
+from specrl.engine.core.settings import Constants
+from specrl.engine.costs.curve import DEPTH_LIMIT, DRAFT, TARGET, Curve, catch_up_seconds, pass_seconds
 
 # At 0 every sequence verifies the main drafter's whole draft, which is the way to avoid a ragged charge.
 CUTOFFS = np.array([0, 0.03, 0.1, 0.18, 0.27, 0.37, 0.48, 0.6, 0.72, 0.85])
-HIGHEST_FLOOR = 0.9
+NUM_CUTOFFS = len(CUTOFFS)
+HIGHEST_THRESHOLD = 0.9
 PAYBACK_TOKENS = 128  # a text may end well before max_tokens, so catching up must pay within this many
 LAG_IN_USE = 16  # tokens; a drafter that lags less will soon read whatever it skips
 OWN_RATE_TRIALS = 6.0  # the weight of the engine's hit rate in a sequence's own
+# What each sequence would get from lookup, as an array [cutoffs, these three, N].
+LOOKUP_TOKENS = 0  # verified
+LOOKUP_GAIN = 1  # accepted tokens less priced time; with the price of the catching up that it avoids
+BAR = 2  # what the main drafter's `edge` must exceed, for the sequence to use that instead
 
 
-class Habits(NamedTuple):
-    """The constants of drafting."""
+class Grid:
+    """What the main drafter is expected to give one sequence, [rounds from 0, cutoffs]."""
 
-    streak: float  # how much of a miss's chance goes once the token before has hit
-    floor_scale: float  # on the survival at which one more round breaks even
-    catch_up_margin: float  # the step that tempts a catch-up is better than those that must repay it
-
-
-class Drafts(NamedTuple):
-    rounds: int
-    floor: float
-    uses_main: Bools  # [N]
-    main_depths: Ints  # [N], for a sequence that does
-    lookup_depths: Ints
-    is_uniform: bool
+    verified: Annotated[Floats, DEPTH_LIMIT + 1, NUM_CUTOFFS]
+    gain: Annotated[Floats, DEPTH_LIMIT + 1, NUM_CUTOFFS]  # accepted tokens, less the price of `own_seconds`
+    own_seconds: Annotated[Floats, DEPTH_LIMIT + 1, NUM_CUTOFFS]  # of drafting, that the sequence adds
+    shared_seconds: Annotated[Floats, DEPTH_LIMIT + 1, NUM_CUTOFFS]  # of drafting, however few take part
+    surplus: Annotated[Floats, DEPTH_LIMIT + 1, NUM_CUTOFFS]  # of the whole batch
+    thresholds: Annotated[Floats, NUM_CUTOFFS]
 
 
-class _Chain(NamedTuple):
-    """What the main drafter is expected to give one sequence. Arrays are [rounds from 0, cutoffs]."""
-
-    verified: Floats
-    accepted: Floats
-    own_seconds: Floats  # of drafting, that the sequence adds
-    shared_seconds: Floats  # of drafting, however few take part
-    floors: Floats  # [cutoffs]
+_GRID = dtype_of(Grid)
+Alternatives = Annotated[Floats, 3]
 
 
-def catch_up_price(seen: Observation) -> Floats:
-    """[N]: the tokens that catching up would cost, for each token that it will serve."""
-    seconds = seen.costs.catch_up_seconds(seen.context, seen.draft_lag)
-    price: Floats = seen.rate * seconds / np.minimum(seen.tokens_left, PAYBACK_TOKENS)
-    return price
+@subroutine
+def catch_up_price(draft: Curve, rate: float, sequence: SequenceState) -> float:
+    """The tokens that catching up would cost, for each token that it will serve."""
+    seconds = catch_up_seconds(draft, sequence.context, sequence.draft_lag)
+    return rate * seconds / min(sequence.tokens_left, PAYBACK_TOKENS)
 
 
-def _survival(hit_rate: Floats, streak: float, depth: int) -> Floats:
-    """[..., depth], for each hit rate of a first token."""
-    survival: Floats = hit_rate[..., None] * (hit_rate + streak * (1 - hit_rate))[..., None] ** np.arange(
-        depth
-    )
-    return survival
+@subroutine
+def _most_rounds(seen: ObservationArrays) -> int:
+    """Of the main drafter. One that drafts a block gives no more tokens than the block has."""
+    draft, max_depth = seen.costs[DRAFT], seen.batch[0].engine.max_depth
+    return min(draft.block or max_depth, max_depth) * draft.exists
 
 
-def _main_chain(seen: Observation, habits: Habits, price: float) -> _Chain:
-    """A drafted token's survival is taken as Beta(shape, 1): its mean is known, and its CDF is a power."""
-    size, draft = len(seen), seen.costs.draft
-    if draft is None:
-        return _Chain._make([*np.zeros((4, 1, len(CUTOFFS))), np.zeros(len(CUTOFFS))])
-    hit_rate = seen.averages.hit_rate
-    mean = _survival(np.array(hit_rate), habits.streak, seen.max_depth)[:, None]
-    reading = draft.per_sequence + draft.per_context * float(seen.context.sum()) / size
-    drafted, floors = np.ones((seen.max_depth, len(CUTOFFS))), np.zeros(len(CUTOFFS))
-    if seen.traits.sees_logits:
-        break_even = CUTOFFS + (not draft.block) * price * (float(draft.curve(size)) / size + reading)
-        floors = np.minimum(habits.floor_scale * break_even, HIGHEST_FLOOR) * (CUTOFFS > 0)
-        shape = mean / (1 - mean)
-        below_cutoff, below_floor = CUTOFFS**shape, floors ** shape[:-1]
-        drafted[1:] = 1 - below_floor
-        verified, accepted = np.minimum(1 - below_cutoff, drafted), mean * (1 - below_cutoff * CUTOFFS)
-        accepted[1:] = np.minimum(accepted[1:], mean[1:] * (1 - below_floor * floors))
-    else:
-        verified = 1.0 * (mean >= CUTOFFS)
-        accepted = mean * verified
-    runs = 1 - (1 - drafted) ** size  # the chance that a round runs at all
-    shared = runs * draft.seconds[0]
-    whole = runs * draft.curve(np.maximum(size * drafted / np.maximum(runs, 1e-12), 1))
-    by_rounds = np.zeros((4, seen.max_depth + 1, len(CUTOFFS)))
-    own = (whole - shared) / size + drafted * reading
-    if seen.traits.drafts_ahead:
-        own[0] = shared[0] = 0
-    if draft.block:
-        own[1:] = shared[1:] = verified[draft.block :] = accepted[draft.block :] = 0
-    by_rounds[:, 1:] = np.cumsum([verified, accepted, own, shared], 1)
-    return _Chain._make([*by_rounds, floors])
+@subroutine
+def _later_hit_rate(hit_rate: float, constants: Constants) -> float:
+    """Of a token whose predecessor has hit."""
+    return hit_rate + constants.streak * (1 - hit_rate)
 
 
-def _lookup_chain(seen: Observation) -> tuple[Floats, Floats]:
-    """Tokens verified and accepted, [N, cutoffs]. Lookup's survival is known before it drafts."""
-    depth = seen.max_depth
-    survival = seen.chances.survival(seen.sequences["band"], LOOKUP, match_signals(seen.lookup_match, depth))
-    limits = np.minimum(seen.outlook.room[LOOKUP], seen.tokens_left - 1)
-    if seen.costs.draft and not seen.traits.sees_logits:  # such an engine has one drafter
-        limits = 0 * limits
-    survival = survival * (np.arange(depth) < limits[:, None])
-    is_kept = survival[:, :, None] >= np.where(CUTOFFS > 0, CUTOFFS, np.inf)
-    return is_kept.sum(1, dtype=float), (survival[:, None] @ is_kept)[:, 0]
+@subroutine
+def _expect_main(seen: ObservationArrays, constants: Constants, price: float, grid: Grid, column: int) -> None:
+    """Fill in one cutoff's column.
+
+    A drafted token's survival is taken as Beta(shape, 1): its mean is known, and its CDF is a power.
+    """
+    engine, draft, size, cutoff = seen.batch[0].engine, seen.costs[DRAFT], len(seen.sequences), CUTOFFS[column]
+    attention = draft.per_sequence + draft.per_context * seen.batch[0].context / size
+    stops, threshold = engine.traits.sees_logits and column > 0, 0.0
+    if stops:
+        round_price = 0 if draft.block else price * (pass_seconds(draft, size) / size + attention)
+        threshold = min(constants.threshold_scale * (cutoff + round_price), HIGHEST_THRESHOLD)
+    grid.thresholds[column] = threshold
+
+    log_cutoff, log_threshold = math.log(cutoff), math.log(threshold)
+    mean, later = engine.averages.hit_rate, _later_hit_rate(engine.averages.hit_rate, constants)
+    verified = accepted = own_seconds = shared_seconds = 0.0
+    stopped = 0.0  # the probability that the threshold has ended the draft
+    for position in range(_most_rounds(seen)):
+        if not (draft.block if position else engine.traits.drafts_ahead):  # the token takes a pass of its own
+            runs = 1 - stopped**size  # the probability that the round runs at all
+            in_round = max(size * (1 - stopped) / max(runs, 1e-12), 1)
+            shared_seconds += runs * draft.seconds[1]
+            own_seconds += runs * (pass_seconds(draft, in_round) - draft.seconds[1]) / size + (1 - stopped) * attention
+        if stops:
+            shape = mean / (1 - mean)
+            trimmed = math.exp(shape * log_cutoff)
+            verified += 1 - max(trimmed, stopped)
+            accepted += mean * (1 - max(trimmed * cutoff, stopped * threshold))
+            stopped = math.exp(shape * log_threshold)
+        elif mean >= cutoff:
+            verified += 1
+            accepted += mean
+        mean *= later
+        grid.verified[position + 1, column], grid.gain[position + 1, column] = verified, accepted - price * own_seconds
+        grid.own_seconds[position + 1, column], grid.shared_seconds[position + 1, column] = own_seconds, shared_seconds
 
 
+@subroutine
+def _expect_lookup(
+    seen: ObservationArrays, constants: Constants, weight: float, index: int, alternatives: Alternatives
+) -> None:
+    """Fill in one sequence's entries. Lookup's survival is known before it drafts."""
+    sequence, batch, draft = seen.sequences[index], seen.batch[0], seen.costs[DRAFT]
+    sees_logits, owed, skipping = batch.engine.traits.sees_logits, 0.0, 0.0
+    if sequence.draft_lag > LAG_IN_USE:
+        tokens = max(2.0, batch.engine.averages.tokens_per_sequence)
+        owed = constants.catch_up_margin * tokens / weight * catch_up_price(draft, batch.rate, sequence)
+    else:  # the main drafter will have to read each token that lookup gives
+        skipping = batch.rate / weight * draft.per_prefill_token
+
+    limit = min(sequence.lookup_room, sequence.tokens_left - 1, batch.engine.max_depth)
+    if draft.exists and not sees_logits:  # such an engine has one drafter
+        limit = 0
+    model, can_draft = seen.acceptance[sequence.band], min(sequence.main_room, sequence.tokens_left - 1) > 0
+    verified, accepted, survival = 0, 0.0, probability(model, LOOKUP, sequence.lookup_match)
+    for column in range(NUM_CUTOFFS - 1, -1, -1):  # each lower cutoff keeps more of the draft
+        while verified < limit and survival >= CUTOFFS[column]:
+            verified += 1
+            accepted += survival
+            survival *= probability(model, LOOKUP, match_signal(sequence.lookup_match, verified))
+        if column == 0:
+            verified, accepted = 0, 0.0
+        gain = accepted - skipping * (1 + accepted) + owed
+        bar = gain - CUTOFFS[column] * verified if column and sees_logits else -math.inf
+        alternatives[column, LOOKUP_TOKENS, index], alternatives[column, LOOKUP_GAIN, index] = verified, gain
+        alternatives[column, BAR, index] = bar if can_draft or not sees_logits else math.inf
+
+
+@subroutine
+def _edge(grid: Grid, rounds: int, column: int) -> float:
+    """The main drafter's gain for one sequence, with its verified tokens priced at the cutoff."""
+    return float(grid.gain[rounds, column] - CUTOFFS[column] * grid.verified[rounds, column]) if rounds else -math.inf
+
+
+@vectorised
+def _share_out(alternatives: Alternatives, column: int, edge: float) -> tuple[float, float, float]:
+    """How many sequences use the main drafter; and the verified tokens and the gain of all the others."""
+    users = tokens = gain = 0.0
+    for index in range(alternatives.shape[2]):
+        uses_main = 1.0 if edge > alternatives[column, BAR, index] else 0.0
+        users += uses_main
+        tokens += (1 - uses_main) * alternatives[column, LOOKUP_TOKENS, index]
+        gain += (1 - uses_main) * alternatives[column, LOOKUP_GAIN, index]
+    return users, tokens, gain
+
+
+@subroutine
+def _surplus(
+    seen: ObservationArrays, grid: Grid, alternatives: Alternatives, rounds: int, column: int, price: float, prompt_tokens: int
+) -> float:
+    """The batch's expected tokens less the price of the step's time, but for what no choice changes."""
+    batch, target, size = seen.batch[0], seen.costs[TARGET], len(seen.sequences)
+    charge = batch.engine.traits.ragged_charge * (size > 1)
+    if not (column or charge):
+        return -math.inf
+    users, tokens, gain = _share_out(alternatives, column, _edge(grid, rounds, column))
+    tokens += users * grid.verified[rounds, column]
+    seconds = pass_seconds(target, size + prompt_tokens + tokens) + tokens * target.per_pair * batch.context / size
+    seconds += grid.shared_seconds[rounds, column] * (users > 0)
+    if column:
+        seconds += charge * (seconds + batch.attention_seconds + users * grid.own_seconds[rounds, column])
+    return float(gain + users * grid.gain[rounds, column] - price * seconds)
+
+
+@subroutine
+def _first_best(grid: Grid, first_rounds: int, last_rounds: int) -> tuple[int, int]:
+    """The rounds and the column. Rounding must not settle a tie."""
+    best = -math.inf
+    for rounds in range(first_rounds, last_rounds + 1):
+        for column in range(NUM_CUTOFFS):
+            best = max(best, grid.surplus[rounds, column])
+    for rounds in range(first_rounds, last_rounds + 1):
+        for column in range(NUM_CUTOFFS):
+            if grid.surplus[rounds, column] >= best - 1e-6:
+                return rounds, column
+    return first_rounds, 1
+
+
+@subroutine
+def _depth_by_history(sequence: SequenceState, hit_rate: float, constants: Constants, cutoff: float, rounds: int) -> int:
+    """Without logits there is no trim, so a sequence's own record stands in for it."""
+    history, depth = sequence.history[MAIN], 0
+    survival = (history.hits + OWN_RATE_TRIALS * hit_rate) / (history.trials + OWN_RATE_TRIALS)
+    later = _later_hit_rate(survival, constants)
+    while depth < rounds and survival >= cutoff:
+        depth += 1
+        survival *= later
+    return depth
+
+
+@subroutine
+def _choose(
+    seen: ObservationArrays,
+    plan: PlanArrays,
+    constants: Constants,
+    prompt_tokens: int,
+    keeps_rounds: bool,
+    grids: Array[Grid],
+    alternatives: Alternatives,
+) -> None:
+    engine, batch, size = seen.batch[0].engine, plan.batch[0], len(seen.sequences)
+    price, has_main = seen.batch[0].rate / batch.mean_weight, seen.costs[DRAFT].exists
+    grid = grids[0]
+    for column in range(NUM_CUTOFFS * has_main):
+        _expect_main(seen, constants, price, grid, column)
+    for index in range(size):
+        _expect_lookup(seen, constants, batch.mean_weight, index, alternatives)
+    first, last = 0, _most_rounds(seen)
+    if keeps_rounds:
+        first = last = min(batch.max_rounds, last)
+    for rounds in range(first, last + 1):
+        for column in range(NUM_CUTOFFS):
+            grid.surplus[rounds, column] = _surplus(seen, grid, alternatives, rounds, column, price, prompt_tokens)
+    rounds, column = _first_best(grid, first, last)
+
+    batch.has_rounds, batch.max_rounds, batch.threshold = has_main, rounds, grid.thresholds[column]
+    batch.trims = engine.traits.sees_logits and column > 0
+    for index, own in enumerate(plan.sequences):
+        own.uses_main = _edge(grid, rounds, column) > alternatives[column, BAR, index]
+        own.main_depth, own.lookup_depth = rounds, int(alternatives[column, LOOKUP_TOKENS, index])
+        if batch.trims:  # the trim will cut it, with more to go on
+            own.lookup_depth = engine.max_depth
+        elif column:
+            sequence = seen.sequences[index]
+            own.main_depth = _depth_by_history(sequence, engine.averages.hit_rate, constants, CUTOFFS[column], rounds)
+
+
+@compiled
 def choose_drafts(
-    seen: Observation, habits: Habits, worth: float, prompt_tokens: int, rounds: int | None = None
-) -> Drafts:
-    """`worth` is a token's, on average; `prompt_tokens` will ride in the pass. `rounds` overrules it."""
-    size, costs, traits, price = len(seen), seen.costs, seen.traits, seen.rate / worth
-    main, (looked_up, lookup_gain) = _main_chain(seen, habits, price), _lookup_chain(seen)
-    main_gain, owed = main.accepted - price * main.own_seconds, np.zeros(size)
-    if costs.draft:
-        is_in_use = seen.draft_lag <= LAG_IN_USE
-        share = habits.catch_up_margin * max(2.0, seen.averages.tokens_per_sequence) / worth
-        owed = ~is_in_use * share * catch_up_price(seen)
-        skipping = is_in_use * (price * costs.draft.per_prefill_token)
-        lookup_gain = lookup_gain - skipping[:, None] * (1 + lookup_gain)
-
-    # From here on, [rounds, N, cutoffs] and its sums over N.
-    edge = (main_gain - CUTOFFS * main.verified)[:, None] - owed[:, None]
-    uses_main = (edge > lookup_gain - CUTOFFS * looked_up) | (CUTOFFS == 0) | (not traits.sees_logits)
-    if traits.sees_logits:
-        uses_main &= (np.minimum(seen.outlook.room[MAIN], seen.tokens_left - 1) > 0)[:, None]
-    uses_main[0] = False
-    gain = np.where(uses_main, main_gain[:, None] - owed[:, None], lookup_gain).sum(1)
-    tokens = np.where(uses_main, main.verified[:, None], looked_up).sum(1)
-    seconds = (
-        costs.target.curve(size + prompt_tokens + tokens)
-        + tokens * (costs.target.per_pair * float(seen.context.sum()) / size)
-        + main.shared_seconds * uses_main.any(1)
-    )
-    if traits.ragged_charge and size > 1:
-        step = seconds + seen.reading_seconds + main.own_seconds * uses_main.sum(1)
-        seconds += traits.ragged_charge * step * (CUTOFFS > 0)
-    surplus = gain - price * seconds
-    if not traits.ragged_charge or size == 1:
-        surplus[:, 0] = -np.inf
-    if rounds is None or costs.draft is None:
-        rounds = _first_best(surplus.max(1))
-    column = _first_best(surplus[rounds])
-
-    main_depths, lookup_depths = np.full(size, rounds), looked_up[:, column].astype(np.int64)
-    if column and traits.sees_logits:  # the trim will cut them, with more to go on
-        lookup_depths = np.full(size, seen.max_depth)
-    elif column and rounds:
-        hits, trials = seen.acceptance.hits[:, MAIN], seen.acceptance.trials[:, MAIN]
-        own = (hits + OWN_RATE_TRIALS * seen.averages.hit_rate) / (trials + OWN_RATE_TRIALS)
-        main_depths = (_survival(own, habits.streak, rounds) >= CUTOFFS[column]).sum(1)
-    floor = float(main.floors[column])
-    return Drafts(rounds, floor, uses_main[rounds, :, column], main_depths, lookup_depths, not column)
-
-
-def _first_best(surplus: Floats) -> int:
-    """Rounding must not settle a tie."""
-    return int((surplus >= surplus.max() - 1e-6).argmax())
+    seen: ObservationArrays, plan: PlanArrays, constants: Constants, prompt_tokens: int, keeps_rounds: bool
+) -> None:
+    """Once the plan has its weights. The pass will also read `prompt_tokens`."""
+    grids: Any = np.zeros(1, _GRID)
+    _choose(seen, plan, constants, prompt_tokens, keeps_rounds, grids, np.empty((NUM_CUTOFFS, 3, len(seen.sequences))))

@@ -1,61 +1,197 @@
-"""Turns each step's record into what the next observation shows: histories, averages, costs and chances."""
+"""The monitor turns each step's record into what the next observation shows.
+
+That is each sequence's history, the moving averages, the cost fit and the acceptance model.
+"""
 
 import math
-from collections import deque
 from collections.abc import Sequence
+from dataclasses import astuple
+from typing import NamedTuple
 
 import numpy as np
 
-from specrl.engine.core.acceptance import ChanceFit
+from specrl.engine.core.acceptance import UPDATE_STEPS, AcceptanceModel, add_trial, update_acceptance
+from specrl.engine.core.arrays import Array, Ints, zeros
+from specrl.engine.core.compiler import compiled, subroutine
 from specrl.engine.core.observation import (
-    NOBODY_WAITING,
-    DraftEstimate,
+    Batch,
+    EngineState,
     EngineTraits,
-    MovingAverages,
     Observation,
+    ObservationArrays,
     Priors,
-    Waiting,
+    WaitingPrompt,
+    observe,
 )
-from specrl.engine.core.record import Finished, StepRecord
-from specrl.engine.core.sequences import MAIN, SequenceTable
-from specrl.engine.costs.fit import CostFit
-from specrl.engine.costs.model import Costs, Ints, Work, draft_work, verify_work
+from specrl.engine.core.record import Finished, StepArrays, StepRecord, split_seconds
+from specrl.engine.core.sequences import (
+    MAIN,
+    NUM_BANDS,
+    SequenceState,
+    SequenceTable,
+    add_to_history,
+    deliver,
+    latencies,
+)
+from specrl.engine.costs.curve import DRAFT, TARGET, Curve, catch_up_seconds, work_seconds
+from specrl.engine.costs.fit import CostFit, add_step, start_fit
+from specrl.engine.costs.model import Costs
 
-PACE_WEIGHT = 0.05  # of the latest step, in the averages behind the rate
+STEP_WEIGHT = 0.05  # of the latest step, in the averages behind the speed-up
 HIT_WEIGHT = 0.01  # of each draft, in the hit rate
 HIT_RECOVERY = 0.002  # towards the recorded rate, in a step with no draft: a bad spell must not end drafting
 HIT_RANGE = (0.02, 0.98)
+NO_ROWS: Ints = np.zeros(0, np.int64)
+
+
+class MonitorArrays(NamedTuple):
+    engine: Array[EngineState]
+    fit: CostFit
+    profile: Array[Curve]
+    acceptance: Array[AcceptanceModel]
+
+
+@subroutine
+def _follow_sequences(table: Array[SequenceState], seen: ObservationArrays, step: StepArrays, now: float) -> None:
+    traits, has_signals = seen.batch[0].engine.traits, step.batch[0].has_signals
+    for index, own in enumerate(step.sequences):
+        sequence = table[seen.sequences[index].row]
+        if sequence.id != seen.sequences[index].id:  # a pass in flight can outlive its request
+            continue
+        # Not the observation's: under asynchronous scheduling an earlier step has landed since.
+        own.first_position = sequence.generated
+        deliver(sequence, own.delivered, now)
+        if traits.sees_logits:
+            sequence.target_confidence = own.target_confidence
+        if has_signals and own.drafter == MAIN and own.drafted:
+            sequence.draft_confidence = own.signals[min(own.delivered, own.drafted) - 1]
+        drafter, used, accepted = own.drafter, own.used, own.accepted
+        if traits.feedback_delay:
+            drafter, sequence.late_drafter = sequence.late_drafter, drafter
+            used, sequence.late_used = sequence.late_used, used
+            accepted, sequence.late_accepted = sequence.late_accepted, accepted
+        if used:
+            add_to_history(sequence.history[drafter], used, accepted)
+
+
+@subroutine
+def _follow(average: float, ratio: float) -> float:
+    """A geometric moving average that one stalled step cannot throw far."""
+    return average * math.sqrt(math.sqrt(min(max(ratio / average, 0.25), 4.0)))
+
+
+@subroutine
+def _share_out_catching_up(seen: ObservationArrays, step: StepArrays, draft_ratio: float) -> float:
+    total = 0.0
+    for index, own in enumerate(step.sequences):
+        sequence, has_drafted = seen.sequences[index], own.drafter == MAIN and own.drafted > 0
+        profiled = catch_up_seconds(seen.profile[DRAFT], sequence.context, sequence.draft_lag * has_drafted)
+        own.catch_up_seconds = draft_ratio * profiled
+        total += own.catch_up_seconds
+    return total
+
+
+@subroutine
+def _follow_latency(engine: EngineState, seen: ObservationArrays, step: StepArrays) -> None:
+    averages, batch, draft_ratio = engine.averages, step.batch[0], 0.0
+    if batch.drafting.num_passes and batch.draft_seconds:
+        draft_ratio = batch.draft_seconds / work_seconds(seen.profile[DRAFT], batch.drafting)
+        averages.draft_ratio = _follow(averages.draft_ratio, draft_ratio)
+    else:  # otherwise one slow spell could stop the drafting that would show that it is over
+        averages.draft_ratio *= (averages.verify_ratio / averages.draft_ratio) ** 0.01
+    verify_ratio = batch.pass_seconds / work_seconds(seen.profile[TARGET], batch.verifying)
+    averages.verify_ratio = _follow(averages.verify_ratio, verify_ratio)
+    averages.last_verify_seconds, averages.last_draft_seconds = batch.verify_seconds, batch.draft_seconds
+
+    seconds = batch.decode_seconds - _share_out_catching_up(seen, step, draft_ratio)  # it serves later steps too
+    stretch = seconds / (seen.batch[0].profiled_plain_seconds * averages.verify_ratio)
+    averages.stretch += STEP_WEIGHT * (min(stretch, 4 * averages.stretch) - averages.stretch)
+    averages.tokens_per_sequence += STEP_WEIGHT * (batch.tokens / len(step.sequences) - averages.tokens_per_sequence)
+    averages.speedup = averages.tokens_per_sequence / averages.stretch
+
+
+@subroutine
+def _follow_hit_rate(engine: EngineState, step: StepArrays) -> None:
+    """From calibrated confidences where there are any, since the trim verifies only the likely tokens."""
+    has_signals, rate, total, count = step.batch[0].has_signals, engine.averages.hit_rate, 0.0, 0
+    for own in step.sequences:
+        if own.drafter == MAIN and (own.drafted if has_signals else own.used):
+            total += own.survival[0] if has_signals else 1.0 * (own.accepted > 0)
+            count += 1
+    if count and math.isfinite(total):
+        rate += (1 - (1 - HIT_WEIGHT) ** count) * (total / count - rate)
+        engine.averages.hit_rate = min(max(rate, HIT_RANGE[0]), HIT_RANGE[1])
+    else:
+        engine.averages.hit_rate += HIT_RECOVERY * max(0.0, engine.recorded_hit_rate - rate)
+
+
+@subroutine
+def _follow_acceptance(monitor: MonitorArrays, seen: ObservationArrays, step: StepArrays) -> None:
+    has_signals, engine = step.batch[0].has_signals, monitor.engine[0]
+    for index, own in enumerate(step.sequences):
+        model, promised = monitor.acceptance[seen.sequences[index].band], 0.0
+        for position in range(own.used * has_signals):
+            promised += own.survival[position]
+        own.luck = own.accepted * has_signals - promised
+        for position in range(min(own.used, own.delivered) * has_signals):
+            add_trial(model, own.drafter, own.signals[position], position < own.accepted)
+    engine.steps_with_signals += has_signals
+    if has_signals and engine.steps_with_signals % UPDATE_STEPS == 0:
+        for model in monitor.acceptance:
+            update_acceptance(model)
+
+
+@compiled
+def settle(
+    monitor: MonitorArrays,
+    table: Array[SequenceState],
+    seen: ObservationArrays,
+    step: StepArrays,
+    now: float,
+    is_timed: bool,
+) -> None:
+    """After `count_work`. Without `is_timed`, the step's seconds are estimates, which the fit leaves out."""
+    batch, size = step.batch[0], len(step.sequences)
+    split_seconds(batch, size)
+    if is_timed and batch.verifying.num_passes:
+        add_step(monitor.fit, batch.verifying, batch.pass_seconds, batch.drafting, batch.draft_seconds)
+    if size:
+        _follow_sequences(table, seen, step, now)
+        _follow_latency(monitor.engine[0], seen, step)
+        _follow_hit_rate(monitor.engine[0], step)
+        _follow_acceptance(monitor, seen, step)
 
 
 class Monitor:
     def __init__(self, priors: Priors, max_depth: int, traits: EngineTraits | None = None) -> None:
-        self.ledger = SequenceTable()
-        self.max_depth = max_depth
-        self._traits = traits or EngineTraits()
+        self.table = SequenceTable()
+        self.max_depth, self.traits = max_depth, traits or EngineTraits()
         self.priors = self._offered = priors
         self.forget()
 
     def forget(self) -> None:
         """All that was measured since the priors."""
-        self.averages = MovingAverages()
-        self._unseen: deque[StepRecord] = deque()
+        self._engine = zeros(EngineState)
+        self._engine[0] = astuple(self.traits), (1, 1, 0, 0, 1, 1, 1, 0), self.max_depth, 0, 0
         self._start_fits()
 
     def _start_fits(self) -> None:
-        self.averages = self.averages._replace(hit_rate=self.priors.calibration.hit_rate)
-        self._cost_fit, self._chance_fit = self._new_cost_fit(), ChanceFit(self.priors.chances)
+        hit_rate = self.priors.calibration.hit_rate
+        self._engine["recorded_hit_rate"] = self._engine["averages"]["hit_rate"] = hit_rate
+        self._start_cost_fit(1.0, self.priors.acceptance.take(np.arange(NUM_BANDS)))
 
-    def _new_cost_fit(self, doubt: float = 1.0) -> CostFit:
-        return CostFit(self.priors.costs, doubt, is_timed_whole=self._traits.drafts_ahead)
+    def _start_cost_fit(self, doubt: float, acceptance: Array[AcceptanceModel]) -> None:
+        fit = start_fit(self.priors.costs, doubt, is_timed_whole=self.traits.drafts_ahead)
+        self.arrays = MonitorArrays(self._engine, fit, self.priors.costs.packed, acceptance)
 
     def start_from_fit(self, doubt: float) -> None:
-        """Where the priors were a guess: the fitted costs take their place. See CostFit for `doubt`."""
+        """Where the priors were a guess: the fitted costs take their place. See `start_fit` for `doubt`."""
         self.priors = self._offered = Priors(self.costs, self.priors.calibration)
-        self._cost_fit = self._new_cost_fit(doubt)
-        self.averages = self.averages._replace(verify_ratio=1.0, draft_ratio=1.0)
+        self._start_cost_fit(doubt, self.arrays.acceptance)
+        self._engine["averages"]["verify_ratio"] = self._engine["averages"]["draft_ratio"] = 1
 
     def adopt(self, priors: Priors) -> None:
-        """Start from these, keeping our own word on whether there is a main drafter."""
+        """Start from these priors. Whether there is a main drafter stays as it is."""
         if priors is self._offered:
             return
         self._offered, draft = priors, self.priors.costs.draft
@@ -66,137 +202,33 @@ class Monitor:
 
     @property
     def costs(self) -> Costs:
-        return self._cost_fit.costs
+        return Costs.unpack(self.arrays.fit.costs)
 
-    def observe(
-        self,
-        rows: Ints,
-        outlook: DraftEstimate,
-        now: float,
-        waiting: Waiting = NOBODY_WAITING,
-        queue_length: int = 0,
-        kv_use: float = 0.0,
-        has_room: bool = True,
-    ) -> Observation:
-        return Observation(
-            rows,
-            self.ledger.states.take(rows),
-            outlook,
-            waiting,
-            self.priors,
-            self.costs,
-            self._chance_fit.chances,
-            self.averages,
-            self.max_depth,
-            now,
-            queue_length,
-            kv_use,
-            has_room,
-            self._traits,
-        )
+    def blank_observation(self, running: int, waiting: int) -> ObservationArrays:
+        _, fit, profile, acceptance = self.arrays
+        sequences, prompts = zeros(SequenceState, running), zeros(WaitingPrompt, waiting)
+        return ObservationArrays(zeros(Batch), sequences, prompts, fit.costs, profile, acceptance)
+
+    def observe(self, running: Ints, waiting: Ints, now: float, has_room: bool = True) -> Observation:
+        """Of these rows of the table. The engine then adds the draft estimates and `kv_use`."""
+        arrays = self.blank_observation(len(running), len(waiting))
+        observe(arrays, self._engine, self.table.states, running, waiting, now, has_room)
+        return Observation(arrays, running, self.priors, self.traits, self.max_depth)
 
     def settle(self, record: StepRecord, now: float, *, is_timed: bool = True) -> None:
-        """All that the next observation needs. Without `is_timed`, the record's seconds are estimates."""
-        seen, drafted = record.observation, record.main_drafted
-        verifying = verify_work(seen.context, record.used, record.prefill), record.pass_seconds
-        drafting = None
-        if record.draft_seconds and np.count_nonzero(drafted):
-            drafting = (
-                draft_work(seen.context, seen.costs.draft_passes(drafted), seen.draft_lag),
-                record.draft_seconds,
-            )
-        if is_timed and (len(seen) or record.prefill.tokens):
-            self._cost_fit.notice(verifying, drafting)
-        if not len(seen):
-            return
-        self._follow_sequences(record, now)
-        self._follow_pace(record, verifying[0], drafting and drafting[0])
-        if record.signals is not None:
-            bands = seen.sequences["band"]
-            self._chance_fit.notice(bands, record.drafters, record.signals, record.tried, record.accepted)
-
-    def fit_costs(self) -> None:
-        """To the steps settled so far. The next step does not depend on it, so it can wait for a pass."""
-        self._cost_fit.refit()
-
-    def _follow_sequences(self, record: StepRecord, now: float) -> None:
-        ledger, rows = self.ledger, record.observation.rows
-        # Not the observation's: under asynchronous scheduling an earlier step has landed since.
-        record.first_positions = ledger["generated"][rows]
-        ledger.deliver(rows, record.delivered, now)
-        if record.target_confidence is not None:
-            ledger["target_confidence"][rows] = record.target_confidence
-        if record.signals is not None and len(drafting := record.main_drafted.nonzero()[0]):
-            last_tried = np.minimum(record.delivered, record.drafted)[drafting] - 1
-            ledger["draft_confidence"][rows[drafting]] = record.signals[drafting, last_tried]
-        self._unseen.append(record)
-        if len(self._unseen) > self._traits.feedback_delay:
-            record = self._unseen.popleft()
-            seen = record.observation
-            if len(tried := (record.used * (ledger["id"][seen.rows] == seen.ids)).nonzero()[0]):
-                ledger.add_drafts(
-                    seen.rows[tried], record.drafters[tried], record.used[tried], record.accepted[tried]
-                )
-
-    def _follow_pace(self, record: StepRecord, verifying: Work, drafting: Work | None) -> None:
-        seen, averages, profile = record.observation, self.averages, record.observation.priors.costs
-        seconds = record.decode_seconds
-        if drafting and profile.draft:
-            ratio = record.draft_seconds / float(profile.draft.seconds_for(drafting))
-            draft_ratio = _follow(averages.draft_ratio, ratio)
-            seconds -= ratio * (
-                profile.draft.per_prefill_token * float(drafting.prefill_tokens)
-                + profile.draft.per_pair * float(drafting.pairs)
-            )  # catching up serves later steps too
-        else:
-            # Otherwise one slow spell could stop the drafting that would show that it is over.
-            draft_ratio = averages.draft_ratio * (averages.verify_ratio / averages.draft_ratio) ** 0.01
-        verify_ratio = _follow(
-            averages.verify_ratio, record.pass_seconds / float(profile.target.seconds_for(verifying))
-        )
-        stretch = min(seconds / (seen.profiled_plain_seconds * verify_ratio), 4 * averages.stretch)
-        tokens = float(record.delivered.sum()) / len(seen)
-        self.averages = MovingAverages(
-            verify_ratio,
-            draft_ratio,
-            record.verify_seconds,
-            record.draft_seconds,
-            averages.tokens_per_sequence + PACE_WEIGHT * (tokens - averages.tokens_per_sequence),
-            averages.stretch + PACE_WEIGHT * (stretch - averages.stretch),
-            self._hit_rate_after(record),
-        )
-
-    def _hit_rate_after(self, record: StepRecord) -> float:
-        """From calibrated confidences where there are any: the trim verifies only the likely tokens."""
-        rate, seen = self.averages.hit_rate, record.observation
-        if record.signals is None:
-            firsts = 1.0 * (record.accepted > 0)[(record.drafters == MAIN) & (record.used > 0)]
-        else:
-            index = record.main_drafted.nonzero()[0]
-            firsts = seen.chances.survival(seen.sequences["band"][index], MAIN, record.signals[index, :1])
-        if not len(firsts) or not math.isfinite(mean := float(firsts.sum()) / len(firsts)):
-            return rate + HIT_RECOVERY * max(0.0, self.priors.calibration.hit_rate - rate)
-        rate += (1 - (1 - HIT_WEIGHT) ** len(firsts)) * (mean - rate)
-        return min(max(rate, HIT_RANGE[0]), HIT_RANGE[1])
+        settle(self.arrays, self.table.states, record.observation.arrays, record.arrays, now, is_timed)
 
     def finish(self, row: int, now: float, token_ids: Sequence[int] = ()) -> Finished:
         """Call after `settle`."""
-        state = self.ledger.states[row]
-        generated, first_token_at = int(state["generated"]), float(state["first_token_at"])
+        state = self.table.states[row]
         return Finished(
-            int(state["id"]),
-            generated,
-            float(state["arrival"]),
-            float(state["temperature"]),
-            first_token_at - float(state["arrival"]),
-            (now - first_token_at) / max(generated - 1, 1),
-            float(state["slo_ttft"]),
-            float(state["slo_tpot"]),
+            int(state.id),
+            int(state.generated),
+            float(state.arrival),
+            float(state.temperature),
+            *latencies(self.table.states, row, now),
+            float(state.slo_ttft),
+            float(state.slo_tpot),
             token_ids,
-            generated + int(state["tokens_left"]),
+            int(state.generated + state.tokens_left),
         )
-
-
-def _follow(average: float, ratio: float) -> float:
-    """A geometric moving average that one stalled step cannot throw far."""
-    return float(average * min(max(ratio / average, 0.25), 4.0) ** 0.25)

@@ -1,52 +1,58 @@
 """N-gram lookup: guess that a text goes on as it did the last time it ended this way.
 
-There is no index to keep up. Comparing the last token with a whole context reads four bytes for each
-token of which attention reads thousands, and takes the same few array operations for any batch.
+There is no index to keep up. A scan reads four bytes for each token, of which attention reads thousands.
 """
 
 from collections.abc import Sequence
+from typing import Annotated
 
 import numpy as np
 
-from specrl.engine.costs.model import Floats, Ints
+from specrl.engine.core.arrays import Int32s, Ints
+from specrl.engine.core.compiler import compiled, subroutine
 
 MAX_MATCH = 16
-SCAN_TOKENS = 2048  # of each text at once, so that one long text does not widen the scan of all
-TRACE_POSITIONS = 256  # at once, which bounds the memory
-# By the length of a match, up to 6: among matches of one rank the latest wins.
-_RANKS = np.array([0, 1, 2, 3, 3, 3, 4], np.int64) << 32
-_BACK = np.arange(1, MAX_MATCH + 2)
+SCAN_TOKENS = 64  # that are compared at once, with SIMD
+# By the length of the best match so far: how long an earlier one must be to take its place.
+_TO_BEAT = np.array([1, 2, 3, 6, 6, 6, *[MAX_MATCH + 1] * (MAX_MATCH - 5)])
+
+Texts = Annotated[Int32s, 2]
 
 
-def _match_lengths(flat: Ints, starts: Ints, sources: Ints, lengths: Ints, limit: int) -> Ints:
-    """How many of each text's last tokens, up to `limit`, also stand just before its source."""
-    back = _BACK[: limit + 1]
-    # Reading before a text's start is harmless, as the count is cut there.
-    same = flat.take((starts + sources)[:, None] - back) == flat.take((starts + lengths)[:, None] - back)
-    same[:, limit] = False
-    matched: Ints = np.minimum(same.argmin(1), sources)
-    return matched
+@subroutine
+def _may_match(text: Int32s, first: int, length: int) -> bool:
+    """Whether the last two tokens also end at one of the SCAN_TOKENS places from `first`, which is 1 or more."""
+    last, before, block, found = text[length - 1], text[length - 2], text[first - 1 :], False
+    for place in range(SCAN_TOKENS):
+        found |= (block[place + 1] == last) & (block[place] == before)
+    return found
 
 
-def find_matches(texts: Ints, rows: Ints, lengths: Ints) -> tuple[Ints, Ints]:
-    """For each `texts[row, :length]`: where its likeliest continuation starts, and the match's length.
+@subroutine
+def find_match(text: Int32s, length: int) -> tuple[int, int]:
+    """Where the likeliest continuation of `text[:length]` starts, and the match's length; or two zeros."""
+    best_source = best_match = 0
+    end = length - 1
+    while end > 0 and _TO_BEAT[best_match] <= MAX_MATCH:
+        first = max(end - SCAN_TOKENS, 0)
+        if not (best_match and first) or _may_match(text, first, length):
+            for source in range(end, first, -1):
+                match = 0
+                while match < min(source, MAX_MATCH) and text[source - 1 - match] == text[length - 1 - match]:
+                    match += 1
+                if match >= _TO_BEAT[best_match]:
+                    best_source, best_match = source, match
+        end = first
+    return best_source, best_match
 
-    Both are 0 where there is none. `texts` is contiguous, and wider than MAX_MATCH.
-    """
-    flat, starts = texts.reshape(-1), rows * texts.shape[1]
-    last, best = flat[starts + lengths - 1], np.zeros(len(rows), np.int64)
-    longest = int(lengths.max(initial=0)) - 1
-    for first in range(0, longest, SCAN_TOKENS):
-        reaching = (lengths > first).nonzero()[0]
-        block = texts[rows[reaching], first : min(first + SCAN_TOKENS, longest)]
-        owners, columns = np.divmod((block == last[reaching, None]).ravel().nonzero()[0], block.shape[1])
-        owners, sources = reaching[owners], columns + (first + 1)
-        inside = sources < lengths[owners]
-        owners, sources = owners[inside], sources[inside]
-        matched = _match_lengths(flat, starts[owners], sources, lengths[owners], len(_RANKS) - 1)
-        np.maximum.at(best, owners, _RANKS[matched] + sources)
-    sources = best & 0xFFFFFFFF
-    return sources, _match_lengths(flat, starts, sources, lengths, MAX_MATCH)
+
+@compiled
+def find_matches(texts: Texts, rows: Ints, lengths: Ints) -> tuple[Ints, Ints]:
+    """`find_match` for each `texts[row, :length]`."""
+    sources, matches = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)
+    for index in range(len(rows)):
+        sources[index], matches[index] = find_match(texts[rows[index]], lengths[index])
+    return sources, matches
 
 
 def continuations(texts: Ints, rows: Ints, lengths: Ints, sources: Ints, depth: int) -> Ints:
@@ -55,22 +61,18 @@ def continuations(texts: Ints, rows: Ints, lengths: Ints, sources: Ints, depth: 
     return guesses
 
 
-def match_signals(matches: Ints, depth: int) -> Floats:
-    """[N, depth]: each accepted token makes the match one longer."""
-    signals: Floats = np.minimum(matches[:, None] + np.arange(depth, dtype=float), MAX_MATCH)
-    return signals
+@subroutine
+def match_signal(match: int, position: int) -> float:
+    """Of a draft's token. Each accepted token makes the match one longer."""
+    return float(min(match + position, MAX_MATCH))
 
 
 def trace_lookup(prompt: Sequence[int], output: Sequence[int]) -> tuple[Ints, Ints]:
     """Before each output token: the match length, and how many proposed tokens would be accepted."""
-    text = np.array([[*prompt, *output, *[-1] * (MAX_MATCH + 1)]], np.int32)
-    matches, runs = np.zeros((2, len(output)), np.int8)
-    for first in range(0, len(output), TRACE_POSITIONS):
-        part = slice(first, first + TRACE_POSITIONS)
-        lengths = len(prompt) + np.arange(len(output))[part]
-        rows = np.zeros_like(lengths)
-        sources, matches[part] = find_matches(text, rows, lengths)
-        truth = text[0, lengths[:, None] + np.arange(MAX_MATCH)]
-        right = continuations(text, rows, lengths, sources, MAX_MATCH) == truth
-        runs[part] = right.cumprod(1).sum(1) * (sources > 0)
-    return matches, runs
+    text = np.array([[*prompt, *output, *[-1] * MAX_MATCH]], np.int32)
+    lengths = len(prompt) + np.arange(len(output))
+    rows = np.zeros_like(lengths)
+    sources, matches = find_matches(text, rows, lengths)
+    truth = text[0, lengths[:, None] + np.arange(MAX_MATCH)]
+    is_right = continuations(text, rows, lengths, sources, MAX_MATCH) == truth
+    return matches.astype(np.int8), (is_right.cumprod(1).sum(1) * (sources > 0)).astype(np.int8)

@@ -1,166 +1,183 @@
-"""What a controller sees. The built-in engine, the twin and vLLM all fill in these same classes."""
+"""What a controller sees before a step. The built-in engine, the simulator and vLLM all make it this way."""
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from specrl.engine.core.acceptance import AcceptanceModel
-from specrl.engine.core.calibration import USUAL_HIT_RATE, Calibration
-from specrl.engine.core.sequences import LOOKUP, MAIN, NUM_DRAFTERS, Acceptance, States
-from specrl.engine.costs.model import Bools, Costs, Floats, Ints
+from specrl.engine.core.acceptance import AcceptanceModel, acceptance_models
+from specrl.engine.core.arrays import Array, Column, Ints, Scalar, dtype_of
+from specrl.engine.core.calibration import Calibration
+from specrl.engine.core.compiler import compiled, subroutine
+from specrl.engine.core.sequences import History, SequenceState
+from specrl.engine.costs.curve import TARGET, Curve, pass_seconds
+from specrl.engine.costs.model import Costs
+
+# Without a target, a prompt is due after this many times its own reading time. A short one thus gets past
+# a long one, and every prompt is first in the end.
+SLOWDOWN = 4.0
+_ROW_WORDS = dtype_of(SequenceState).itemsize // 8
 
 
 @dataclass(frozen=True)
 class Priors:
-    """What was measured before serving."""
+    """What was measured before serving: the cost profile, and the calibration of acceptance."""
 
     costs: Costs
     calibration: Calibration = field(default_factory=Calibration)
 
     @cached_property
-    def chances(self) -> AcceptanceModel:
-        return AcceptanceModel.of(self.calibration)
+    def acceptance(self) -> Array[AcceptanceModel]:
+        return acceptance_models(self.calibration)
 
 
 @dataclass(frozen=True)
 class EngineTraits:
-    """How an engine differs from the built-in one, for controllers to allow for and the twin to play."""
+    """How an engine differs from the built-in one. Controllers allow for it, and the simulator imitates it."""
 
-    sees_logits: bool = True  # without them there is no floor, no trim and no choice of drafter
+    sees_logits: bool = True  # without them there is no confidence threshold, trim or choice of drafter
     # The drafter runs after each pass, before the next one's depths are picked. Its first round keeps its
     # cache current, and so counts as part of the pass: a record's `drafted` has only the later rounds.
     drafts_ahead: bool = False
-    feedback_delay: int = 0  # steps, beyond the next, before a step's outcome is seen
+    feedback_delay: int = 0  # 1 if a step's outcome is seen only after the next step
     ragged_charge: float = 0.0  # the share by which a step is slower when its depths differ
 
 
-class MovingAverages(NamedTuple):
-    """Measured latency and acceptance, mostly as moving averages."""
+class MovingAverages:
+    """Of measured latency and acceptance."""
 
-    verify_ratio: float = 1.0  # measured over profiled
-    draft_ratio: float = 1.0
-    last_verify_seconds: float = 0.0
-    last_draft_seconds: float = 0.0
-    tokens_per_sequence: float = 1.0  # delivered in a step
-    stretch: float = 1.0  # a step's time over a plain step's
-    hit_rate: float = USUAL_HIT_RATE  # of the main drafter's first token
-
-    @property
-    def speedup(self) -> float:
-        return self.tokens_per_sequence / self.stretch
+    verify_ratio: float  # measured over profiled
+    draft_ratio: float
+    last_verify_seconds: float
+    last_draft_seconds: float
+    tokens_per_sequence: float  # delivered in a step
+    stretch: float  # a step's time over a plain step's
+    speedup: float  # over plain decoding: the ratio of those two
+    hit_rate: float  # of the main drafter's first token
 
 
-class DraftEstimate(NamedTuple):
-    """What a drafter knows before it drafts. In an observation each array is [drafters, N]."""
+class EngineState:
+    """The part of an observation that an engine carries from step to step."""
 
-    room: Ints  # how deep it can go
-    lag: Ints  # tokens, other than the last, that it must read first
-    match: Ints  # the length of the text that it has found again
-
-    @classmethod
-    def blank(cls, size: int) -> "DraftEstimate":
-        """For an engine to fill in: no drafter can draft for any of `size` sequences."""
-        return cls(*np.zeros((len(cls._fields), NUM_DRAFTERS, size), np.int64))
-
-
-class Waiting(NamedTuple):
-    """The prompts that are not yet read to their end, oldest first."""
-
-    unread: Ints  # tokens
-    due: Floats  # when the first token is; for a request with no target, its place in the order
-    is_hopeless: Bools  # its target cannot be met even if it is read at once
-    has_target: Bools
-
-
-NOBODY_WAITING = Waiting(np.zeros(0, np.int64), np.zeros(0), np.zeros(0, bool), np.zeros(0, bool))
-
-
-@dataclass(frozen=True, eq=False)
-class Observation:
-    """A snapshot of the batch, which nothing can change. Arrays follow `sequences`, oldest first."""
-
-    rows: Ints  # in the engine's ledger
-    sequences: States  # ledger.STATE names the fields
-    outlook: DraftEstimate
-    waiting: Waiting
-    priors: Priors
-    costs: Costs  # fitted to measured steps, like `chances`; `priors` has both as they were profiled
-    chances: AcceptanceModel
+    traits: EngineTraits
     averages: MovingAverages
     max_depth: int
-    now: float
-    queue_length: int = 0
-    kv_use: float = 0.0
-    has_room: bool = True  # in the batch, for another sequence
-    traits: EngineTraits = EngineTraits()
+    recorded_hit_rate: float
+    steps_with_signals: int
 
-    def __post_init__(self) -> None:
-        for array in (self.rows, self.sequences, *self.outlook, *self.waiting):
-            array.setflags(write=False)
+
+class Batch:
+    engine: EngineState
+    now: float
+    kv_use: float
+    has_room: bool  # for another sequence
+    has_targets: bool  # whether any request, running or waiting, has a latency target
+    foresees: bool  # whether the sequences have `foreseen`
+    context: int  # tokens, in all
+    attention_seconds: float  # what the sequences and their contexts add to a pass, by the profile
+    profiled_plain_seconds: float  # of a step without drafts or prompts
+    plain_seconds: float  # the same, at the measured speed
+    rate: float  # decode tokens per busy second at this batch size: the price of time
+
+
+class WaitingPrompt:
+    """One that is not yet read to its end."""
+
+    unread: int  # tokens
+    due: float  # when its first token is; without a target, its place in the order
+    has_target: bool
+    is_hopeless: bool  # its target cannot be met even if it is read at once
+
+
+class ObservationArrays(NamedTuple):
+    """The first three are a snapshot, oldest request first. The others are the engine's, and go on changing."""
+
+    batch: Array[Batch]
+    sequences: Array[SequenceState]
+    waiting: Array[WaitingPrompt]
+    costs: Array[Curve]  # as fitted
+    profile: Array[Curve]
+    acceptance: Array[AcceptanceModel]
+
+
+@subroutine
+def first_token_due(sequence: SequenceState, now: float, per_token: float) -> tuple[float, bool, bool]:
+    """The `due`, `has_target` and `is_hopeless` of a WaitingPrompt that takes `per_token` seconds to read."""
+    has_target = sequence.slo_ttft < math.inf and not sequence.generated
+    own_time = SLOWDOWN * per_token * (sequence.context - sequence.generated)
+    due = sequence.arrival + (sequence.slo_ttft if has_target else own_time)
+    return due, has_target, has_target and now + per_token * sequence.unread > due
+
+
+@compiled
+def observe(
+    seen: ObservationArrays,
+    engine: Array[EngineState],
+    table: Array[SequenceState],
+    running: Ints,
+    waiting: Ints,
+    now: float,
+    has_room: bool,
+) -> None:
+    """Fill in `seen` for these rows of the table. The engine then adds the draft estimates and `kv_use`."""
+    batch, profile, size = seen.batch[0], seen.profile[TARGET], len(running)
+    batch.engine, batch.now, batch.has_room = engine[0], now, has_room
+    context, has_targets = 0, False
+    source, copy = table.view(np.int64), seen.sequences.view(np.int64)  # numba copies a record bytewise
+    for index in range(size):
+        sequence = table[running[index]]
+        context += sequence.context
+        has_targets |= min(sequence.slo_ttft, sequence.slo_tpot) < math.inf
+        words, copied = source[running[index] * _ROW_WORDS :], copy[index * _ROW_WORDS :]
+        for word in range(_ROW_WORDS):
+            copied[word] = words[word]
+    per_token = seen.costs[TARGET].per_prompt_token
+    for index in range(len(waiting)):
+        sequence, prompt = table[waiting[index]], seen.waiting[index]
+        prompt.unread = sequence.unread
+        prompt.due, prompt.has_target, prompt.is_hopeless = first_token_due(sequence, now, per_token)
+        has_targets |= prompt.has_target
+    batch.context, batch.has_targets = context, has_targets
+    batch.attention_seconds = size * profile.per_sequence + context * profile.per_context
+    batch.profiled_plain_seconds = pass_seconds(profile, size) + batch.attention_seconds
+    batch.plain_seconds = batch.profiled_plain_seconds * batch.engine.averages.verify_ratio
+    batch.rate = size * batch.engine.averages.speedup / batch.plain_seconds
+
+
+class Observation:
+    """Python's view of ObservationArrays. Each array has an entry for each running sequence."""
+
+    ids = Column[Ints]("id")
+    context = Column[Ints]("context")
+    tokens_left = Column[Ints]("tokens_left")
+    generated = Column[Ints]("generated")
+    bands = Column[Ints]("band")
+    history = Column[Array[History]]("history")  # [N, drafters]
+    main_room = Column[Ints]("main_room")
+    lookup_room = Column[Ints]("lookup_room")
+    draft_lag = Column[Ints]("draft_lag")
+    lookup_match = Column[Ints]("lookup_match")
+    now = Scalar[float]()
+    kv_use = Scalar[float]()
+    has_targets = Scalar[bool]()
+    foresees = Scalar[bool]()
+    profiled_plain_seconds = Scalar[float]()
+
+    def __init__(
+        self, arrays: ObservationArrays, rows: Ints, priors: Priors, traits: EngineTraits, max_depth: int
+    ) -> None:
+        """`rows` are the sequences' in the engine's table."""
+        self.arrays, self.rows, self.priors, self.traits, self.max_depth = arrays, rows, priors, traits, max_depth
 
     def __len__(self) -> int:
         return len(self.rows)
 
     @property
-    def ids(self) -> Ints:
-        return self.sequences["id"]
+    def averages(self) -> MovingAverages:
+        return self.arrays.batch[0].engine.averages
 
     @property
-    def context(self) -> Ints:
-        return self.sequences["context"]
-
-    @property
-    def tokens_left(self) -> Ints:
-        return self.sequences["tokens_left"]
-
-    @property
-    def draft_lag(self) -> Ints:
-        lag: Ints = self.outlook.lag[MAIN]
-        return lag
-
-    @property
-    def lookup_match(self) -> Ints:
-        match: Ints = self.outlook.match[LOOKUP]
-        return match
-
-    @property
-    def acceptance(self) -> Acceptance:
-        return Acceptance(*self.sequences["history"].transpose(2, 0, 1))
-
-    @cached_property
-    def has_targets(self) -> bool:
-        """Whether any request, running or waiting, has a latency target."""
-        states = self.sequences
-        return bool(np.isfinite(np.minimum(states["slo_tpot"], states["slo_ttft"])).any()) or bool(
-            self.waiting.has_target.any()
-        )
-
-    @cached_property
-    def reading_seconds(self) -> float:
-        """What the sequences and their contexts add to a pass, by the profile."""
-        target = self.priors.costs.target
-        return len(self) * target.per_sequence + target.per_context * float(self.context.sum())
-
-    @cached_property
-    def profiled_plain_seconds(self) -> float:
-        return float(self.priors.costs.target.curve(len(self))) + self.reading_seconds
-
-    @property
-    def plain_seconds(self) -> float:
-        """What a step without drafts or prompts would take now."""
-        return self.profiled_plain_seconds * self.averages.verify_ratio
-
-    @property
-    def rate(self) -> float:
-        """Decode tokens per busy second at this batch size: the price of time."""
-        return len(self) * self.averages.speedup / self.plain_seconds
-
-    @property
-    def relative_cost(self) -> Floats:
-        """Each sequence's share of a step's time over an equal share: a long context takes more."""
-        size, seconds = len(self), self.profiled_plain_seconds * max(self.averages.stretch, 1.0)
-        extra = self.context * size - self.context.sum()
-        cost: Floats = 1 + extra * (self.priors.costs.target.per_context / seconds)
-        return cost
+    def has_main_drafter(self) -> bool:
+        return self.priors.costs.draft is not None

@@ -1,18 +1,61 @@
-"""What a controller decides, and how every engine applies it."""
+"""A plan, which is what a controller decides for one step, and the limits that every engine puts on it."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from specrl.engine.core.observation import Observation, Priors
+from specrl.engine.core.arrays import Array, Floats, Ints, zeros
+from specrl.engine.core.compiler import compiled, subroutine
+from specrl.engine.core.observation import Observation, ObservationArrays, Priors
 from specrl.engine.core.sequences import LOOKUP, MAIN
-from specrl.engine.costs.model import Floats, Ints
+from specrl.engine.costs.curve import DEPTH_LIMIT, DRAFT, TARGET
 
-DEPTH_LIMIT = 16  # the largest --max-depth
 LEAST_BUDGET = 16  # tokens; a CPU's knee is so early that prompts would crawl through it
 IDLE_BUDGETS = 4  # with nobody to hold up, a step need only be short enough to let a newcomer past
+UNTRIMMED = 1e3  # a weight that the trim never cuts
+
+
+class SequencePlan:
+    depth: int
+    drafter: int
+    threshold: float
+    weight: float
+    # What the planner worked out on the way. Features read it, and an agent's action changes it.
+    slack_ratio: float  # the time that its TPOT target allows over the time needed; infinite without one
+    needed_seconds: float  # at the present speed, and with no prompts in the way
+    is_lost: bool  # it can no longer meet its targets
+    uses_main: bool
+    main_depth: int
+    lookup_depth: int
+
+
+class BatchPlan:
+    """The rest of a Plan. Each flag says whether the field after it is set."""
+
+    trims: bool
+    min_confidence: float
+    has_budget: bool
+    prefill_budget: int
+    has_rounds: bool
+    max_rounds: int
+    by_deadline: bool
+    length_penalty: float
+    # The planner's own.
+    threshold: float  # for a sequence of the mean weight
+    mean_weight: float
+
+
+class PlanArrays(NamedTuple):
+    batch: Array[BatchPlan]
+    sequences: Array[SequencePlan]
+
+    @classmethod
+    def blank(cls, size: int) -> "PlanArrays":
+        return cls(zeros(BatchPlan), zeros(SequencePlan, size))
 
 
 @dataclass(frozen=True)
@@ -21,10 +64,10 @@ class Plan:
 
     depths: Ints
     drafters: Ints  # MAIN or LOOKUP
-    floors: Floats  # stop drafting once the draft so far is less likely than this to survive
-    worths: Floats | None = None  # what the trim takes each sequence's token to be worth; None for no trim
+    thresholds: Floats  # stop drafting once the draft so far is less likely than this to be accepted
+    weights: Floats | None = None  # of each sequence's tokens, in the trim; None for no trim
     min_confidence: float = 0.0  # stop drafting after a token with less raw confidence
-    prefill_budget: int | None = None  # prompt tokens that may ride in the pass; None for the default
+    prefill_budget: int | None = None  # prompt tokens that the pass may read; None for the default
     max_rounds: int | None = None  # of the main drafter, whose rounds the whole batch pays for
     # Prompts go by deadline plus this many times their reading time. None is first come, first served.
     length_penalty: float | None = 0.0
@@ -33,6 +76,39 @@ class Plan:
     @classmethod
     def of_depths(cls, depths: Sequence[int] | Ints) -> "Plan":
         return cls(np.asarray(depths, np.int64), np.full(len(depths), MAIN), np.zeros(len(depths)))
+
+    @classmethod
+    def unpack(cls, arrays: PlanArrays) -> "Plan":
+        rows = arrays.sequences
+        trims, confidence, has_budget, budget, has_rounds, rounds, by_deadline, penalty, *_ = arrays.batch.item()
+        plan = cls(
+            rows["depth"],
+            rows["drafter"],
+            rows["threshold"],
+            rows["weight"] if trims else None,
+            confidence,
+            budget if has_budget else None,
+            rounds if has_rounds else None,
+            penalty if by_deadline else None,
+        )
+        vars(plan)["arrays"] = arrays
+        return plan
+
+    @cached_property
+    def arrays(self) -> PlanArrays:
+        batch, rows = arrays = PlanArrays.blank(len(self.depths))
+        rows["depth"], rows["drafter"], rows["threshold"] = self.depths, self.drafters, self.thresholds
+        if self.weights is not None:
+            rows["weight"] = self.weights
+        optional = (self.prefill_budget, self.max_rounds, self.length_penalty)
+        flagged = (part for value in optional for part in (value is not None, value or 0))
+        batch[0] = (self.weights is not None, self.min_confidence, *flagged, 0, 0)
+        return arrays
+
+    def without_drafts(self, observation: Observation) -> "Plan":
+        """Plain decoding, with this plan's prefill budget and order."""
+        rounds = 0 if observation.traits.drafts_ahead else None
+        return replace(self, depths=0 * self.depths, weights=None, max_rounds=rounds, is_exploring=False)
 
 
 class Controller(Protocol):
@@ -53,51 +129,54 @@ def idle_plan(controller: Controller) -> Plan:
     return plan
 
 
-def default_budget(observation: Observation) -> int:
-    """A knee's worth, or a batch's if that is more: about a plain step's time."""
-    default = max(observation.costs.target.knee_tokens, len(observation), LEAST_BUDGET)
-    return default if len(observation) else IDLE_BUDGETS * default
+def is_sound(plan: Plan, size: int) -> bool:
+    """Whether an engine can run it on `size` sequences. What is not even a Plan may raise."""
+    levels = [plan.thresholds] if plan.weights is None else [plan.thresholds, plan.weights]
+    return (
+        all(array.shape == (size,) for array in (plan.depths, plan.drafters, *levels))
+        and plan.depths.dtype.kind == plan.drafters.dtype.kind == "i"
+        and all(isinstance(cap, int | np.integer | None) for cap in (plan.prefill_budget, plan.max_rounds))
+        and _is_in_range(plan.arrays)
+    )
 
 
-def prefill_budget(plan: Plan, observation: Observation) -> int:
+@compiled
+def _is_in_range(plan: PlanArrays) -> bool:
+    batch = plan.batch[0]
+    is_in_range = batch.prefill_budget >= 0 and batch.max_rounds >= 0 and batch.length_penalty >= 0
+    for own in plan.sequences:
+        is_in_range &= 0 <= own.depth <= DEPTH_LIMIT and MAIN <= own.drafter <= LOOKUP
+        is_in_range &= math.isfinite(own.threshold + own.weight)
+    return is_in_range
+
+
+@compiled
+def default_budget(seen: ObservationArrays) -> int:
+    """A knee's worth of tokens, or the batch size if that is more: about a plain step's time."""
+    size = len(seen.sequences)
+    return max(seen.costs[TARGET].knee_tokens, size, LEAST_BUDGET) * (1 if size else IDLE_BUDGETS)
+
+
+@compiled
+def prefill_budget(seen: ObservationArrays, plan: PlanArrays) -> int:
     """With no sequence to decode, a budget of 0 would stop the engine."""
-    if plan.prefill_budget is None or not (plan.prefill_budget or len(observation)):
-        return default_budget(observation)
-    return plan.prefill_budget
+    batch = plan.batch[0]
+    if batch.has_budget and (batch.prefill_budget or len(seen.sequences)):
+        return batch.prefill_budget
+    return default_budget(seen)
 
 
-def feasible(plan: Plan, observation: Observation) -> tuple[Ints, Ints]:
-    """The depths and drafters that can really be had.
+@subroutine
+def feasible(seen: ObservationArrays, plan: PlanArrays, index: int, caps_rounds: bool) -> tuple[int, int]:
+    """The drafter and the depth that one sequence can really have.
 
     A step always adds one token of the target's, so a sequence with one token left drafts none.
     Without a main drafter, every draft comes from lookup.
     """
-    drafters = plan.drafters if observation.costs.draft else np.full(plan.depths.shape, LOOKUP)
-    limits = np.minimum(observation.outlook.room, observation.tokens_left - 1)
-    if plan.max_rounds is not None:
-        limits[MAIN] = np.minimum(limits[MAIN], plan.max_rounds)
-    depths = np.minimum(plan.depths, limits[drafters, np.arange(len(observation))])
-    return np.maximum(np.minimum(depths, observation.max_depth), 0), drafters
-
-
-def trim(
-    survival: Floats, drafted: Ints, worths: Floats, observation: Observation, prompt_tokens: int = 0
-) -> Ints:
-    """How many drafted tokens to verify, so as to maximise expected worth less the price of the time.
-
-    `survival` [N, K] is the chance that a draft is accepted up to and including each token.
-    It never rises along a draft, so the best tokens overall are a prefix of each. The pass already
-    holds a token of each sequence, and `prompt_tokens`.
-    """
-    size, depth = survival.shape
-    target, price = observation.costs.target, observation.rate
-    order = np.arange(size * depth + 1)
-    gains = survival * worths[:, None] - (price * target.per_pair) * observation.context[:, None]
-    gains -= 1e-9 * order[1:].reshape(size, depth)  # ties would carry the count past a stair's edge
-    gains[order[:depth] >= drafted[:, None]] = -1e9
-    ranked = np.sort(gains, None)[::-1]
-    seconds = target.curve(size + prompt_tokens + order)
-    surplus = ranked.cumsum() - price * (seconds[1:] - seconds[0])
-    last = surplus.argmax()
-    kept: Ints = (gains >= (ranked[last] if surplus[last] > 0 else np.inf)).sum(1)
-    return kept
+    sequence, own, batch = seen.sequences[index], plan.sequences[index], plan.batch[0]
+    depth = min(own.depth, sequence.tokens_left - 1, seen.batch[0].engine.max_depth)
+    if own.drafter != MAIN or not seen.costs[DRAFT].exists:
+        return LOOKUP, max(min(depth, sequence.lookup_room), 0)
+    if caps_rounds and batch.has_rounds:
+        depth = min(depth, batch.max_rounds)
+    return MAIN, max(min(depth, sequence.main_room), 0)

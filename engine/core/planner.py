@@ -1,172 +1,159 @@
-"""The rule behind `auto` and `slack`: a prefill budget and worths from slack, and drafts from the cost model.
+"""The planner: from an observation and a Setting to a plan.
 
-`auto` is this rule with the constants below. `slack` has them tuned for a load, and a policy changes them
-from step to step.
+By the cost model, it weighs each sequence by the slack in its latency target, gives prompts the time that
+the tightest request can spare, and leaves the drafts to drafting.py. Or it follows fixed depths.
 """
 
 import math
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from specrl.engine.core.drafting import Drafts, Habits, choose_drafts
-from specrl.engine.core.observation import Observation, Priors
-from specrl.engine.core.plan import IDLE, Plan, default_budget
+from specrl.engine.core.arrays import Array
+from specrl.engine.core.compiler import compiled, subroutine
+from specrl.engine.core.drafting import LAG_IN_USE, catch_up_price, choose_drafts
+from specrl.engine.core.observation import ObservationArrays
+from specrl.engine.core.plan import PlanArrays, default_budget
 from specrl.engine.core.sequences import LOOKUP, MAIN
-from specrl.engine.costs.model import Bools, Floats
+from specrl.engine.core.settings import Constants, Setting
+from specrl.engine.costs.curve import DRAFT, TARGET
 
 LEAST_KNEE = 8  # tokens; budgets count in knees, and a CPU's is too small a unit
 BEST_SPEEDUP = 4.0  # a request that needs more than this over plain decoding is lost
 
 
-def _tuned(default: float, low: float, high: float) -> Any:
-    return field(default=default, metadata={"range": (low, high)})
+@subroutine
+def knee_of(seen: ObservationArrays) -> int:
+    return max(seen.costs[TARGET].knee_tokens, LEAST_KNEE)
 
 
-@dataclass(frozen=True)
-class Constants:
-    """Each with the range in which tuning looks. Leeway is the time allowed over the time needed."""
-
-    token_worth: float = _tuned(0.8, 0.3, 2)  # under 1: an accepted token would have come cheaply anyway
-    streak: float = _tuned(0.35, 0.02, 0.6)  # these three are Habits
-    floor_scale: float = _tuned(0.8, 0.3, 2)
-    catch_up_margin: float = _tuned(1.5, 0.3, 6)
-    horizon: float = _tuned(48, 8, 2048)  # tokens that a request is trusted to go on for
-    queued_worth: float = _tuned(0.45, 0.1, 1.5)  # a factor while prompts wait, since they want the time too
-    pressed_below: float = _tuned(2.0, 0.8, 4)  # leeway
-    pressed_worth: float = _tuned(2.5, 1, 10)
-    lost_worth: float = _tuned(0.45, 0.1, 1.5)
-    shield_from: float = _tuned(0.8, 0.5, 1.6)  # the least leeway for which prompts are held back
-    patience: float = _tuned(0.5, 0.05, 1)  # spare time is spread over the steps left, to this power
-    spend: float = _tuned(0.4, 0.1, 10)  # of a step's spare time, on prompts
-    least_knees: float = _tuned(0.55, 0.05, 3)
-    most_knees: float = _tuned(1.5, 0.5, 32)
-    hopeless_share: float = _tuned(0.8, 0.03, 1)  # of the budget, when only hopeless prompts wait
-    queue_stretch: float = _tuned(0.9, 0.5, 4)  # how much longer than its arithmetic the queue will take
-    rush_steps: float = _tuned(1.0, 0.2, 40)  # a first token that is this close to late gets the most budget
-    rush_knees: float = _tuned(4.0, 1, 256)  # unless its prompt is longer than this
-    length_penalty: float = _tuned(5.0, 0.1, 100)  # see Plan
-
-    def __post_init__(self) -> None:
-        if not all(0 <= value < math.inf for value in vars(self).values()) or not (
-            min(self.token_worth, self.queued_worth, self.pressed_worth, self.lost_worth, self.horizon) > 0
-            and self.streak < 1
-        ):
-            raise ValueError("a constant of its rule is out of range")
-
-    @property
-    def habits(self) -> Habits:
-        return Habits(self.streak, self.floor_scale, self.catch_up_margin)
+@subroutine
+def _weigh_sequences(seen: ObservationArrays, plan: PlanArrays, constants: Constants, factor: float) -> None:
+    """Set each sequence's slack over the horizon, and from it the weight of its tokens."""
+    batch, size, total = seen.batch[0], len(seen.sequences), 0.0
+    for index, own in enumerate(plan.sequences):
+        sequence = seen.sequences[index]
+        tokens = min(sequence.tokens_left, constants.horizon)
+        spent = batch.now - min(sequence.first_token_at, batch.now)
+        allowed = sequence.slo_tpot * max(sequence.generated + tokens - 1, 1) - spent
+        own.needed_seconds = tokens * (size / batch.rate)
+        own.slack_ratio = allowed / own.needed_seconds
+        own.is_lost = (sequence.deadline - batch.now) * BEST_SPEEDUP < sequence.tokens_left * batch.plain_seconds
+        unless_lost = constants.pressed_weight if own.slack_ratio < constants.pressed_below else 1
+        own.weight = constants.token_weight * (constants.lost_weight if own.is_lost else unless_lost) * factor
+        total += own.weight
+    plan.batch[0].mean_weight = total / size
 
 
-class Pressure(NamedTuple):
-    """[N]: how each running request stands with its target, over the horizon."""
-
-    leeway: Floats  # infinite without a target
-    needed: Floats  # seconds, at the present pace and with no prompts in the way
-    is_lost: Bools
-
-
-class Advice(NamedTuple):
-    """All that the rule decides."""
-
-    pressure: Pressure
-    budget: int
-    worths: Floats
-    drafts: Drafts
-    length_penalty: float
-
-    def plan(self, seen: Observation, uses_main: Bools | None = None) -> Plan:
-        drafts, traits = self.drafts, seen.traits
-        uses_main = drafts.uses_main if uses_main is None else uses_main
-        floors = np.minimum(drafts.floor * self.worths.mean() / self.worths, 1) * uses_main
-        return Plan(
-            np.where(uses_main, drafts.main_depths, drafts.lookup_depths),
-            np.where(uses_main, MAIN, LOOKUP),
-            floors,
-            self.worths if traits.sees_logits and not drafts.is_uniform else None,
-            prefill_budget=self.budget,
-            max_rounds=drafts.rounds if seen.costs.draft else None,
-            length_penalty=self.length_penalty,
-        )
+@compiled
+def _is_rushed(seen: ObservationArrays, constants: Constants) -> bool:
+    """Whether a short prompt's first token is close to late, if such prompts are read by deadline."""
+    dues, tokens, count = np.empty(len(seen.waiting)), np.empty(len(seen.waiting)), 0
+    for prompt in seen.waiting:
+        if prompt.has_target and not prompt.is_hopeless and prompt.unread <= constants.rush_knees * knee_of(seen):
+            place = count  # they come nearly in order
+            while place and dues[place - 1] > prompt.due:
+                dues[place], tokens[place] = dues[place - 1], tokens[place - 1]
+                place -= 1
+            dues[place], tokens[place] = prompt.due, prompt.unread
+            count += 1
+    batch, unread = seen.batch[0], 0.0
+    for place in range(count):
+        unread += tokens[place]
+        reading = constants.queue_stretch * unread * seen.costs[TARGET].per_prompt_token
+        if dues[place] - batch.now - reading < constants.rush_steps * batch.plain_seconds:
+            return True
+    return False
 
 
-def knee_of(seen: Observation) -> int:
-    return max(seen.costs.target.knee_tokens, LEAST_KNEE)
-
-
-def is_lost(seen: Observation) -> Bools:
-    """[N]: whether a running request can no longer meet its targets."""
-    allowed = seen.sequences["deadline"] - seen.now
-    lost: Bools = allowed * BEST_SPEEDUP < seen.tokens_left * seen.plain_seconds
-    return lost
-
-
-def pressure_on(seen: Observation, horizon: float) -> Pressure:
-    states, tokens = seen.sequences, np.minimum(seen.tokens_left, horizon)
-    spent = seen.now - np.minimum(states["first_token_at"], seen.now)
-    allowed = states["slo_tpot"] * np.maximum(states["generated"] + tokens - 1, 1) - spent
-    needed = tokens * (len(seen) / seen.rate)
-    return Pressure(allowed / needed, needed, is_lost(seen))
-
-
-def _is_rushed(seen: Observation, constants: Constants) -> bool:
-    waiting = seen.waiting
-    counts = (
-        waiting.has_target & ~waiting.is_hopeless & (waiting.unread <= constants.rush_knees * knee_of(seen))
-    )
-    order = waiting.due[counts].argsort(kind="stable")
-    reading = waiting.unread[counts][order].cumsum() * seen.costs.target.per_prompt_token
-    margins = waiting.due[counts][order] - seen.now - constants.queue_stretch * reading
-    return bool(margins.min(initial=np.inf) < constants.rush_steps * seen.plain_seconds)
-
-
-def _budget(seen: Observation, constants: Constants, pressure: Pressure) -> int:
-    """As much as the tightest request with a chance will bear, or more if a first token is at stake."""
-    if not (len(seen.waiting.unread) and seen.has_targets):
+@subroutine
+def _budget(seen: ObservationArrays, plan: PlanArrays, constants: Constants) -> int:
+    """As much as the tightest request that is not lost can spare, or more if a first token is at stake."""
+    batch, knee = seen.batch[0], knee_of(seen)
+    if not (len(seen.waiting) and batch.has_targets):
         return default_budget(seen)
-    knee, (leeway, needed, lost) = knee_of(seen), pressure
-    most = constants.most_knees * knee
     if _is_rushed(seen, constants):
-        return int(most)
-    spare = (leeway - 1) * needed / np.maximum(needed / seen.plain_seconds, 1) ** constants.patience
-    tightest = spare.min(initial=np.inf, where=~lost & (leeway > constants.shield_from))
-    bearable = max(
-        constants.spend * tightest / seen.costs.target.per_prompt_token, constants.least_knees * knee
-    )
-    return int(min(most, bearable * (constants.hopeless_share if seen.waiting.is_hopeless.all() else 1)))
+        return int(constants.most_knees * knee)
+    spare_seconds, share = math.inf, constants.hopeless_share
+    for own in plan.sequences:
+        if not own.is_lost and constants.shield_from < own.slack_ratio < math.inf:
+            steps = max(own.needed_seconds / batch.plain_seconds, 1)
+            spare_seconds = min(spare_seconds, (own.slack_ratio - 1) * own.needed_seconds / steps**constants.patience)
+    for prompt in seen.waiting:
+        share = share if prompt.is_hopeless else 1
+    bearable = constants.spend * spare_seconds / seen.costs[TARGET].per_prompt_token
+    return int(min(constants.most_knees * knee, max(bearable, constants.least_knees * knee) * share))
 
 
-def advise(
-    seen: Observation, constants: Constants, budget: int | None = None, rounds: int | None = None
-) -> Advice:
-    """A `budget` or `rounds` overrules the rule's, and the rest follows from it."""
-    pressure = pressure_on(seen, constants.horizon)
-    budget = _budget(seen, constants, pressure) if budget is None else budget
-    unless_lost = np.where(pressure.leeway < constants.pressed_below, constants.pressed_worth, 1)
-    worths = constants.token_worth * np.where(pressure.is_lost, constants.lost_worth, unless_lost)
-    queued = int(seen.waiting.unread.sum()) if seen.has_room else 0
-    if queued and seen.has_targets:
-        worths = worths * constants.queued_worth
-    drafts = choose_drafts(seen, constants.habits, float(worths.mean()), min(budget, queued), rounds)
-    return Advice(pressure, budget, worths, drafts, constants.length_penalty)
+@subroutine
+def assign_drafters(plan: PlanArrays) -> None:
+    """Each sequence's drafter, depth and threshold, from its `uses_main`."""
+    batch = plan.batch[0]
+    for own in plan.sequences:
+        own.drafter, own.depth = (MAIN, own.main_depth) if own.uses_main else (LOOKUP, own.lookup_depth)
+        own.threshold = min(batch.threshold * batch.mean_weight / own.weight, 1) * own.uses_main
 
 
-@dataclass(frozen=True)
-class SlackRule:
-    constants: Constants = Constants()
-    priors: Priors | None = None
+@subroutine
+def plan_by_cost(
+    seen: ObservationArrays, plan: PlanArrays, constants: Constants, keeps_budget: bool, keeps_rounds: bool
+) -> None:
+    """It can keep the budget or the rounds that the plan has, and the rest then follows from them."""
+    batch, queued = plan.batch[0], 0
+    for prompt in seen.waiting:
+        queued += prompt.unread * seen.batch[0].has_room
+    _weigh_sequences(seen, plan, constants, constants.queued_weight if queued and seen.batch[0].has_targets else 1)
+    if not keeps_budget:
+        batch.prefill_budget = _budget(seen, plan, constants)
+    batch.has_budget, batch.min_confidence = True, 0
+    batch.by_deadline, batch.length_penalty = True, constants.length_penalty
+    choose_drafts(seen, plan, constants, min(batch.prefill_budget, queued), keeps_rounds)
+    assign_drafters(plan)
 
-    def decide(self, observation: Observation) -> Plan:
-        return advise(observation, self.constants).plan(observation)
 
-    @property
-    def idle_plan(self) -> Plan:
-        return replace(IDLE, length_penalty=self.constants.length_penalty)
-
-    def __str__(self) -> str:
-        return " ".join(f"{name}={value:.3g}" for name, value in asdict(self.constants).items())
+@subroutine
+def _ema_depth(seen: ObservationArrays, setting: Setting) -> int:
+    drafter, total = MAIN if seen.costs[DRAFT].exists else LOOKUP, 0.0
+    for sequence in seen.sequences:
+        total += sequence.history[drafter].mean_accepted
+    return min(setting.depth, max(1, round(total / len(seen.sequences)) + setting.ema_lead))
 
 
-AUTO = SlackRule()
+@subroutine
+def _plan_fixed(seen: ObservationArrays, plan: PlanArrays, setting: Setting) -> None:
+    batch, draft, decoding_tokens = plan.batch[0], seen.costs[DRAFT], len(seen.sequences)
+    depth = _ema_depth(seen, setting) if setting.uses_ema else setting.depth
+    for index, own in enumerate(plan.sequences):
+        sequence, main_depth, lookup_depth = seen.sequences[index], depth, setting.lookup_depth
+        uses_lookup = 0 < setting.lookup_from <= sequence.lookup_match
+        if setting.catch_up_limit and sequence.draft_lag > LAG_IN_USE:
+            uses_lookup |= catch_up_price(draft, seen.batch[0].rate, sequence) > setting.catch_up_limit
+        if setting.is_oracle:
+            main_depth = min(main_depth, sequence.foreseen[MAIN])
+            lookup_depth = min(lookup_depth, sequence.foreseen[LOOKUP])
+            uses_lookup = lookup_depth >= main_depth or not draft.exists
+        own.drafter, own.depth = (LOOKUP, lookup_depth) if uses_lookup else (MAIN, main_depth)
+        own.threshold, own.weight = setting.threshold, 1
+        decoding_tokens += own.depth
+    batch.trims, batch.min_confidence = setting.trim, setting.min_confidence
+    batch.has_rounds = seen.batch[0].engine.traits.drafts_ahead
+    batch.max_rounds = max(setting.depth, setting.lookup_depth)
+    batch.prefill_budget = max(0, setting.step_tokens - decoding_tokens)
+
+
+@compiled
+def plan_prompts(plan: PlanArrays, settings: Array[Setting]) -> None:
+    """The whole plan for a step with nothing to decode."""
+    batch, setting = plan.batch[0], settings[0]
+    batch.has_budget, batch.prefill_budget = setting.step_tokens > 0, setting.step_tokens
+    batch.by_deadline = not setting.step_tokens
+    batch.length_penalty = setting.constants.length_penalty * setting.by_cost
+
+
+@compiled
+def make_plan(seen: ObservationArrays, plan: PlanArrays, settings: Array[Setting]) -> None:
+    """For at least one sequence, by the first of `settings`."""
+    if settings[0].by_cost:
+        plan_by_cost(seen, plan, settings[0].constants, False, False)
+    else:
+        plan_prompts(plan, settings)
+        _plan_fixed(seen, plan, settings[0])

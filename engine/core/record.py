@@ -1,15 +1,110 @@
-"""What happened in one step. The env, metrics and reports all read it."""
+"""The step record: what happened in one step. The env, the metrics and the reports all read it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from specrl.engine.core.observation import Observation
+from specrl.engine.core.acceptance import probability
+from specrl.engine.core.arrays import Array, Bools, Column, Floats, Ints, Scalar, zeros
+from specrl.engine.core.compiler import compiled, subroutine
+from specrl.engine.core.observation import Observation, ObservationArrays
+from specrl.engine.core.plan import Plan
 from specrl.engine.core.sequences import MAIN
-from specrl.engine.costs.model import NO_PREFILL, Floats, Ints, Prefill
+from specrl.engine.costs.curve import (
+    DEPTH_LIMIT,
+    DRAFT,
+    TARGET,
+    Prefill,
+    Work,
+    add_draft,
+    add_prefill,
+    add_verification,
+    clear_work,
+    work_seconds,
+)
 from specrl.engine.requests import Output
+
+
+class SequenceStep:
+    """drafted >= used >= accepted, unless the engine `drafts_ahead`."""
+
+    drafter: int
+    drafted: int
+    used: int  # sent to the target
+    accepted: int  # never counts tokens dropped after the end of a text
+    delivered: int
+    has_ended: bool
+    target_confidence: float  # in its last token
+    signals: Annotated[Floats, DEPTH_LIMIT]  # of the drafted tokens
+    survival: Annotated[Floats, DEPTH_LIMIT]  # the probability that all up to each are accepted
+    # The monitor adds the rest.
+    first_position: int  # of the delivered tokens, in its output
+    luck: float  # tokens accepted beyond what the signals promised; its mean is 0, whatever the plan
+    catch_up_seconds: float  # its part of the drafter's time, shared out as the profile would
+
+
+class BatchStep:
+    prefill: Prefill
+    has_signals: bool
+    draft_seconds: float  # catching up included
+    pass_seconds: float  # the target's, for drafts and prompts together
+    other_seconds: float  # the rest of the step's wall time
+    # `count_work` adds these.
+    verifying: Work
+    drafting: Work
+    verify_share: float  # of the pass's time, that it would take without its prompts, by the cost model
+    flops: float  # matmul work of decoding, in both models
+    wasted_flops: float  # beyond what plain decoding needs for the same tokens
+    tokens: int  # delivered
+    # The monitor adds these.
+    verify_seconds: float
+    decode_seconds: float  # all but the target's prefill
+
+
+class StepArrays(NamedTuple):
+    batch: Array[BatchStep]
+    sequences: Array[SequenceStep]
+
+    @classmethod
+    def blank(cls, size: int) -> "StepArrays":
+        return cls(zeros(BatchStep), zeros(SequenceStep, size))
+
+
+@compiled
+def add_survival(seen: ObservationArrays, step: StepArrays) -> None:
+    """Once the drafted tokens have their signals."""
+    step.batch[0].has_signals = True
+    for index, own in enumerate(step.sequences):
+        model, so_far = seen.acceptance[seen.sequences[index].band], 1.0
+        for position in range(own.drafted):
+            so_far *= probability(model, own.drafter, own.signals[position])
+            own.survival[position] = so_far
+
+
+@compiled
+def count_work(seen: ObservationArrays, step: StepArrays) -> None:
+    """Once the tokens are verified: what each model has done."""
+    batch, target, draft = step.batch[0], seen.costs[TARGET], seen.costs[DRAFT]
+    verifying, drafting, tokens = batch.verifying, batch.drafting, 0
+    clear_work(verifying)
+    clear_work(drafting)
+    for index, own in enumerate(step.sequences):
+        sequence = seen.sequences[index]
+        tokens += own.delivered
+        add_verification(verifying, sequence.context, own.used)
+        if own.drafter == MAIN and own.drafted:
+            add_draft(drafting, draft, sequence.context, own.drafted, sequence.draft_lag)
+    batch.tokens, batch.verify_share = tokens, 1
+    batch.flops = target.flops_per_token * verifying.passes[0]
+    batch.flops += draft.flops_per_token * (drafting.sequences + drafting.prefill_tokens)
+    batch.wasted_flops = batch.flops - target.flops_per_token * tokens
+    if batch.prefill.tokens:
+        without_prompts = work_seconds(target, verifying)
+        add_prefill(verifying, batch.prefill)
+        batch.verify_share = without_prompts / work_seconds(target, verifying)
 
 
 @dataclass(frozen=True)
@@ -22,39 +117,40 @@ class Finished:
     temperature: float
     ttft: float
     tpot: float
+    met_targets: bool
     slo_ttft: float
     slo_tpot: float
-    token_ids: Sequence[int] = ()  # prompt and output; none in the twin
+    token_ids: Sequence[int] = ()  # prompt and output; none in the simulator
     max_tokens: int = 0  # its cap
 
-    @property
-    def met_targets(self) -> bool:
-        return self.ttft <= self.slo_ttft and self.tpot <= self.slo_tpot
 
-
-@dataclass(eq=False)
 class StepRecord:
-    """Arrays follow `observation.sequences`: asked >= drafted >= used >= accepted, unless it `drafts_ahead`.
+    """Python's view of StepArrays. Arrays follow the observation, and are empty if only prompts were read."""
 
-    In a step that only reads prompts they are empty.
-    """
+    drafters = Column[Ints]("drafter")
+    drafted = Column[Ints]("drafted")
+    used = Column[Ints]("used")
+    accepted = Column[Ints]("accepted")
+    delivered = Column[Ints]("delivered")
+    has_ended = Column[Bools]("has_ended")
+    signals = Column[Floats]("signals")
+    target_confidence = Column[Floats]("target_confidence")
+    first_positions = Column[Ints]("first_position")
+    catch_up_seconds = Column[Floats]("catch_up_seconds")
+    has_signals = Scalar[bool]()
+    draft_seconds = Scalar[float]()
+    pass_seconds = Scalar[float]()
+    other_seconds = Scalar[float]()
+    verify_seconds = Scalar[float]()
+    decode_seconds = Scalar[float]()
+    flops = Scalar[float]()
+    wasted_flops = Scalar[float]()
+    tokens = Scalar[int]()
 
-    observation: Observation
-    asked: Ints
-    drafters: Ints
-    drafted: Ints
-    used: Ints  # sent to the target
-    accepted: Ints  # never counts tokens dropped after the end of a text
-    delivered: Ints
-    draft_seconds: float  # catching up included
-    pass_seconds: float  # the target's, for drafts and prompts together
-    other_seconds: float = 0.0  # the rest of the step's wall time
-    prefill: Prefill = NO_PREFILL
-    signals: Floats | None = None  # [N, max depth], of the drafted tokens; None where the engine has none
-    target_confidence: Floats | None = None  # in each sequence's last token
-    first_positions: Ints = field(init=False)  # of the delivered tokens, in each output; set by the monitor
-    finished: list[Finished] = field(default_factory=list)
-    make_outputs: Callable[[], list[Output]] = list
+    def __init__(self, observation: Observation, plan: Plan) -> None:
+        self.observation, self.plan, self.arrays = observation, plan, StepArrays.blank(len(observation))
+        self.finished: list[Finished] = []
+        self.make_outputs: Callable[[], list[Output]] = list
 
     @cached_property
     def outputs(self) -> list[Output]:
@@ -62,65 +158,32 @@ class StepRecord:
         return self.make_outputs()
 
     @property
+    def prefill(self) -> Prefill:
+        return self.arrays.batch[0].prefill
+
+    @property
     def seconds(self) -> float:
         """All of the step's wall time."""
         return self.draft_seconds + self.pass_seconds + self.other_seconds
 
-    @cached_property
-    def verify_seconds(self) -> float:
-        """What the pass would have taken without its prompts, by the cost model."""
-        if not self.prefill.tokens:
-            return self.pass_seconds
-        costs, context = self.observation.costs, self.observation.context
-        mixed = costs.verify_seconds(context, self.used, self.prefill)
-        return self.pass_seconds * float(costs.verify_seconds(context, self.used) / mixed)
-
-    @property
-    def decode_seconds(self) -> float:
-        """All but the target's prefill."""
-        return self.draft_seconds + self.verify_seconds + self.other_seconds if len(self.used) else 0.0
-
-    @cached_property
-    def main_drafted(self) -> Ints:
-        drafted: Ints = self.drafted * (self.drafters == MAIN)
-        return drafted
-
     @property
     def tried(self) -> Ints:
-        """Draft tokens that the target judged: up to the first miss, within the text."""
+        """Draft tokens that the target compared with its own: up to the first miss, within the text."""
         return np.minimum(self.used, self.delivered)
 
-    @property
-    def luck(self) -> Floats:
-        """Tokens accepted beyond what the calibrated signals promised. Its mean is 0, whatever the plan."""
-        if self.signals is None:
-            return np.zeros(len(self.used))
-        seen = self.observation
-        survival = seen.chances.survival(seen.sequences["band"], self.drafters, self.signals)
-        is_verified = np.arange(survival.shape[1]) < self.used[:, None]
-        luck: Floats = self.accepted - survival.sum(1, where=is_verified)
-        return luck
+    def extend_to(self, seconds: float) -> None:
+        """Count what the step's wall time has beyond the record's as `other_seconds`."""
+        _extend_to(self.arrays.batch, seconds, len(self.observation))
 
-    @cached_property
-    def catch_up_seconds(self) -> Floats:
-        """Each sequence's part of `draft_seconds`, shared out as the profile would."""
-        seen, drafted = self.observation, self.main_drafted
-        if not (self.draft_seconds and drafted.any()):
-            return np.zeros(len(drafted))
-        costs = seen.priors.costs
-        catch_up: Floats = costs.catch_up_seconds(seen.context, seen.draft_lag) * (drafted > 0)
-        whole = float(costs.drafting_seconds(seen.context, drafted) + catch_up.sum())
-        return catch_up * (self.draft_seconds / whole)
 
-    @property
-    def flops(self) -> float:
-        """Matmul work of decoding, in both models."""
-        costs, drafted = self.observation.costs, self.main_drafted
-        draft_tokens = costs.draft_passes(drafted).sum() + self.observation.draft_lag @ (drafted > 0)
-        draft_flops = costs.draft.flops_per_token * draft_tokens if costs.draft else 0
-        return float(costs.target.flops_per_token * (len(self.used) + self.used.sum()) + draft_flops)
+@subroutine
+def split_seconds(batch: BatchStep, size: int) -> None:
+    batch.verify_seconds = batch.pass_seconds * batch.verify_share
+    batch.decode_seconds = batch.draft_seconds + batch.verify_seconds + batch.other_seconds if size else 0
 
-    @property
-    def wasted_flops(self) -> float:
-        """The work beyond what plain decoding needs for the same tokens."""
-        return self.flops - self.observation.costs.target.flops_per_token * float(self.delivered.sum())
+
+@compiled
+def _extend_to(batches: Array[BatchStep], seconds: float, size: int) -> None:
+    batch = batches[0]
+    batch.other_seconds = max(0, seconds - batch.draft_seconds - batch.pass_seconds)
+    split_seconds(batch, size)

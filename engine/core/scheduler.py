@@ -1,176 +1,240 @@
-"""Continuous batching: whose prompt is read next, who runs, and who gives way when the cache is full."""
+"""Continuous batching: whose prompt is read next, who runs, and who gives way when the cache is full.
+
+The engine owns the cache, so it drives a step's scheduling: `begin_schedule`, then `take_prompt` or
+`pass_over` for each `next_prompt`. A prompt is admitted only when its turn comes, so that it can reuse the
+prefix of the one before it.
+"""
 
 import math
-from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
-from specrl.engine.core.observation import Waiting
-from specrl.engine.core.sequences import SequenceTable
-from specrl.engine.costs.model import NO_PREFILL, Ints, Prefill
+from specrl.engine.core.arrays import Array, Ints, with_row, zeros
+from specrl.engine.core.compiler import compiled, subroutine
+from specrl.engine.core.observation import ObservationArrays, first_token_due
+from specrl.engine.core.plan import PlanArrays, prefill_budget
+from specrl.engine.core.record import StepArrays
+from specrl.engine.core.sequences import SequenceState, SequenceTable
+from specrl.engine.costs.curve import TARGET, add_chunk
+from specrl.kernels.paging import PAGE_SIZE
 
-# Without a target, a prompt is due after this many times its own reading time. A short one thus gets past
-# a long one, and every prompt is first in the end.
-SLOWDOWN = 4.0
 PATIENCE_SECONDS = 120.0  # past its target, a hopeless prompt stops giving way: overload must not starve it
-NO_ROWS: Ints = np.zeros(0, np.int64)
+NO_ROW = -1
+
+Table = Array[SequenceState]
 
 
-class Memory(Protocol):
-    """An engine's cache, as admission sees it. Sizes are in tokens."""
-
-    @property
-    def capacity(self) -> float: ...
-
-    @property
-    def vacancy(self) -> float:
-        """The largest footprint that can be admitted now."""
-
-    def footprint(self, context: Ints) -> Ints:
-        """What a sequence needs in order to be admitted, if it shares nothing."""
-
-    def admit(self, row: int) -> int | None:
-        """How many of its tokens are cached already; None if there is no room."""
-
-    def release(self, row: int) -> None: ...
+class Counts:
+    max_batch_size: int
+    running: int
+    waiting: int
+    admitted: int  # of both
+    preemptions: int
+    # While a step is scheduled.
+    chunks: int
+    budget: int  # prompt tokens that are left
+    allowance: float  # tokens of cache that later prompts may take, once one has had no room
 
 
-class Chunks(NamedTuple):
-    """The pieces of prompts for one pass. That of a prompt found whole in the cache is empty."""
+class Queues(NamedTuple):
+    """Rows of the sequence table. `counts` says how much of each array is in use."""
 
-    rows: Ints = NO_ROWS
-    counts: Ints = NO_ROWS
-    prefill: Prefill = NO_PREFILL
+    counts: Array[Counts]
+    running: Ints  # ready to decode, oldest first
+    waiting: Ints  # not yet read to the end, whether admitted or not, oldest first
+    chunks: Ints  # whose prompts this step reads
 
-
-def urgency(ledger: SequenceTable, rows: Ints, now: float, per_token: float) -> Waiting:
-    """`per_token` is the seconds that reading a prompt token takes."""
-    unread, target, generated = (ledger[name][rows] for name in ("unread", "slo_ttft", "generated"))
-    has_target = (target < math.inf) & (generated == 0)
-    allowed = np.where(has_target, target, (SLOWDOWN * per_token) * (ledger["context"][rows] - generated))
-    due = ledger["arrival"][rows] + allowed
-    return Waiting(unread, due, has_target & (now + per_token * unread > due), has_target)
+    @classmethod
+    def blank(cls, max_batch_size: int, rows: int) -> "Queues":
+        counts = zeros(Counts)
+        counts["max_batch_size"] = max_batch_size
+        return cls(counts, *(np.zeros(rows, np.int64) for _ in range(3)))
 
 
-def in_order(
-    ledger: SequenceTable, rows: Ints, now: float, per_token: float, length_penalty: float | None
-) -> Ints:
-    """By deadline, the hopeless go last."""
-    if length_penalty is None:
-        return rows[ledger["id"][rows].argsort()]
-    unread, due, is_hopeless, _ = urgency(ledger, rows, now, per_token)
-    rank = due + (length_penalty * per_token) * unread
-    return rows[np.lexsort((rank, is_hopeless & (now < due + PATIENCE_SECONDS)))]
+@subroutine
+def _insert(rows: Ints, length: int, table: Table, row: int) -> int:
+    """Oldest first. Returns the new length."""
+    place = length
+    while place and table[rows[place - 1]].id > table[row].id:
+        rows[place] = rows[place - 1]
+        place -= 1
+    rows[place] = row
+    return length + 1
+
+
+@subroutine
+def _delete(rows: Ints, length: int, row: int) -> int:
+    kept = 0
+    for index in range(length):
+        rows[kept] = rows[index]
+        kept += rows[index] != row
+    return kept
+
+
+@compiled
+def enqueue(queues: Queues, table: Table, row: int) -> None:
+    """Its whole text is read when its turn comes."""
+    counts = queues.counts[0]
+    table[row].unread, table[row].is_admitted = table[row].context - 1, False
+    counts.waiting = _insert(queues.waiting, counts.waiting, table, row)
+
+
+@compiled
+def dequeue(queues: Queues, table: Table, row: int) -> bool:
+    """Returns whether it had been admitted, and so has cache to give back."""
+    counts, was_admitted = queues.counts[0], table[row].is_admitted
+    counts.running = _delete(queues.running, counts.running, row)
+    counts.waiting = _delete(queues.waiting, counts.waiting, row)
+    counts.admitted -= was_admitted
+    table[row].is_admitted = False
+    return was_admitted
+
+
+@subroutine
+def queued_row(queues: Queues, index: int) -> int:
+    """Of the running sequences and then the waiting ones."""
+    running = queues.counts[0].running
+    return int(queues.running[index] if index < running else queues.waiting[index - running])
+
+
+@compiled
+def preempt_newest(queues: Queues, table: Table) -> int:
+    """Returns its row. Its text is kept, and read again when it returns."""
+    counts, newest = queues.counts[0], NO_ROW
+    for index in range(counts.running + counts.waiting):
+        row = queued_row(queues, index)
+        if table[row].is_admitted and (newest == NO_ROW or table[row].id > table[newest].id):
+            newest = row
+    dequeue(queues, table, newest)
+    enqueue(queues, table, newest)
+    counts.preemptions += 1
+    return newest
+
+
+@compiled
+def footprint(context: int) -> int:
+    """The tokens of cache that a sequence needs to be admitted, if it shares none: a page more than its text."""
+    return ((context + PAGE_SIZE - 1) // PAGE_SIZE + 1) * PAGE_SIZE
+
+
+@compiled
+def rank_prompts(table: Table, rows: Ints, seen: ObservationArrays, plan: PlanArrays) -> None:
+    """Set what orders them: `goes_last`, for the hopeless, and then `rank`."""
+    order, now, per_token = plan.batch[0], seen.batch[0].now, seen.costs[TARGET].per_prompt_token
+    for row in rows:
+        sequence = table[row]
+        due, _, is_hopeless = first_token_due(sequence, now, per_token)
+        sequence.goes_last = order.by_deadline and is_hopeless and now < due + PATIENCE_SECONDS
+        sequence.rank = due + order.length_penalty * per_token * sequence.unread if order.by_deadline else sequence.id
+        sequence.was_considered = False
+
+
+@subroutine
+def _is_before(one: SequenceState, other: SequenceState) -> bool:
+    return other.goes_last if one.goes_last != other.goes_last else one.rank < other.rank
+
+
+@compiled
+def begin_schedule(queues: Queues, table: Table, seen: ObservationArrays, plan: PlanArrays, most_tokens: int) -> None:
+    counts = queues.counts[0]
+    counts.chunks, counts.budget, counts.allowance = 0, 0, math.inf
+    if counts.waiting and counts.running < counts.max_batch_size:
+        counts.budget = min(prefill_budget(seen, plan), most_tokens)
+        rank_prompts(table, queues.waiting[: counts.waiting], seen, plan)
+
+
+@compiled
+def next_prompt(queues: Queues, table: Table, vacancy: float) -> int:
+    """The row whose turn it is, or NO_ROW. `vacancy` is the largest footprint that the cache has room for.
+
+    Few prompts get a turn in one step, so each is found by a scan, and the queue is never sorted.
+    """
+    counts, first = queues.counts[0], NO_ROW
+    room = math.inf if counts.allowance == math.inf else min(counts.allowance, vacancy)
+    if counts.admitted >= counts.max_batch_size:
+        room = 0
+    for index in range(counts.waiting * (counts.budget > 0)):
+        sequence = table[queues.waiting[index]]
+        is_eligible = not sequence.was_considered and (sequence.is_admitted or footprint(sequence.context) <= room)
+        if is_eligible and (first == NO_ROW or _is_before(sequence, table[first])):
+            first = sequence.row
+    if first != NO_ROW:
+        table[first].was_considered = True
+    return first
+
+
+@compiled
+def take_prompt(queues: Queues, table: Table, row: int, cached: int, step: StepArrays) -> None:
+    """Give it a chunk of the budget. If it is admitted only now, the cache had `cached` of its tokens."""
+    counts, sequence = queues.counts[0], table[row]
+    if not sequence.is_admitted:
+        sequence.is_admitted = True
+        sequence.unread -= cached
+        counts.admitted += 1
+        counts.allowance -= footprint(sequence.context)
+    sequence.chunk_tokens = min(sequence.unread, counts.budget)
+    counts.budget -= sequence.chunk_tokens
+    queues.chunks[counts.chunks] = row
+    counts.chunks += 1
+    add_chunk(step.batch[0].prefill, sequence.chunk_tokens, sequence.context - 1 - sequence.unread)
+
+
+@compiled
+def pass_over(queues: Queues, table: Table, row: int, capacity: float, seen: ObservationArrays, plan: PlanArrays) -> None:
+    """It has no room. Later prompts may take only what will still leave it some, once earlier ones end."""
+    counts = queues.counts[0]
+    rank_prompts(table, queues.running[: counts.running], seen, plan)
+    room = capacity - footprint(table[row].context)
+    for index in range(counts.running + counts.waiting):
+        other = table[queued_row(queues, index)]
+        if other.is_admitted and not _is_before(other, table[row]):
+            room -= footprint(other.context)
+    counts.allowance = min(counts.allowance, room)
+
+
+@compiled
+def commit_chunks(queues: Queues, table: Table) -> None:
+    """Count the chunks as read. A prompt that is read to its end joins the batch."""
+    counts = queues.counts[0]
+    for row in queues.chunks[: counts.chunks]:
+        table[row].unread -= table[row].chunk_tokens
+        if not table[row].unread:
+            counts.waiting = _delete(queues.waiting, counts.waiting, row)
+            counts.running = _insert(queues.running, counts.running, table, row)
+    counts.chunks = 0
 
 
 class Scheduler:
-    """Its arrays hold ledger rows, oldest request first. They are replaced, never changed."""
+    """Python's hold on the queues. `running` and `waiting` are copies, which `refresh` replaces."""
 
-    def __init__(self, ledger: SequenceTable, memory: Memory, max_batch_size: int) -> None:
-        self.max_batch_size = max_batch_size
-        self.running = NO_ROWS  # ready to decode
-        self.waiting = NO_ROWS  # not yet read to the end, whether admitted or not
-        self.admitted: set[int] = set()
-        self.preemptions = 0
-        self.chosen: dict[int, int] = {}  # tokens by row, from `schedule` until `commit`
-        self._ledger = ledger
-        self._memory = memory
+    def __init__(self, table: SequenceTable, max_batch_size: int) -> None:
+        self._table, self.queues = table, Queues.blank(max_batch_size, 0)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Call it after any change to the queues."""
+        self.max_batch_size, running, waiting, _, self.preemptions, *_ = self.queues.counts.item()
+        self.running, self.waiting = self.queues.running[:running].copy(), self.queues.waiting[:waiting].copy()
 
     @property
-    def can_read(self) -> bool:
-        """Whether a prompt waits, and the batch has a place for it."""
-        return len(self.waiting) > 0 and len(self.running) < self.max_batch_size
+    def has_room(self) -> bool:
+        return bool(len(self.running) < self.max_batch_size)
+
+    @property
+    def chunks(self) -> Ints:
+        """The rows whose prompts this step reads."""
+        return self.queues.chunks[: self.queues.counts["chunks"].item()]
 
     def add(self, row: int) -> None:
-        self.waiting = np.append(self.waiting, row)
+        counts, *rows = self.queues
+        self.queues = Queues(counts, *(with_row(one, len(self._table.states)) for one in rows))
+        enqueue(self.queues, self._table.states, row)
+        self.refresh()
 
-    def remove(self, rows: list[int]) -> None:
-        stays = np.ones(len(self._ledger.states), bool)
-        stays[rows] = False
-        self.running, self.waiting = self.running[stays[self.running]], self.waiting[stays[self.waiting]]
+    def start_over(self, rows: list[int], max_batch_size: int) -> None:
+        """The cache has been emptied. These wait to be read from their start, and no other is left."""
+        self.queues.counts[0] = max_batch_size, 0, 0, 0, self.preemptions, 0, 0, 0
         for row in rows:
-            if row in self.admitted:
-                self.admitted.remove(row)
-                self._memory.release(row)
-
-    def preempt_newest(self) -> int:
-        """Returns its row. Its text is kept, and read again when it returns."""
-        ledger = self._ledger
-        row = max(self.admitted, key=ledger["id"].__getitem__)
-        self.remove([row])
-        ledger["unread"][row] = ledger["context"][row] - 1
-        self.waiting = self._oldest_first(self.waiting, np.array([row]))
-        self.preemptions += 1
-        return row
-
-    def start_over(self, rows: list[int]) -> None:
-        """The memory has been emptied. These wait to be read from their start, and no other is left."""
-        self.running, self.admitted, self.chosen = NO_ROWS, set(), {}
-        self.waiting = self._oldest_first(NO_ROWS, np.array(rows, np.int64))
-        self._ledger["unread"][self.waiting] = self._ledger["context"][self.waiting] - 1
-
-    def _oldest_first(self, rows: Ints, more: Ints) -> Ints:
-        rows = np.concatenate([rows, more])
-        return rows[self._ledger["id"][rows].argsort()]
-
-    def schedule(self, budget: int, now: float, per_token: float, length_penalty: float | None) -> Chunks:
-        """Spend `budget` tokens on waiting prompts, in the order that a Plan's `length_penalty` gives.
-
-        A prompt is admitted only when its turn comes, so that it can reuse the one before it.
-        """
-        ledger, chosen, allowance = self._ledger, self.chosen, math.inf
-        chosen.clear()
-        ordered = partial(in_order, ledger, now=now, per_token=per_token, length_penalty=length_penalty)
-        queue = ordered(self.waiting)
-        while budget > 0 and len(queue := self._eligible(queue, allowance)):
-            row, queue = int(queue[0]), queue[1:]
-            if row not in self.admitted:
-                chosen[row] = 0  # so that a failure to admit it is put down to it
-                if (cached := self._memory.admit(row)) is None:
-                    del chosen[row]
-                    allowance = min(allowance, self._room_beside(row, ordered))
-                    continue
-                self.admitted.add(row)
-                ledger["unread"][row] -= cached
-                allowance -= float(self._memory.footprint(ledger["context"][row]))
-            chosen[row] = min(int(ledger["unread"][row]), budget)
-            budget -= chosen[row]
-        rows, counts = np.array([list(chosen), list(chosen.values())], np.int64)
-        cached_before = ledger["context"][rows] - 1 - ledger["unread"][rows]
-        return Chunks(rows, counts, Prefill.of(counts, cached_before))
-
-    def _eligible(self, queue: Ints, allowance: float) -> Ints:
-        """Those that are being read, and those that may be admitted within `allowance` tokens of cache."""
-        if len(self.admitted) >= self.max_batch_size:
-            allowance = 0
-        if allowance == math.inf:
-            return queue
-        is_admitted = np.zeros(len(self._ledger.states), bool)
-        is_admitted[list(self.admitted)] = True
-        fits = self._memory.footprint(self._ledger["context"][queue]) <= min(allowance, self._memory.vacancy)
-        return queue[is_admitted[queue] | fits]
-
-    def _room_beside(self, blocked: int, ordered: Callable[[Ints], Ints]) -> float:
-        """What later prompts may take while `blocked` has no room, so that they never keep it out.
-
-        It fits beside all of them once the sequences that came before it have ended.
-        """
-        order = ordered(np.array([blocked, *self.admitted]))
-        from_blocked_on = order[(order == blocked).argmax() :]
-        return self._memory.capacity - float(
-            self._memory.footprint(self._ledger["context"][from_blocked_on]).sum()
-        )
-
-    def commit(self, chunks: Chunks) -> None:
-        """Count the chunks as read. A prompt that is read to its end joins the batch."""
-        if not len(chunks.rows):
-            self.running = self.running.copy()  # which marks earlier observations as stale
-            return
-        self.chosen.clear()
-        unread = self._ledger["unread"]
-        unread[chunks.rows] -= chunks.counts
-        ready = chunks.rows[unread[chunks.rows] == 0]
-        self.running = self._oldest_first(self.running, ready)
-        self.waiting = self.waiting[(self.waiting[:, None] != ready).all(1)]
+            enqueue(self.queues, self._table.states, row)
+        self.refresh()

@@ -1,74 +1,19 @@
-"""What a step costs on one machine: the model that the trim, the features and the twin share."""
+"""What a step costs on one machine, as it is profiled and stored. curve.py has the formulas."""
 
 import math
 import operator
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[np.floating[Any]]
-Ints = NDArray[np.integer[Any]]
-Bools = NDArray[np.bool_]
+from specrl.engine.core.arrays import Array, Floats, Ints, zeros
+from specrl.engine.costs.curve import DRAFT, INDEXED_TOKENS, TARGET, Curve, Work, batch_seconds, curve_at, finish_curve
 
-KNEE_STRETCH = 1.3  # a pass at the knee takes this many one-token passes
-FALSE_KNEE = 8  # times: how much cheaper a token of the largest pass must be to show one
+MOST_SIZES = 200  # in a profile; the online fit adds a few more
 RATES = ("per_sequence", "per_context", "per_pair", "per_prefill_token")
 USUAL_CPU, USUAL_GPU = (3e10, 1.5e11), (2e12, 4e14)  # bytes/s and FLOP/s, to guess by before any profile
-
-
-class Prefill(NamedTuple):
-    """The prompt chunks that ride in one pass, summed."""
-
-    tokens: int = 0
-    chunks: int = 0
-    context: float = 0.0  # cached tokens that they read
-    pairs: float = 0.0  # of a new token and one that it attends to
-
-    @classmethod
-    def of(cls, counts: Ints, cached: Ints) -> "Prefill":
-        """Each chunk has `counts` new tokens, after `cached` ones. An empty chunk reads nothing."""
-        return cls(
-            int(counts.sum()),
-            int(np.count_nonzero(counts)),
-            float(cached @ (counts > 0)),
-            float(counts @ (cached + counts / 2)),
-        )
-
-
-NO_PREFILL = Prefill()
-
-
-class Work(NamedTuple):
-    """What a model does in a step. After `passes`, each field is the amount that one of RATES prices."""
-
-    passes: Any  # [..., passes]: the tokens in each
-    sequences: Any
-    context: Any
-    pairs: Any
-    prefill_tokens: Any
-
-
-def verify_work(context: Ints, used: Ints, prefill: Prefill = NO_PREFILL) -> Work:
-    """`context` is [N]; `used` [..., N] counts the draft tokens that are verified."""
-    return Work(
-        used.sum(-1, keepdims=True) + (len(context) + prefill.tokens),
-        len(context) + prefill.chunks,
-        float(context.sum()) + prefill.context,
-        used @ context + prefill.pairs,
-        0.0,
-    )
-
-
-def draft_work(context: Ints, drafted: Ints, lag: Ints | None = None) -> Work:
-    """A round for each position of `drafted` [..., N], after catching up on `lag` [N] if that is given."""
-    in_round = (drafted[..., None] > np.arange(drafted.max(initial=0))).sum(-2)
-    if lag is None:
-        return Work(in_round, drafted.sum(-1), drafted @ context, 0.0, 0.0)
-    read = lag * (drafted > 0)
-    return Work(in_round, drafted.sum(-1), drafted @ context, read @ (context - lag / 2), read.sum(-1))
 
 
 @dataclass(frozen=True)
@@ -90,7 +35,7 @@ class PassCost:
         sizes, times = tuple(map(int, data["tokens"])), tuple(map(float, data["seconds"]))
         cost = replace(cls(**data), tokens=sizes, seconds=times)
         if not (
-            len(sizes) == len(times) >= 2
+            MOST_SIZES >= len(sizes) == len(times) >= 2
             and sizes[0] == 1
             and (np.diff(sizes) > 0).all()
             and min(times) > 0
@@ -104,75 +49,74 @@ class PassCost:
     def rates(self) -> tuple[float, float, float, float]:
         return self.per_sequence, self.per_context, self.per_pair, self.per_prefill_token
 
+    def pack_into(self, curves: Array[Curve], model: int) -> None:
+        curve, last = curves[model], len(self.tokens)
+        curve.exists, curve.last_knot = True, last
+        curve.tokens[1 : last + 2], curve.seconds[1 : last + 1] = (*self.tokens, math.inf), self.seconds
+        curve.knot_below[:] = np.searchsorted(self.tokens, np.arange(INDEXED_TOKENS + 1), "right")
+        for name in (*RATES, "flops_per_token", "block", "rereads"):
+            setattr(curve, name, getattr(self, name))
+        finish_curve(curves, model)
+
+    @classmethod
+    def unpack(cls, curve: Curve) -> "PassCost":
+        knots = slice(1, curve.last_knot + 1)
+        rest = {name: getattr(curve, name).item() for name in (*RATES, "flops_per_token", "block", "rereads")}
+        return cls(tuple(map(int, curve.tokens[knots])), tuple(curve.seconds[knots].tolist()), **rest)
+
     @cached_property
-    def _knots(self) -> tuple[Floats, Floats]:
-        # Past the last measurement the pass is compute-bound: go on at the slope of the upper half.
-        half = self.tokens[-1] / 2
-        slope = (self.seconds[-1] - np.interp(half, self.tokens, self.seconds)) / half
-        far = 1e9
-        return np.array([0, *self.tokens, far]), np.array(
-            [0, *self.seconds, self.seconds[-1] + max(slope, 0) * far]
-        )
+    def _packed(self) -> Array[Curve]:
+        self.pack_into(curves := zeros(Curve), 0)
+        return curves
 
     def curve(self, tokens: Any) -> Any:
         """Seconds for this many tokens (a number or an array), attention aside."""
-        return np.interp(tokens, *self._knots)
-
-    def seconds_for(self, work: Work) -> Any:
-        return (
-            self.curve(work.passes).sum(-1)
-            + self.per_sequence * work.sequences
-            + self.per_context * work.context
-            + self.per_pair * work.pairs
-            + self.per_prefill_token * work.prefill_tokens
-        )
+        seconds = np.empty(np.size(tokens))
+        curve_at(self._packed, np.array(tokens, float).ravel(), seconds)
+        return seconds.reshape(np.shape(tokens))[()]
 
     def scaled(self, factor: float) -> "PassCost":
         rates: dict[str, Any] = {name: getattr(self, name) * factor for name in RATES}
         return replace(self, seconds=tuple(s * factor for s in self.seconds), **rates)
 
-    @cached_property
+    @property
     def knee_tokens(self) -> int:
         """The largest pass that takes at most KNEE_STRETCH times a one-token pass."""
-        limit = KNEE_STRETCH * self.seconds[0]
-        last = max(index for index, seconds in enumerate(self.seconds) if seconds <= limit)
-        return int(np.interp(limit, self.seconds[last : last + 2], self.tokens[last : last + 2]) + 1e-9)
+        return int(self._packed[0].knee_tokens)
 
-    @cached_property
+    @property
     def per_prompt_token(self) -> float:
         """Seconds, in a pass well past the knee."""
-        tokens = 16 * self.knee_tokens
-        near, far = float(self.curve(tokens)) / tokens, self.seconds[-1] / self.tokens[-1]
-        # A mixture of experts has a false knee, where a small pass reaches more experts and then levels off.
-        return far if near > FALSE_KNEE * far else near
+        return float(self._packed[0].per_prompt_token)
 
 
 @dataclass(frozen=True)
 class Costs:
-    """A machine's costs for one model pair. `used` and `drafted` may stack alternatives."""
+    """A machine's costs for one model pair."""
 
     target: PassCost
     draft: PassCost | None  # the main drafter's; None when lookup, which is free, is the only one
     is_thin: bool = field(default=False, compare=False)  # profiled with too few timings to trust
 
-    def verify_seconds(self, context: Ints, used: Ints, prefill: Prefill = NO_PREFILL) -> Any:
-        return self.target.seconds_for(verify_work(context, used, prefill))
+    @cached_property
+    def packed(self) -> Array[Curve]:
+        """Indexed by TARGET and DRAFT. It is shared, so nothing may change it."""
+        self.target.pack_into(curves := zeros(Curve, 2), TARGET)
+        if self.draft:
+            self.draft.pack_into(curves, DRAFT)
+        return curves
 
-    def draft_passes(self, drafted: Any) -> Any:
-        """That each sequence takes part in."""
-        return np.minimum(drafted, 1) if self.draft and self.draft.block else drafted
+    @classmethod
+    def unpack(cls, curves: Array[Curve]) -> "Costs":
+        return cls(PassCost.unpack(curves[TARGET]), PassCost.unpack(curves[DRAFT]) if curves[DRAFT].exists else None)
 
-    def drafting_seconds(self, context: Ints, drafted: Ints) -> Any:
+    def verify_seconds(self, context: Ints | Floats, used: Ints) -> float:
+        """For a pass over sequences of these lengths, each with `used` draft tokens."""
+        return batch_seconds(self.packed, TARGET, context.astype(float), used, zeros(Work))
+
+    def drafting_seconds(self, context: Ints | Floats, drafted: Ints) -> float:
         """The main drafter's rounds, without catching up."""
-        if self.draft is None:
-            return np.zeros(drafted.shape[:-1])
-        return self.draft.seconds_for(draft_work(context, self.draft_passes(drafted)))
-
-    def catch_up_seconds(self, context: Ints, lag: Ints) -> Any:
-        """For each sequence, reading the tokens that the main drafter has not seen."""
-        if self.draft is None:
-            return np.zeros(len(lag))
-        return lag * (self.draft.per_prefill_token + self.draft.per_pair * (context - lag / 2))
+        return batch_seconds(self.packed, DRAFT, context.astype(float), drafted, zeros(Work)) if self.draft else 0.0
 
     def scaled(self, target: float, draft: float) -> "Costs":
         return Costs(self.target.scaled(target), self.draft and self.draft.scaled(draft))

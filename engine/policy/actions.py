@@ -1,41 +1,73 @@
 """From an agent's action to a plan. The envs and serving both go through this.
 
-The last choice of every part leaves it to the rule, so `nvec - 1` is the rule itself.
+The last choice of every part leaves it to the planner, so `nvec - 1` is the planner itself.
 """
 
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Callable
+from dataclasses import astuple, dataclass, field, fields
+from functools import cached_property
+from typing import Annotated, Any
 
 import numpy as np
 
-from specrl.engine.core.observation import Observation
-from specrl.engine.core.plan import Plan
-from specrl.engine.core.planner import Advice, Constants, advise, knee_of
+from specrl.engine.core.arrays import Array, Floats, Ints, dtype_of, zeros
+from specrl.engine.core.compiler import compiled, subroutine
+from specrl.engine.core.observation import Observation, ObservationArrays
+from specrl.engine.core.plan import UNTRIMMED, Plan, PlanArrays
+from specrl.engine.core.planner import assign_drafters, knee_of, make_plan, plan_by_cost
 from specrl.engine.core.sequences import MAIN, NUM_DRAFTERS
-from specrl.engine.costs.model import Ints
+from specrl.engine.core.settings import FIELD_NAMES, JSON_KEYS, Constants
+from specrl.engine.costs.curve import DEPTH_LIMIT, DRAFT
+from specrl.engine.policy.features import Arrays, blank_features, split_features, write_features
+from specrl.engine.policy.rules import Rule
 
 BUDGET_KNEES = (0.0, 0.25, 0.45, 0.65, 0.9, 1.5, 3.0, 8.0)
-# Factors on the rule's constants.
+# On the planner's constants.
 FACTORS = {
-    "token_worth": (0.5, 0.75, 1.4, 1.0),
-    "pressed_worth": (0.5, 2.0, 1.0),
-    "floor_scale": (0.6, 1.5, 1.0),
+    "token_weight": (0.5, 0.75, 1.4, 1.0),
+    "pressed_weight": (0.5, 2.0, 1.0),
+    "threshold_scale": (0.6, 1.5, 1.0),
     "length_penalty": (0.0, 8.0, 1.0),
 }
 BATCH_PARTS = ("budget", "rounds", *FACTORS)
-UNTRIMMED = 1e3  # a worth that the trim never cuts
+BUDGET, ROUNDS, FIRST_FACTOR = range(3)
+MOST_CHOICES = DEPTH_LIMIT + 2
+_CONSTANTS, _CONSTANT_NAMES = dtype_of(Constants), [field.name for field in fields(Constants)]
+_NUM_CONSTANTS = len(_CONSTANT_NAMES)
+
+
+class ActionTable:
+    """Actions, as compiled code reads them. Arrays are indexed by the batch's part of an action."""
+
+    num_parts: int
+    max_depth: int
+    sizes: Annotated[Ints, FIRST_FACTOR + _NUM_CONSTANTS]
+    levels: Annotated[Floats, FIRST_FACTOR + _NUM_CONSTANTS, MOST_CHOICES]  # knees, or factors
+    scaled: Annotated[Ints, FIRST_FACTOR + _NUM_CONSTANTS]  # which constant a factor is on
+    constants: Annotated[Floats, _NUM_CONSTANTS]
 
 
 @dataclass(frozen=True)
 class Actions:
-    """An action is BATCH_PARTS, then a depth for each slot, then a drafter for each."""
+    """An action is the budget, the rounds and the factors; then a depth for each slot; then a drafter for each."""
 
     max_depth: int
     constants: Constants = Constants()  # noqa: RUF009 (frozen)
+    budget_knees: tuple[float, ...] = BUDGET_KNEES
+    factors: dict[str, tuple[float, ...]] = field(default_factory=FACTORS.copy)
+
+    def __post_init__(self) -> None:
+        for name, factors in self.factors.items():
+            for factor in factors:  # Constants refuses what is out of range
+                Constants(**{name: factor * getattr(self.constants, name)})
+        if not all(0 <= knees < math.inf for knees in self.budget_knees) or max(self.batch_sizes) > MOST_CHOICES:
+            raise ValueError("its actions are out of range")
 
     @property
     def batch_sizes(self) -> list[int]:
-        """How many choices each of BATCH_PARTS has."""
-        return [len(BUDGET_KNEES) + 1, self.max_depth + 2, *map(len, FACTORS.values())]
+        """How many choices each of the batch's parts has."""
+        return [len(self.budget_knees) + 1, self.max_depth + 2, *map(len, self.factors.values())]
 
     @property
     def sequence_sizes(self) -> list[int]:
@@ -44,36 +76,81 @@ class Actions:
     def sizes(self, slots: int) -> Ints:
         return np.concatenate([self.batch_sizes, np.repeat(self.sequence_sizes, slots)])
 
-    def to_plan(self, action: Ints, seen: Observation, advice: Advice) -> Plan:
-        """`advice` is the rule's own, for `seen`. A depth that is given is neither stopped nor trimmed."""
-        batch = action[: len(BATCH_PARTS)].tolist()
-        depths, drafters = action[len(BATCH_PARTS) :].reshape(2, -1)[:, : len(seen)]
-        if batch != [size - 1 for size in self.batch_sizes]:
-            advice = self._overrule(batch, seen)
-        is_given, uses_main = depths <= self.max_depth, advice.drafts.uses_main
-        if seen.costs.draft and not seen.traits.sees_logits:  # such an engine has one drafter
-            uses_main = np.ones(len(seen), bool)
-        elif seen.costs.draft:
-            uses_main = uses_main | is_given & (seen.lookup_match == 0)
-            uses_main = np.where(drafters < NUM_DRAFTERS, drafters == MAIN, uses_main)
-        plan = advice.plan(seen, uses_main)
-        if not np.count_nonzero(is_given):
-            return plan
-        depths = np.where(is_given, depths, plan.depths)
-        if plan.max_rounds is not None and batch[1] > self.max_depth:
-            plan = replace(plan, max_rounds=max(plan.max_rounds, int((depths * uses_main).max())))
-        worths = None if plan.worths is None else np.where(is_given, UNTRIMMED, plan.worths)
-        return replace(plan, depths=depths, floors=plan.floors * ~is_given, worths=worths)
+    @cached_property
+    def rule(self) -> Rule:
+        """The planner that an action changes."""
+        return Rule.by_cost(self.constants)
 
-    def _overrule(self, batch: list[int], seen: Observation) -> Advice:
-        budget, rounds, *levels = batch
-        changed = {
-            name: getattr(self.constants, name) * factors[level]
-            for (name, factors), level in zip(FACTORS.items(), levels, strict=True)
+    @cached_property
+    def table(self) -> Array[ActionTable]:
+        tables, sizes = zeros(ActionTable), self.batch_sizes
+        table = tables[0]
+        table.num_parts, table.max_depth, table.sizes[: len(sizes)] = len(sizes), self.max_depth, sizes
+        table.constants[:], table.levels[BUDGET, : len(self.budget_knees)] = astuple(self.constants), self.budget_knees
+        for part, (name, factors) in enumerate(self.factors.items(), FIRST_FACTOR):
+            table.scaled[part], table.levels[part, : len(factors)] = _CONSTANT_NAMES.index(name), factors
+        return tables
+
+    def show(self, observation: Observation, slots: int) -> tuple[Arrays, PlanArrays]:
+        """What an agent sees, and the planner's plan that its action will change."""
+        flat, plan = blank_features(slots), PlanArrays.blank(len(observation))
+        if len(observation):
+            make_plan(observation.arrays, plan, self.rule.settings[1].packed)
+            write_features(flat, observation.arrays, plan)
+        return split_features(flat, slots), plan
+
+    def decide(self, observation: Observation, act: Callable[[Arrays], Ints], slots: int) -> Plan:
+        arrays, plan = self.show(observation, slots)
+        apply_action(observation.arrays, plan, self.table, act(arrays))
+        return Plan.unpack(plan)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "max_depth": self.max_depth,
+            "constants": self.constants.to_json(),
+            "budget_knees": self.budget_knees,
+            "factors": {JSON_KEYS.get(name, name): factors for name, factors in self.factors.items()},
         }
-        return advise(
-            seen,
-            replace(self.constants, **changed),
-            int(BUDGET_KNEES[budget] * knee_of(seen)) if budget < len(BUDGET_KNEES) else None,
-            min(rounds, seen.max_depth) if rounds <= self.max_depth else None,
-        )
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Actions":
+        factors = {FIELD_NAMES.get(key, key): tuple(map(float, one)) for key, one in data["factors"].items()}
+        knees = tuple(map(float, data["budget_knees"]))
+        return cls(int(data["max_depth"]), Constants.from_json(data["constants"]), knees, factors)
+
+
+@subroutine
+def _plan_again(seen: ObservationArrays, plan: PlanArrays, table: ActionTable, action: Ints, scaled: Array[Constants]) -> None:
+    batch, values = plan.batch[0], scaled.view(np.float64)
+    for index in range(_NUM_CONSTANTS):
+        values[index] = table.constants[index]
+    for part in range(FIRST_FACTOR, table.num_parts):
+        values[table.scaled[part]] *= table.levels[part, action[part]]
+    batch.prefill_budget = int(table.levels[BUDGET, action[BUDGET]] * knee_of(seen))
+    batch.max_rounds = action[ROUNDS]
+    plan_by_cost(seen, plan, scaled[0], action[BUDGET] < table.sizes[BUDGET] - 1, action[ROUNDS] <= table.max_depth)
+
+
+@compiled
+def apply_action(seen: ObservationArrays, plan: PlanArrays, tables: Array[ActionTable], action: Ints) -> None:
+    """To the planner's plan. A depth that the action gives is neither stopped nor trimmed."""
+    table, batch = tables[0], plan.batch[0]
+    for part in range(table.num_parts):
+        if action[part] != table.sizes[part] - 1:
+            scaled: Any = np.empty(1, _CONSTANTS)
+            _plan_again(seen, plan, table, action, scaled)
+            break
+    depths, drafters = action[table.num_parts :], action[(len(action) + table.num_parts) // 2 :]
+    for index, own in enumerate(plan.sequences[: len(plan.sequences) * seen.costs[DRAFT].exists]):
+        if not seen.batch[0].engine.traits.sees_logits:  # such an engine has one drafter
+            own.uses_main = True
+        elif drafters[index] < NUM_DRAFTERS:
+            own.uses_main = drafters[index] == MAIN
+        elif depths[index] <= table.max_depth and not seen.sequences[index].lookup_match:
+            own.uses_main = True
+    assign_drafters(plan)
+    for index, own in enumerate(plan.sequences):
+        if depths[index] <= table.max_depth:
+            own.depth, own.threshold, own.weight = depths[index], 0, UNTRIMMED
+        if own.uses_main and action[ROUNDS] > table.max_depth:
+            batch.max_rounds = max(batch.max_rounds, own.depth)

@@ -1,96 +1,22 @@
-"""Agents as controllers: specrl's network, and any function from the envs' observation to their action."""
+"""A user's stable-baselines3 model, or any function from the envs' observation to their action, as a controller."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from specrl.engine.core.arrays import Ints
 from specrl.engine.core.observation import Observation, Priors
 from specrl.engine.core.plan import Plan
-from specrl.engine.core.planner import SlackRule, advise
-from specrl.engine.costs.model import Ints
 from specrl.engine.errors import InputError
 from specrl.engine.policy.actions import BATCH_PARTS, Actions
-from specrl.engine.policy.features import (
-    BATCH_FEATURES,
-    SEQUENCE_FEATURES,
-    Arrays,
-    Features,
-    arrays_of,
-    blank_arrays,
-)
-
-TRUNK_WIDTH, SEQUENCE_WIDTH = 64, 32
-
-
-def layer_shapes(actions: Actions) -> dict[str, tuple[int, int]]:
-    """(outputs, inputs). A sequence's hidden layer adds what it makes of the sequence and of the trunk."""
-    return {
-        "trunk_in": (TRUNK_WIDTH, len(BATCH_FEATURES)),
-        "trunk_out": (TRUNK_WIDTH, TRUNK_WIDTH),
-        "batch_head": (sum(actions.batch_sizes), TRUNK_WIDTH),
-        "from_trunk": (SEQUENCE_WIDTH, TRUNK_WIDTH),
-        "from_sequence": (SEQUENCE_WIDTH, len(SEQUENCE_FEATURES)),
-        "sequence_head": (sum(actions.sequence_sizes), SEQUENCE_WIDTH),
-    }
-
-
-@dataclass(frozen=True, eq=False)
-class Network:
-    """A trunk over the batch's features, with a head for the batch and one that all sequences share."""
-
-    weights: dict[str, Features]  # LAYER.weight and LAYER.bias
-    actions: Actions
-    priors = None
-
-    def __post_init__(self) -> None:
-        for name, shape in layer_shapes(self.actions).items():
-            if (self.weights[f"{name}.weight"].shape, self.weights[f"{name}.bias"].shape) != (
-                shape,
-                shape[:1],
-            ):
-                raise ValueError("its layers do not fit its features and actions")
-        if not all(np.isfinite(array).all() for array in self.weights.values()):
-            raise ValueError("its weights are not finite")
-
-    @cached_property
-    def _batch_parts(self) -> Ints:
-        """[parts, most choices]: where each part's logits are. A short part repeats its last."""
-        sizes = np.array(self.actions.batch_sizes)[:, None]
-        places: Ints = sizes.cumsum(0) - sizes + np.minimum(np.arange(sizes.max()), sizes - 1)
-        return places
-
-    def _layer(self, name: str, inputs: Features) -> Features:
-        outputs: Features = inputs @ self.weights[f"{name}.weight"].T + self.weights[f"{name}.bias"]
-        return outputs
-
-    def act(self, arrays: Arrays) -> Ints:
-        """The most likely action."""
-        slots, size = len(arrays["mask"]), np.count_nonzero(arrays["mask"])
-        trunk = np.tanh(self._layer("trunk_out", np.tanh(self._layer("trunk_in", arrays["batch"]))))
-        own = self._layer("from_sequence", arrays["sequences"].reshape(slots, -1)[:size])
-        logits = self._layer("sequence_head", np.tanh(own + self._layer("from_trunk", trunk)))
-        action, depths = np.zeros(len(BATCH_PARTS) + 2 * slots, np.int64), self.actions.sequence_sizes[0]
-        action[: len(BATCH_PARTS)] = self._layer("batch_head", trunk)[self._batch_parts].argmax(1)
-        by_slot = action[len(BATCH_PARTS) :].reshape(2, slots)
-        by_slot[0, :size], by_slot[1, :size] = logits[:, :depths].argmax(1), logits[:, depths:].argmax(1)
-        return action
-
-    @property
-    def idle_plan(self) -> Plan:
-        return SlackRule(self.actions.constants).idle_plan
-
-    def decide(self, observation: Observation) -> Plan:
-        advice = advise(observation, self.actions.constants)
-        action = self.act(arrays_of(observation, advice, len(observation)))
-        return self.actions.to_plan(action, observation, advice)
+from specrl.engine.policy.features import Arrays, blank_arrays
 
 
 @dataclass(frozen=True)
 class Agent:
-    """A user's function or model, which sees `slots` slots whatever the batch."""
+    """It sees `slots` slots whatever the batch."""
 
     function: Callable[[Arrays], Any]
     actions: Actions
@@ -102,11 +28,10 @@ class Agent:
 
     @property
     def idle_plan(self) -> Plan:
-        return SlackRule(self.actions.constants).idle_plan
+        return self.actions.rule.idle_plan
 
     def decide(self, observation: Observation) -> Plan:
-        advice = advise(observation, self.actions.constants)
-        return self.actions.to_plan(self.act(arrays_of(observation, advice, self.slots)), observation, advice)
+        return self.actions.decide(observation, self.act, self.slots)
 
 
 def checked_action(action: Any, sizes: Ints) -> Ints:

@@ -1,232 +1,224 @@
-"""What an agent sees, each feature by name beside its formula. Scaling is fixed: most lie in [-2, 2].
+"""What an agent sees. To add a feature, name it in one of the two classes and give its formula below.
 
-Policy files name the features they read. To change what one means, add it under a new name.
+Scaling is fixed: most lie in [-2, 2]. A policy file names the features that it reads, so a new one breaks no
+saved network. To change what a feature means, add it under a new name.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from specrl.engine.core.drafting import PAYBACK_TOKENS, catch_up_price
-from specrl.engine.core.observation import Observation
-from specrl.engine.core.planner import Advice, knee_of
+from specrl.engine.core.acceptance import match_knot
+from specrl.engine.core.arrays import Array, Float32s, Floats, Single, dtype_of
+from specrl.engine.core.compiler import compiled, subroutine
+from specrl.engine.core.drafting import catch_up_price
+from specrl.engine.core.observation import ObservationArrays
+from specrl.engine.core.plan import PlanArrays
+from specrl.engine.core.planner import knee_of
 from specrl.engine.core.sequences import LOOKUP, MAIN
-from specrl.engine.costs.model import Floats, Ints
+from specrl.engine.costs.curve import DRAFT, TARGET, pass_seconds
 
-Features = NDArray[np.float32]
-Arrays = dict[str, Features]  # an observation of the envs
+Arrays = dict[str, Float32s]  # an observation of the envs
 
 FEATURE_BOUND = 5.0
 USUAL_RATES = (0.65, 0.4)  # of acceptance, by drafter
-LEEWAY_EDGES = (0.85, 1.0, 1.2, 1.4, 1.7, 2.0, 2.8)  # between the bins of running requests
-URGENCY_EDGES = (1.0, 1.3, 1.75, 2.3, 3.0, 4.5)  # and of waiting ones: time to be read in, over time needed
+SLACK_EDGES = np.array([0.85, 1.0, 1.2, 1.4, 1.7, 2.0, 2.8])  # between the bins of running requests
+URGENCY_EDGES = np.array([1.0, 1.3, 1.75, 2.3, 3.0, 4.5])  # and of waiting ones: time allowed over time needed
 ENDING_TOKENS = 48  # with fewer left, a request cannot make up for a slow step
 
 
-class View:
-    """An observation, with what several formulas share. Features named `rule_` need its `advice`."""
-
-    advice: Advice
-
-    def __init__(self, seen: Observation, advice: Advice | None = None) -> None:
-        self.seen, self.states, self.averages, self.history = (
-            seen,
-            seen.sequences,
-            seen.averages,
-            seen.acceptance,
-        )
-        self._known: dict[str, Any] = {}
-        if advice:
-            self.advice = advice
-
-    def __getitem__(self, name: str) -> Any:
-        if name not in self._known:
-            self._known[name] = FORMULAS[name](self)
-        return self._known[name]
-
-    def rows(self, names: Sequence[str]) -> Features:
-        """[N, len(names)]. A feature of the batch is the same in every row."""
-        out = np.empty((len(self.seen), len(names)), np.float32)
-        for index, name in enumerate(names):
-            out[:, index] = self[name]
-        return _bounded(out)
-
-    def row(self, names: Sequence[str]) -> Features:
-        return _bounded(np.array([self[name] for name in names], np.float32))
-
-    @cached_property
-    def running_counts(self) -> Ints:
-        """[not ending and ending, bins of leeway], of the requests that are not lost."""
-        leeway, _, is_lost = self.advice.pressure
-        bins = len(LEEWAY_EDGES) + 1
-        cells = np.searchsorted(LEEWAY_EDGES, leeway) + bins * (self.seen.tokens_left < ENDING_TOKENS)
-        return np.bincount(cells[~is_lost], minlength=2 * bins).reshape(2, bins)
-
-    @cached_property
-    def waiting_counts(self) -> Ints:
-        """By urgency, of the prompts that can still be on time if they are read oldest first."""
-        unread, due, is_hopeless, has_target = self.seen.waiting
-        counts = has_target & ~is_hopeless
-        needed = (1 + unread[counts].cumsum()) * self.seen.costs.target.per_prompt_token
-        bins = np.searchsorted(URGENCY_EDGES, (due[counts] - self.seen.now) / needed)
-        return np.bincount(bins, minlength=len(URGENCY_EDGES) + 1)
+class SequenceFeatures:
+    model_recent_rate: Single
+    model_rate: Single
+    model_last_was_whole: Single
+    lookup_rate: Single
+    lookup_chance: Single
+    target_confidence: Single
+    draft_confidence: Single
+    context: Single
+    tokens_left: Single
+    share_of_longest: Single
+    catch_up_price: Single
+    tightness: Single
+    is_lost: Single
+    rule_uses_model: Single
 
 
-def _bounded(values: Features) -> Features:
-    bounded: Features = np.minimum(np.maximum(values, -FEATURE_BOUND), FEATURE_BOUND)
-    return bounded
+class BatchFeatures:
+    batch_size: Single
+    queue_length: Single
+    kv_use: Single
+    verify_latency: Single
+    draft_latency: Single
+    verify_drift: Single
+    draft_drift: Single
+    speedup: Single
+    hit_rate: Single
+    draft_round_cost: Single
+    cost_of_doubling: Single
+    cost_of_quadrupling: Single
+    mean_model_rate: Single
+    mean_lookup_chance: Single
+    share_lost: Single
+    hopeful_prefill: Single
+    hopeless_prefill: Single
+    longest_prefill: Single
+    rule_budget: Single
+    rule_rounds: Single
+    rule_floor: Single  # the planner's confidence threshold
+    # Histograms by slack ratio, of the running requests that are not lost; and of the waiting ones.
+    running_by_leeway: Annotated[Float32s, len(SLACK_EDGES) + 1]
+    ending_by_leeway: Annotated[Float32s, len(SLACK_EDGES) + 1]
+    waiting_by_urgency: Annotated[Float32s, len(URGENCY_EDGES) + 1]
 
 
-def _rate(hits: Floats, trials: Floats, drafter: int, prior_trials: float) -> Any:
+def names_of(features: type) -> tuple[str, ...]:
+    """A histogram's bins are numbered."""
+    dtype: Any = dtype_of(features)
+    return tuple(
+        f"{name}_{index}" if dtype[name].shape else name
+        for name in dtype.names
+        for index in range(math.prod(dtype[name].shape))
+    )
+
+
+SEQUENCE_FEATURES, BATCH_FEATURES = names_of(SequenceFeatures), names_of(BatchFeatures)
+_SEQUENCE, _BATCH = dtype_of(SequenceFeatures), dtype_of(BatchFeatures)
+_SEQUENCE_WIDTH, _BATCH_WIDTH = len(SEQUENCE_FEATURES), len(BATCH_FEATURES)
+
+
+@subroutine
+def log1p(value: float) -> float:
+    """In single precision, which is enough for a feature, and faster."""
+    return float(np.log(np.float32(1 + value))) if value else 0.0
+
+
+@subroutine
+def acceptance_rate(hits: float, trials: float, drafter: int, prior_trials: float) -> float:
     usual = USUAL_RATES[drafter]
-    return 5 * ((hits[:, drafter] + prior_trials * usual) / (trials[:, drafter] + prior_trials) - usual)
+    return 5 * ((hits + prior_trials * usual) / (trials + prior_trials) - usual)
 
 
-def plain_slack(seen: Observation) -> Floats:
-    """Log of the time to the deadline over plain decoding's time to finish: under 0, drafts are needed."""
-    ratio = (seen.sequences["deadline"] - seen.now) / (seen.tokens_left * seen.plain_seconds)
-    margin: Floats = np.log(np.minimum(np.maximum(ratio, math.exp(-2)), math.exp(2)))
-    return margin
+@subroutine
+def _bin(edges: Floats, value: float) -> int:
+    below = 0
+    for edge in edges:
+        below += edge < value
+    return below
 
 
-def _lookup_chance(seen: Observation) -> Any:
-    return seen.priors.chances.survival(seen.sequences["band"], LOOKUP, seen.lookup_match[:, None])[:, 0]
+@subroutine
+def _describe_sequence(out: SequenceFeatures, seen: ObservationArrays, plan: PlanArrays, index: int, longest: int) -> None:
+    sequence, own = seen.sequences[index], plan.sequences[index]
+    main, lookup = sequence.history[MAIN], sequence.history[LOOKUP]
+    out.model_recent_rate = acceptance_rate(main.recent_hits, main.recent_trials, MAIN, 2)
+    out.model_rate = acceptance_rate(main.hits, main.trials, MAIN, 6)
+    out.model_last_was_whole = 2 * main.last_was_whole - 1
+    out.lookup_rate = acceptance_rate(lookup.hits, lookup.trials, LOOKUP, 6)
+    out.lookup_chance = 4 * seen.acceptance[sequence.band].recorded[match_knot(sequence.lookup_match)] - 1
+    out.target_confidence = 2 * sequence.target_confidence - 1
+    out.draft_confidence = 2 * sequence.draft_confidence - 1
+    out.context = 0.7 * (log1p(sequence.context) - 5)
+    out.tokens_left = 0.7 * (log1p(sequence.tokens_left) - 4)
+    out.share_of_longest = 2 * sequence.tokens_left / longest - 1
+    out.catch_up_price = log1p(10 * catch_up_price(seen.costs[DRAFT], seen.batch[0].rate, sequence))
+    out.tightness = 2 / max(own.slack_ratio, 0.5)
+    out.is_lost = own.is_lost
+    out.rule_uses_model = 2 * own.uses_main - 1
 
 
-def _profiled_catch_up_price(seen: Observation) -> Any:
-    seconds = seen.priors.costs.catch_up_seconds(seen.context, seen.draft_lag) * seen.averages.draft_ratio
-    return seen.rate * seconds / np.minimum(seen.tokens_left, PAYBACK_TOKENS)
-
-
-def _draft_round(seen: Observation) -> float:
-    """Its seconds over a plain step's."""
-    draft = seen.priors.costs.draft
-    return float(draft.curve(len(seen))) * seen.averages.draft_ratio / seen.plain_seconds if draft else 0.0
-
-
-def _widened(seen: Observation, factor: int) -> float:
+@subroutine
+def _widened(seen: ObservationArrays, factor: int) -> float:
     """Log of the seconds of a pass with this many tokens for each sequence, over a plain step's."""
-    seconds = float(seen.priors.costs.target.curve(factor * len(seen))) + seen.reading_seconds
-    return math.log(seconds / seen.profiled_plain_seconds)
+    seconds = pass_seconds(seen.profile[TARGET], factor * len(seen.sequences)) + seen.batch[0].attention_seconds
+    return math.log(seconds / seen.batch[0].profiled_plain_seconds)
 
 
-def _knees(view: View, tokens: Any) -> float:
-    return math.log1p(tokens / knee_of(view.seen))
+@subroutine
+def _describe_batch(out: BatchFeatures, seen: ObservationArrays, plan: PlanArrays) -> None:
+    batch, size, averages = seen.batch[0], len(seen.sequences), seen.batch[0].engine.averages
+    round_seconds = pass_seconds(seen.profile[DRAFT], size) if seen.profile[DRAFT].exists else 0
+    out.batch_size = math.log2(size) / 2 - 1
+    out.queue_length = log1p(len(seen.waiting)) / 3
+    out.kv_use = batch.kv_use
+    out.verify_latency = log1p(1e3 * averages.last_verify_seconds) / 4 - 1
+    out.draft_latency = log1p(1e3 * averages.last_draft_seconds) / 4 - 1
+    out.verify_drift = math.log(averages.verify_ratio) / 2
+    out.draft_drift = math.log(averages.draft_ratio) / 2
+    out.speedup = 2 * math.log(averages.speedup)
+    out.hit_rate = 5 * (averages.hit_rate - USUAL_RATES[MAIN])
+    out.draft_round_cost = math.log(0.01 + round_seconds * averages.draft_ratio / batch.plain_seconds) + 2.5
+    out.cost_of_doubling = 3 * _widened(seen, 2) - 1
+    out.cost_of_quadrupling = 2 * _widened(seen, 4) - 1.5
+    out.rule_budget = log1p(plan.batch[0].prefill_budget / knee_of(seen))
+    out.rule_rounds = plan.batch[0].max_rounds / 2 - 1
+    out.rule_floor = 4 * plan.batch[0].threshold - 1
 
 
-def _unread(view: View, *, hopeless: bool) -> Ints:
-    unread: Ints = view.seen.waiting.unread[view.seen.waiting.is_hopeless == hopeless]
-    return unread
+@subroutine
+def _describe_running(out: BatchFeatures, rows: Array[SequenceFeatures], seen: ObservationArrays, plan: PlanArrays) -> None:
+    size = len(seen.sequences)
+    for index, own in enumerate(plan.sequences):
+        out.mean_model_rate += rows[index].model_rate / size
+        out.mean_lookup_chance += rows[index].lookup_chance / size
+        out.share_lost += 2 * own.is_lost / size
+        if seen.sequences[index].tokens_left < ENDING_TOKENS:
+            out.ending_by_leeway[_bin(SLACK_EDGES, own.slack_ratio)] += not own.is_lost
+        else:
+            out.running_by_leeway[_bin(SLACK_EDGES, own.slack_ratio)] += not own.is_lost
+    for index in range(len(SLACK_EDGES) + 1):
+        out.running_by_leeway[index] = log1p(out.running_by_leeway[index] / 2)
+        out.ending_by_leeway[index] = log1p(out.ending_by_leeway[index] / 2)
 
 
-def _running(ending: int, leeway_bin: int, view: View) -> float:
-    return math.log1p(view.running_counts[ending, leeway_bin] / 2)
+@subroutine
+def _describe_waiting(out: BatchFeatures, seen: ObservationArrays) -> None:
+    hopeful = hopeless = longest = with_targets = 0  # unread tokens
+    for prompt in seen.waiting:
+        if prompt.is_hopeless:
+            hopeless += prompt.unread
+            continue
+        hopeful, longest = hopeful + prompt.unread, max(longest, prompt.unread)
+        if prompt.has_target:  # as if they were read oldest first
+            with_targets += prompt.unread
+            needed = (1 + with_targets) * seen.costs[TARGET].per_prompt_token
+            out.waiting_by_urgency[_bin(URGENCY_EDGES, (prompt.due - seen.batch[0].now) / needed)] += 1
+    for index in range(len(URGENCY_EDGES) + 1):
+        out.waiting_by_urgency[index] = log1p(out.waiting_by_urgency[index])
+    out.hopeful_prefill = log1p(hopeful / knee_of(seen)) / 2
+    out.hopeless_prefill = log1p(hopeless / knee_of(seen)) / 3
+    out.longest_prefill = log1p(longest / knee_of(seen)) / 2
 
 
-def _waiting(urgency_bin: int, view: View) -> float:
-    return math.log1p(view.waiting_counts[urgency_bin])
+@compiled
+def write_features(flat: Float32s, seen: ObservationArrays, plan: PlanArrays) -> None:
+    """Into zeros from `blank_features`, given the planner's plan. Running sequences fill the first slots."""
+    size, slots = len(seen.sequences), (len(flat) - _BATCH_WIDTH) // (1 + _SEQUENCE_WIDTH)
+    batch: Any = flat[:_BATCH_WIDTH].view(_BATCH)
+    rows: Any = flat[_BATCH_WIDTH + slots :].view(_SEQUENCE)
+    longest = 0
+    for sequence in seen.sequences:
+        longest = max(longest, sequence.tokens_left)
+    for index in range(size):
+        flat[_BATCH_WIDTH + index] = 1
+        _describe_sequence(rows[index], seen, plan, index, longest)
+    _describe_batch(batch[0], seen, plan)
+    _describe_running(batch[0], rows, seen, plan)
+    _describe_waiting(batch[0], seen)
+    for index in range(_BATCH_WIDTH + slots + size * _SEQUENCE_WIDTH):
+        flat[index] = min(max(flat[index], np.float32(-FEATURE_BOUND)), np.float32(FEATURE_BOUND))
 
 
-Formula = Callable[[View], Any]
+def blank_features(slots: int) -> Float32s:
+    """One array: the batch's features, the mask, and each slot's features."""
+    return np.zeros(_BATCH_WIDTH + slots * (1 + _SEQUENCE_WIDTH), np.float32)
 
-_OF_A_SEQUENCE: dict[str, Formula] = {
-    "model_recent_rate": lambda v: _rate(v.history.recent_hits, v.history.recent_trials, MAIN, 2),
-    "model_rate": lambda v: _rate(v.history.hits, v.history.trials, MAIN, 6),
-    "lookup_recent_rate": lambda v: _rate(v.history.recent_hits, v.history.recent_trials, LOOKUP, 2),
-    "lookup_rate": lambda v: _rate(v.history.hits, v.history.trials, LOOKUP, 6),
-    "model_last_accepted": lambda v: np.log1p(v.history.last_accepted[:, MAIN]) - 1,
-    "lookup_last_accepted": lambda v: np.log1p(v.history.last_accepted[:, LOOKUP]) - 0.5,
-    "model_last_was_whole": lambda v: 2 * v.history.last_was_whole[:, MAIN] - 1,
-    "lookup_last_was_whole": lambda v: 2 * v.history.last_was_whole[:, LOOKUP] - 1,
-    "model_trials": lambda v: np.log1p(v.history.trials[:, MAIN]) / 2 - 1,
-    "context": lambda v: 0.7 * (np.log1p(v.seen.context) - 5),
-    "relative_cost": lambda v: 3 * np.log(v.seen.relative_cost),
-    "tokens_left": lambda v: 0.7 * (np.log1p(v.seen.tokens_left) - 4),
-    "share_of_longest": lambda v: 2 * v.seen.tokens_left / v.seen.tokens_left.max() - 1,
-    "temperature": lambda v: 2 * v.states["temperature"] - 1,
-    "target_confidence": lambda v: 2 * v.states["target_confidence"] - 1,
-    "draft_confidence": lambda v: 2 * v.states["draft_confidence"] - 1,
-    "lookup_match": lambda v: np.log1p(v.seen.lookup_match) - 1,
-    "lookup_chance": lambda v: 4 * _lookup_chance(v.seen) - 1,
-    "can_draft": lambda v: v.seen.outlook.room[MAIN] > 0,
-    "draft_lag": lambda v: 0.4 * (np.log1p(v.seen.draft_lag) - 1),
-    "catch_up_cost": lambda v: np.log1p(10 * _profiled_catch_up_price(v.seen)),
-    "catch_up_price": lambda v: np.log1p(10 * catch_up_price(v.seen)),
-    "slack": lambda v: plain_slack(v.seen) - 2,  # 0 without a target
-    "is_pressed": lambda v: abs(v["slack"] + 2.5) < 1,  # needs drafts, and can still make it
-    "tightness": lambda v: 2 / np.maximum(v.advice.pressure.leeway, 0.5),
-    "is_lost": lambda v: v.advice.pressure.is_lost,
-    "rule_uses_model": lambda v: 2.0 * v.advice.drafts.uses_main - 1,
-}
-_OF_THE_BATCH: dict[str, Formula] = {
-    "batch_size": lambda v: math.log2(len(v.seen)) / 2 - 1,
-    "share_of_batch": lambda v: 2 / len(v.seen) - 1,
-    "queue_length": lambda v: math.log1p(v.seen.queue_length) / 3,
-    "kv_use": lambda v: v.seen.kv_use,
-    "verify_latency": lambda v: math.log1p(1e3 * v.averages.last_verify_seconds) / 4 - 1,
-    "draft_latency": lambda v: math.log1p(1e3 * v.averages.last_draft_seconds) / 4 - 1,
-    "verify_drift": lambda v: math.log(v.averages.verify_ratio) / 2,
-    "draft_drift": lambda v: math.log(v.averages.draft_ratio) / 2,
-    "tokens_per_second": lambda v: math.log(v.seen.rate) / 4 - 1,
-    "speedup": lambda v: 2 * math.log(v.averages.speedup),
-    "hit_rate": lambda v: 5 * (v.averages.hit_rate - USUAL_RATES[MAIN]),
-    "draft_round_cost": lambda v: math.log(0.01 + _draft_round(v.seen)) + 2.5,
-    "cost_of_doubling": lambda v: 3 * _widened(v.seen, 2) - 1,
-    "cost_of_quadrupling": lambda v: 2 * _widened(v.seen, 4) - 1.5,
-    "mean_model_rate": lambda v: v["model_rate"].sum() / len(v.seen),
-    "mean_lookup_chance": lambda v: v["lookup_chance"].sum() / len(v.seen),
-    "share_pressed": lambda v: v["is_pressed"].sum() / len(v.seen),
-    "share_lost": lambda v: 2 * v["is_lost"].sum() / len(v.seen),
-    "hopeful_prefill": lambda v: _knees(v, _unread(v, hopeless=False).sum()) / 2,
-    "hopeless_prefill": lambda v: _knees(v, _unread(v, hopeless=True).sum()) / 3,
-    "longest_prefill": lambda v: _knees(v, _unread(v, hopeless=False).max(initial=0)) / 2,
-    "rule_budget": lambda v: _knees(v, v.advice.budget),
-    "rule_rounds": lambda v: v.advice.drafts.rounds / 2 - 1,
-    "rule_floor": lambda v: 4 * v.advice.drafts.floor - 1,
-}
-_HISTOGRAMS: dict[str, Formula] = {
-    **{
-        f"{name}_by_leeway_{index}": partial(_running, ending, index)
-        for ending, name in enumerate(("running", "ending"))
-        for index in range(len(LEEWAY_EDGES) + 1)
-    },
-    **{f"waiting_by_urgency_{index}": partial(_waiting, index) for index in range(len(URGENCY_EDGES) + 1)},
-}
-FORMULAS = _OF_A_SEQUENCE | _OF_THE_BATCH | _HISTOGRAMS
 
-SEQUENCE_FEATURES = (
-    *("model_recent_rate", "model_rate", "model_last_was_whole", "lookup_rate", "lookup_chance"),
-    *("target_confidence", "draft_confidence", "context", "tokens_left", "share_of_longest"),
-    *("catch_up_price", "tightness", "is_lost", "rule_uses_model"),
-)
-BATCH_FEATURES = (
-    *(
-        "batch_size",
-        "queue_length",
-        "kv_use",
-        "verify_latency",
-        "draft_latency",
-        "verify_drift",
-        "draft_drift",
-    ),
-    *("speedup", "hit_rate", "draft_round_cost", "cost_of_doubling", "cost_of_quadrupling"),
-    *("mean_model_rate", "mean_lookup_chance", "share_lost", "hopeful_prefill", "hopeless_prefill"),
-    *("longest_prefill", "rule_budget", "rule_rounds", "rule_floor", *_HISTOGRAMS),
-)
+def split_features(flat: Float32s, slots: int) -> Arrays:
+    end = _BATCH_WIDTH + slots
+    return {"batch": flat[:_BATCH_WIDTH], "mask": flat[_BATCH_WIDTH:end], "sequences": flat[end:]}
 
 
 def blank_arrays(slots: int) -> Arrays:
-    sizes = {"batch": len(BATCH_FEATURES), "mask": slots, "sequences": slots * len(SEQUENCE_FEATURES)}
-    return {name: np.zeros(size, np.float32) for name, size in sizes.items()}
-
-
-def arrays_of(seen: Observation, advice: Advice, slots: int) -> Arrays:
-    """Running sequences fill the first slots, oldest first."""
-    view, arrays = View(seen, advice), blank_arrays(slots)
-    arrays["batch"], arrays["mask"][: len(seen)] = view.row(BATCH_FEATURES), 1
-    arrays["sequences"].reshape(slots, -1)[: len(seen)] = view.rows(SEQUENCE_FEATURES)
-    return arrays
+    return split_features(blank_features(slots), slots)

@@ -9,19 +9,28 @@ from typing import Any
 
 from specrl.engine.core.calibration import Calibration
 from specrl.engine.core.observation import Observation, Priors
-from specrl.engine.core.plan import DEPTH_LIMIT, Plan, idle_plan
-from specrl.engine.core.planner import AUTO, Constants, SlackRule
+from specrl.engine.core.plan import Plan, idle_plan
+from specrl.engine.core.settings import Constants
+from specrl.engine.costs.curve import DEPTH_LIMIT
 from specrl.engine.costs.model import Costs
 from specrl.engine.policy.actions import Actions
-from specrl.engine.policy.agent import Network
-from specrl.engine.policy.features import BATCH_FEATURES, SEQUENCE_FEATURES
-from specrl.engine.policy.rules import OFF, Rule, at_batch_size
+from specrl.engine.policy.network import Network
+from specrl.engine.policy.rules import AUTO, Rule, at_batch_size
 from specrl.engine.policy.version1 import DepthActions, DepthNetwork
 from specrl.engine.storage import Arrays, checked_about, open_arrays, save_arrays
 
-FORMAT_VERSION = 2
-Exported = Network | DepthNetwork | Rule | SlackRule
-_FEATURES = {"sequence": list(SEQUENCE_FEATURES), "batch": list(BATCH_FEATURES)}
+FORMAT_VERSION = 3
+Exported = Network | DepthNetwork | Rule
+# What the actions of every version 2 network meant. Later files say it themselves.
+_VERSION_2_ACTIONS = {
+    "budget_knees": (0.0, 0.25, 0.45, 0.65, 0.9, 1.5, 3.0, 8.0),
+    "factors": {
+        "token_worth": (0.5, 0.75, 1.4, 1.0),
+        "pressed_worth": (0.5, 2.0, 1.0),
+        "floor_scale": (0.6, 1.5, 1.0),
+        "length_penalty": (0.0, 8.0, 1.0),
+    },
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,16 +50,15 @@ class Policy:
 
     def decide(self, observation: Observation) -> Plan:
         size, controller = len(observation), self.controller
-        if self.is_plain_at(size):
-            return OFF.decide(observation)
         if isinstance(controller, DepthNetwork):
             plan = controller.decide(observation)
             if observation.traits.drafts_ahead and self.draft_table:  # it was trained under these rounds
-                return replace(plan, max_rounds=at_batch_size(self.draft_table, size))
-            return plan
-        if self.objective == "goodput" and not observation.has_targets:  # it learned nothing of such a load
-            return AUTO.decide(observation)
-        return controller.decide(observation)
+                plan = replace(plan, max_rounds=at_batch_size(self.draft_table, size))
+        elif self.objective == "goodput" and not observation.has_targets:  # it learned nothing of such a load
+            plan = AUTO.decide(observation)
+        else:
+            plan = controller.decide(observation)
+        return plan.without_drafts(observation) if self.is_plain_at(size) else plan
 
     def is_plain_at(self, batch_size: int) -> bool:
         return at_batch_size(self.is_plain, batch_size) if self.is_plain else False
@@ -121,18 +129,19 @@ class Policy:
 
 
 def stored_form(controller: Exported) -> tuple[dict[str, Any], Arrays]:
+    if isinstance(controller, Rule) and controller.constants:
+        return {"kind": "slack", "constants": controller.constants.to_json()}, {}
     if isinstance(controller, Rule):
         return {"kind": "table", "settings": controller.to_json()}, {}
-    if isinstance(controller, SlackRule):
-        return {"kind": "slack", "constants": asdict(controller.constants)}, {}
     if isinstance(controller, Network):
-        return {"kind": "network", "features": _FEATURES, **asdict(controller.actions)}, controller.weights
+        features = {"sequence": controller.sequence_features, "batch": controller.batch_features}
+        return {"kind": "network", "features": features, **controller.actions.to_json()}, controller.weights
     arrays = {
         f"layers.{index}.{part}": array
         for index, layer in enumerate(controller.layers)
         for part, array in zip(("weight", "bias"), layer, strict=True)
     }
-    described = {"features": controller.feature_names, "actions": asdict(controller.actions)}
+    described = {"features": controller.feature_names, "actions": controller.actions.to_json()}
     return {"kind": "depth-network", **described}, arrays
 
 
@@ -140,15 +149,15 @@ def from_stored_form(stored: dict[str, Any], arrays: Arrays) -> Exported:
     if stored["kind"] == "table":
         return Rule.from_json(stored["settings"])
     if stored["kind"] == "slack":
-        return SlackRule(Constants(**stored["constants"]))
+        return Rule.by_cost(Constants.from_json(stored["constants"]))
     if stored["kind"] == "depth-network":
         return _depth_network(stored, arrays)
-    if stored["kind"] != "network" or stored["features"] != _FEATURES:
-        raise ValueError("its kind of controller, or its features, are unknown")
-    return Network(arrays, Actions(int(stored["max_depth"]), Constants(**stored["constants"])))
+    if stored["kind"] != "network":
+        raise ValueError("its kind of controller is unknown")
+    features = (tuple(stored["features"][kind]) for kind in ("batch", "sequence"))
+    return Network(arrays, Actions.from_json(_VERSION_2_ACTIONS | stored), *features)
 
 
 def _depth_network(stored: dict[str, Any], arrays: Arrays) -> DepthNetwork:
-    levels = {key: tuple(map(float, stored["actions"][key])) for key in ("floors", "worths")}
     layers = [(arrays[f"layers.{i}.weight"], arrays[f"layers.{i}.bias"]) for i in range(len(arrays) // 2)]
-    return DepthNetwork(layers, tuple(stored["features"]), DepthActions(**stored["actions"] | levels))
+    return DepthNetwork(layers, tuple(stored["features"]), DepthActions.from_json(stored["actions"]))

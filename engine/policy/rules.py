@@ -1,19 +1,16 @@
-"""The rules by name. All but `auto` and `slack` are a table of settings by batch size."""
+"""The rules by name. Each is the planner with a Setting for each range of batch sizes."""
 
-import math
-import operator
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby
 from typing import Any, TypeVar
 
-import numpy as np
-
-from specrl.engine.core.drafting import LAG_IN_USE, catch_up_price
 from specrl.engine.core.observation import Observation, Priors
-from specrl.engine.core.plan import DEPTH_LIMIT, IDLE, Plan
-from specrl.engine.core.planner import AUTO, SlackRule
-from specrl.engine.core.sequences import LOOKUP, MAIN
+from specrl.engine.core.plan import Plan, PlanArrays
+from specrl.engine.core.planner import make_plan, plan_prompts
+from specrl.engine.core.settings import Constants, Setting
+from specrl.engine.costs.curve import DEPTH_LIMIT
 from specrl.engine.errors import InputError
 
 RULE_NAMES = (
@@ -45,72 +42,36 @@ def at_batch_size(table: Mapping[int, Entry], batch_size: int) -> Entry:
 
 
 @dataclass(frozen=True)
-class Setting:
-    depth: int = 0  # of the main drafter
-    floor: float = 0.0
-    trim: bool = False
-    lookup_from: int = 0  # use lookup instead when its match is at least this long; 0 for never
-    lookup_depth: int = 0
-    min_confidence: float = 0.0
-    ema_lead: int | None = None  # draft this far past the batch's mean accepted length, up to `depth`
-    catch_up_limit: float = 0.0  # use lookup where `catch_up_price` is higher; 0 for no limit
-    step_tokens: int = 0  # in a pass, with prompts first come, first served; 0 for the engine's own way
-
-    def __post_init__(self) -> None:
-        counts = (self.depth, self.lookup_from, self.lookup_depth, self.step_tokens)
-        levels = (self.floor, self.min_confidence, self.catch_up_limit, self.ema_lead or 0)
-        if min(map(operator.index, counts)) < 0 or not math.isfinite(sum(levels)):
-            raise ValueError("a setting of its rule is out of range")
-
-    def plan(self, observation: Observation) -> Plan:
-        size, depth = len(observation), self.depth
-        if self.ema_lead is not None:
-            drafter = MAIN if observation.costs.draft else LOOKUP
-            mean = float(observation.acceptance.mean_accepted[:, drafter].mean())
-            depth = min(depth, max(1, round(mean) + self.ema_lead))
-        use_lookup = observation.lookup_match >= (self.lookup_from or np.inf)
-        if self.catch_up_limit:
-            is_behind = observation.draft_lag > LAG_IN_USE
-            use_lookup |= is_behind & (catch_up_price(observation) > self.catch_up_limit)
-        depths = np.where(use_lookup, self.lookup_depth, depth)
-        worths = np.ones(size) if self.trim else None
-        plan = Plan(
-            depths,
-            np.where(use_lookup, LOOKUP, MAIN),
-            np.full(size, self.floor),
-            worths,
-            self.min_confidence,
-            max_rounds=max(self.depth, self.lookup_depth) if observation.traits.drafts_ahead else None,
-        )
-        return self.with_budget(plan, size + int(depths.sum()))
-
-    def with_budget(self, plan: Plan, decoding_tokens: int = 0) -> Plan:
-        if not self.step_tokens:
-            return plan
-        return replace(plan, prefill_budget=max(0, self.step_tokens - decoding_tokens), length_penalty=None)
-
-    def __str__(self) -> str:
-        defaults = asdict(Setting())
-        changed = {k: v for k, v in asdict(self).items() if k == "depth" or v != defaults[k]}
-        return " ".join(key if value is True else f"{key}={value}" for key, value in changed.items())
-
-
-@dataclass(frozen=True)
 class Rule:
     """`settings` is keyed by the smallest batch size that each applies to."""
 
     settings: dict[int, Setting]
     priors: Priors | None = None
 
+    @classmethod
+    def by_cost(cls, constants: Constants) -> "Rule":
+        """`auto` has the default constants, and `slack` has them tuned for a load."""
+        return cls({1: Setting(by_cost=True, constants=constants)})
+
+    @property
+    def constants(self) -> Constants | None:
+        """Of a rule that plans by the cost model."""
+        return self.setting(1).constants if self.setting(1).by_cost else None
+
     def setting(self, batch_size: int) -> Setting:
         return at_batch_size(self.settings, batch_size)
 
     def decide(self, observation: Observation) -> Plan:
-        return self.setting(len(observation)).plan(observation)
+        setting, plan = self.setting(len(observation)), PlanArrays.blank(len(observation))
+        if setting.is_oracle and not observation.foresees:
+            raise InputError("The oracle exists only in the simulator. Use it with `specrl eval --simulate`.")
+        make_plan(observation.arrays, plan, setting.packed)
+        return Plan.unpack(plan)
 
-    @property
+    @cached_property
     def idle_plan(self) -> Plan:
-        return self.setting(1).with_budget(IDLE)
+        plan_prompts(plan := PlanArrays.blank(0), self.setting(1).packed)
+        return Plan.unpack(plan)
 
     def __str__(self) -> str:
         ranges = [
@@ -121,7 +82,7 @@ class Rule:
         return "; ".join(f"from batch {size}: {setting}" for size, setting in ranges)
 
     def to_json(self) -> list[dict[str, Any]]:
-        return [{"from_batch_size": size, **asdict(s)} for size, s in sorted(self.settings.items())]
+        return [{"from_batch_size": size, **s.to_json()} for size, s in sorted(self.settings.items())]
 
     @classmethod
     def from_json(cls, rows: list[dict[str, Any]]) -> "Rule":
@@ -130,10 +91,11 @@ class Rule:
         }
         if not settings:
             raise ValueError("its rule is empty")
-        return cls({int(size): Setting(**values) for size, values in settings.items()})
+        return cls({int(size): Setting.from_json(values) for size, values in settings.items()})
 
 
 OFF = Rule({1: Setting()})
+AUTO = Rule.by_cost(Constants())
 
 
 @dataclass(frozen=True)
@@ -143,7 +105,7 @@ class RuleSpec:
     name: str
     given: dict[str, Any] = field(default_factory=dict)  # fields of Setting, `above` or `table`
 
-    def complete(self) -> Rule | SlackRule | None:
+    def complete(self) -> Rule | None:
         """The rule, if it needs no tuning."""
         given = self.given
         if self.name == "off":

@@ -1,4 +1,4 @@
-"""Saves what the twin needs from real traffic. No text and no token ids reach the disk."""
+"""Saves what the simulator needs from real traffic. No text and no token ids reach the disk."""
 
 import math
 import time
@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from specrl.engine.core.observation import Observation, Priors
-from specrl.engine.core.plan import Controller, Plan, idle_plan
+from specrl.engine.core.plan import UNTRIMMED, Controller, Plan, idle_plan
 from specrl.engine.core.record import Finished, StepRecord
 from specrl.engine.core.sequences import MAIN
 from specrl.engine.costs.model import Costs
-from specrl.engine.policy.actions import UNTRIMMED
 from specrl.engine.recording.recordings import AFTER_MISS, Recording, RecordingSet
 
 EXPLORE_SHARE = 0.03
@@ -41,7 +40,7 @@ class Explorer:
             self._is_drafted = False
         elif self._rng.random() >= self._share:
             return plan
-        elif observation.traits.drafts_ahead and observation.costs.draft:
+        elif observation.traits.drafts_ahead and observation.has_main_drafter:
             self._is_drafted = True
             return replace(plan, max_rounds=observation.max_depth, is_exploring=True)
         chosen = np.arange(len(observation)) == self._rng.integers(len(observation))
@@ -52,8 +51,8 @@ class Explorer:
             max_rounds=plan.max_rounds if observation.traits.drafts_ahead else None,
             is_exploring=True,
             min_confidence=0.0,
-            floors=np.where(chosen, 0.0, plan.floors),
-            worths=None if plan.worths is None else np.where(chosen, UNTRIMMED, plan.worths),
+            thresholds=np.where(chosen, 0.0, plan.thresholds),
+            weights=None if plan.weights is None else np.where(chosen, UNTRIMMED, plan.weights),
         )
 
 
@@ -83,17 +82,18 @@ class Recorder:
             return
         self._costs = observation.priors.costs
         self._steps += 1
-        self._log_ratios += np.log([observation.averages.verify_ratio, observation.averages.draft_ratio])
+        averages, signals = observation.averages, record.signals
+        self._log_ratios += np.log([averages.verify_ratio, averages.draft_ratio])
         firsts, tried = record.first_positions.tolist(), record.tried * (record.drafters == MAIN)
+        lasts, confidences = (record.first_positions + record.delivered - 1).tolist(), record.target_confidence.tolist()
         columns = (observation.ids.tolist(), firsts, tried.tolist(), record.accepted.tolist())
         for index, (request_id, first, count, accepted) in enumerate(zip(*columns, strict=True)):
             trace = self._traces.setdefault(request_id, _Trace())
-            if record.target_confidence is not None:
-                last = first + int(record.delivered[index]) - 1
-                trace.target_confidence[last] = float(record.target_confidence[index])
+            if observation.traits.sees_logits:
+                trace.target_confidence[lasts[index]] = confidences[index]
             if not count:
                 continue
-            confidence = [0.0] * count if record.signals is None else record.signals[index].tolist()
+            confidence = signals[index].tolist()  # zeros where the engine has none
             trace.hits |= {first + i: (int(i < accepted), confidence[i]) for i in range(count)}
             if accepted < count:
                 trace.after_miss[first + accepted] = confidence[count : count + AFTER_MISS]

@@ -1,273 +1,265 @@
-"""The compiled twin, behind the interface of envs/episode.py."""
+"""A simulated episode that stays in compiled code, for the env, for tuning and for the search for capacity.
 
-import ctypes
+It takes the steps that `Simulator` takes under a `Feed`, and a test holds it to them.
+"""
+
 import math
-from collections import deque
-from collections.abc import Sequence
-from dataclasses import astuple, replace
-from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from specrl.engine.core.acceptance import AcceptanceModel
-from specrl.engine.core.observation import MovingAverages, Observation
-from specrl.engine.core.plan import Controller, Plan
-from specrl.engine.core.planner import SlackRule
-from specrl.engine.core.scheduler import urgency
-from specrl.engine.core.sequences import STATE, SequenceTable, States, new_state
-from specrl.engine.costs.model import Floats, Ints, PassCost
-from specrl.engine.policy.actions import Actions
-from specrl.engine.policy.agent import Agent, Network
-from specrl.engine.policy.features import Arrays, blank_arrays
+from specrl.engine.core.arrays import Array, Float32s, Ints, packed, zeros
+from specrl.engine.core.compiler import compiled, compiled_without_gil, subroutine
+from specrl.engine.core.monitor import Monitor, MonitorArrays, settle
+from specrl.engine.core.observation import Observation, ObservationArrays, observe
+from specrl.engine.core.plan import Controller, Plan, PlanArrays, default_budget, idle_plan
+from specrl.engine.core.planner import make_plan
+from specrl.engine.core.record import StepArrays
+from specrl.engine.core.scheduler import Queues, Table, begin_schedule, commit_chunks, dequeue, enqueue
+from specrl.engine.core.sequences import SequenceState, latencies, start_sequence
+from specrl.engine.core.settings import Setting
+from specrl.engine.policy.actions import Actions, ActionTable, apply_action
+from specrl.engine.policy.features import Arrays, blank_features, split_features, write_features
 from specrl.engine.policy.rules import Rule
-from specrl.engine.requests import Request
-from specrl.envs.compiled.layout import PLAN, SETTING, SHARED, prelude
-from specrl.envs.episode import BY_SLOT, EngineEpisode, Episode
-from specrl.envs.reward import Tally
-from specrl.envs.simulator.engine import (
-    HIDDEN,
+from specrl.engine.stepping import FILL_BUDGET
+from specrl.envs.info import InfoArrays, describe_progress, describe_step
+from specrl.envs.simulator.machine import Machine
+from specrl.envs.simulator.step import (
     Drift,
-    Machine,
-    OracleSetting,
-    SimulatedObservation,
-    Simulator,
+    MachineArrays,
+    admit_prompts,
+    estimate_drafts,
+    preempt_while_full,
+    replay_step,
 )
-from specrl.envs.workload.loads import Load, Totals
-from specrl.kernels.cpu.build import build
+from specrl.envs.workload.loads import Load, Totals, undelivered_share
 
-# Without contraction, sums round as NumPy's do.
-FLAGS = ("-O3", "-march=native", "-ffp-contract=off", "-fno-math-errno", "-shared", "-fPIC")
-
-
-@cache
-def library() -> ctypes.CDLL | None:
-    otherwise = "the compiled twin, so training and tuning are far slower"
-    if built := build(Path(__file__).parents[1] / "compiled" / "twin.c", FLAGS, otherwise, prelude()):
-        pointer = ctypes.c_void_p
-        built.world_bytes.restype, built.world_start.argtypes = ctypes.c_int64, [pointer]
-        built.world_step.argtypes, built.world_play.argtypes = [pointer] * 3, [pointer, pointer, ctypes.c_int]
-    return built
+NO_LIMIT = 2**62
+_NO_ACTION = np.zeros(0, np.int64)
 
 
-def simulated_episode(machine: Machine, actions: Actions | None = None) -> Episode:
-    """Compiled, where that can be had."""
-    actions = actions or Actions(machine.max_depth)
-    if machine.traits.feedback_delay <= 1 and (built := library()):
-        return CompiledWorld(built, machine, actions)
-    return EngineEpisode(Simulator(machine), actions)
+class Progress:
+    tokens: int  # that a load of fixed concurrency lasts for; 0 for any other
+    submitted: int  # requests; each has the row of its number
 
 
-class _Table(NamedTuple):
-    """A load's requests, as they begin."""
+class Run(NamedTuple):
+    """All that a simulated load changes. The last three have room for any step."""
 
-    machine: Machine
-    requests: Sequence[Request]
-    states: States
-    hidden: NDArray[np.void]
+    machine: MachineArrays
+    monitor: MonitorArrays
+    queues: Queues
+    table: Table
+    progress: Array[Progress]
+    totals: Array[Totals]
+    idle_plan: PlanArrays  # for steps that only read prompts
+    seen: ObservationArrays
+    plan: PlanArrays
+    step: StepArrays
 
 
-_recent_tables: deque[_Table] = deque(maxlen=32)  # tuning plays the same few loads many times
+@subroutine
+def _is_done(run: Run) -> bool:
+    tokens, totals = run.progress[0].tokens, run.totals[0]
+    return totals.tokens >= tokens if tokens else totals.finished == len(run.table)
 
 
-def _table_of(machine: Machine, requests: Sequence[Request]) -> _Table:
-    """New recordings may not come from several threads at once."""
-    for table in _recent_tables.copy():
-        if table.machine is machine and table.requests is requests:
-            return table
-    states, hidden = [], []
-    for request in requests:
-        hidden.append(machine.secrets_of(request))
-        assert request.recording
-        lengths, targets = (
-            (len(request.prompt_ids), request.params.max_tokens),
-            (request.slo_ttft, request.slo_tpot),
-        )
-        states.append(new_state(0, *lengths, request.arrival or 0.0, request.recording.temperature, *targets))
-    _recent_tables.appendleft(
-        table := _Table(machine, requests, np.array(states, STATE), np.array(hidden, HIDDEN))
+@compiled
+def _views(run: Run, size: int) -> tuple[ObservationArrays, PlanArrays, StepArrays]:
+    """For a step of `size` sequences."""
+    batch, sequences, waiting, costs, profile, acceptance = run.seen
+    return (
+        ObservationArrays(batch, sequences[:size], waiting[: run.queues.counts[0].waiting], costs, profile, acceptance),
+        PlanArrays(run.plan.batch, run.plan.sequences[:size]),
+        StepArrays(run.step.batch, run.step.sequences[:size]),
     )
-    return table
 
 
-def _rows_of(machine: Machine, load: Load) -> tuple[States, NDArray[np.void]]:
-    """A held load gets enough of its cycle for a whole batch after its last step."""
-    _, _, states, hidden = _table_of(machine, load.requests)
-    count = len(states)
-    if load.has_fixed_concurrency:
-        most_tokens = load.tokens + load.concurrency * hidden["length"].max()
-        count = count * math.ceil(most_tokens / hidden["length"].sum()) + load.concurrency
-    order = np.arange(count) % len(states)
-    states = states.take(order)
-    states["id"], states["arrival"] = np.arange(count), states["arrival"] / load.speed
-    return states, hidden.take(order)
+@subroutine
+def _observe(run: Run, seen: ObservationArrays) -> None:
+    counts, (_, running, waiting, _) = run.queues.counts[0], run.queues
+    now, has_room = run.machine.state[0].now, counts.running < counts.max_batch_size
+    observe(seen, run.monitor.engine, run.table, running[: len(seen.sequences)], waiting[: counts.waiting], now, has_room)
+    estimate_drafts(run.machine, seen)
 
 
-class CompiledWorld:
-    """Its cost model is the profile scaled by the measured ratios, where the engines fit one."""
+@subroutine
+def _take_step(run: Run, seen: ObservationArrays, plan: PlanArrays, step: StepArrays) -> bool:
+    """Returns whether there was anything to do."""
+    machine, queues, table, totals, prefill = run.machine, run.queues, run.table, run.totals[0], step.batch[0].prefill
+    prefill.tokens = prefill.chunks = prefill.context = prefill.pairs = 0
+    begin_schedule(queues, table, seen, plan, NO_LIMIT)
+    admit_prompts(machine, queues, table, seen, plan, step)
+    if not (len(step.sequences) or queues.counts[0].chunks):
+        return False
+    replay_step(machine, seen, plan, step)
+    now = machine.state[0].now
+    settle(run.monitor, table, seen, step, now, True)
+    commit_chunks(queues, table)
+    for index, own in enumerate(step.sequences):
+        row = seen.sequences[index].row
+        machine.requests[row].first_catch_up = machine.requests[row].first_catch_up or own.catch_up_seconds
+        if own.has_ended:
+            totals.finished += 1
+            totals.met += latencies(table, row, now)[2]
+            dequeue(queues, table, row)
+    preempt_while_full(machine, queues, table)
+    totals.tokens += step.batch[0].tokens
+    totals.decode_seconds += step.batch[0].decode_seconds
+    if len(step.sequences) or not run.progress[0].tokens:
+        totals.wall_seconds = now
+    return True
 
-    def __init__(self, built: ctypes.CDLL, machine: Machine, actions: Actions) -> None:
-        self._library, self._machine, self.actions = built, machine, actions
+
+@subroutine
+def _submit_arrivals(run: Run) -> None:
+    progress, counts, state, requests = run.progress[0], run.queues.counts[0], run.machine.state[0], run.machine.requests
+    while (row := progress.submitted) < len(requests):
+        request, in_engine = requests[row], counts.running + counts.waiting
+        if progress.tokens:
+            request.arrival = state.now if in_engine < counts.max_batch_size else math.inf
+        elif not in_engine and request.arrival > state.now:
+            run.totals[0].idle_seconds += request.arrival - state.now
+            state.now = request.arrival
+        if request.arrival > state.now:
+            break
+        lengths, targets = (request.prompt_tokens, request.max_tokens), (request.slo_ttft, request.slo_tpot)
+        start_sequence(run.table, row, row, *lengths, request.arrival, request.temperature, *targets)
+        enqueue(run.queues, run.table, row)
+        progress.submitted += 1
+
+
+@compiled
+def _look(run: Run) -> None:
+    """Go on to the next step that has a sequence to decode, and observe it.
+
+    At a fixed concurrency, prompts are read between steps, so that the batch is always whole.
+    """
+    counts, fills = run.queues.counts[0], run.progress[0].tokens > 0
+    while True:
+        _submit_arrivals(run)
+        if not counts.waiting or (counts.running and not fills):
+            break
+        seen, _, step = _views(run, 0)
+        _observe(run, seen)
+        if fills:
+            run.idle_plan.batch[0].prefill_budget = max(FILL_BUDGET, default_budget(seen))
+        if not _take_step(run, seen, run.idle_plan, step):
+            break
+    _observe(run, _views(run, counts.running)[0])
+
+
+@compiled
+def _advance(run: Run, plan: PlanArrays) -> bool:
+    """One step under a controller's plan. Returns whether the load is done."""
+    seen, _, step = _views(run, run.queues.counts[0].running)
+    _take_step(run, seen, plan, step)
+    if not _is_done(run):
+        _look(run)
+    return _is_done(run)
+
+
+@compiled_without_gil
+def _play(run: Run, from_sizes: Ints, settings: Array[Setting]) -> None:
+    """The whole load, under a rule's settings by rising batch size."""
+    while size := run.queues.counts[0].running:
+        chosen = 0
+        while chosen + 1 < len(settings) and from_sizes[chosen + 1] <= size:
+            chosen += 1
+        seen, plan, _ = _views(run, size)
+        make_plan(seen, plan, settings[chosen:])
+        if _advance(run, plan):
+            break
+
+
+@compiled
+def _env_step(
+    run: Run, settings: Array[Setting], actions: Array[ActionTable], action: Ints, info: InfoArrays, features: Float32s
+) -> bool:
+    """One step under an action, or under `run.plan` as it is; then the next observation and its plan."""
+    seen, plan, step = _views(run, run.queues.counts[0].running)
+    if len(action):
+        apply_action(seen, plan, actions, action)
+    _take_step(run, seen, plan, step)
+    describe_step(info, step)
+    _look(run)
+    seen, plan, _ = _views(run, run.queues.counts[0].running)
+    if len(seen.sequences):
+        make_plan(seen, plan, settings)
+        write_features(features, seen, plan)
+    describe_progress(info, run.totals, seen, plan)
+    return _is_done(run)
+
+
+class SimulatedEpisode:
+    def __init__(self, machine: Machine, actions: Actions | None = None) -> None:
         self.machine: Machine | None = machine
-        self.slots, self.priors, self.is_done = machine.max_batch_size, machine.priors, False
-        self.by_slot: Ints = np.zeros((len(BY_SLOT), self.slots), np.int64)
-        self.luck: Floats = np.zeros(self.slots)
-        self._memory = np.zeros(built.world_bytes(), np.uint8)
-        self._shared = self._memory[: SHARED.itemsize].view(SHARED)
-        self._tally, self._address = self._shared["tally"].view(float), self._memory.ctypes.data
-        self._arrays, self._plan = blank_arrays(self.slots), np.zeros(1, PLAN)
-        self._action = actions.sizes(self.slots)
-        self._action_address = self._action.ctypes.data
-        costs = machine.priors.costs
-        self._curves = {"target": costs.target, "draft": costs.draft or costs.target}
-        self._seconds = {name: _seconds_by_tokens(cost) for name, cost in self._curves.items()}
+        self._machine, self.actions, self.is_done = machine, actions or Actions(machine.max_depth), False
+        self.slots, self.priors = machine.max_batch_size, machine.priors
 
-    def _begin(self, load: Load, drift: Drift, seed: int, actions: Actions) -> None:
-        machine, shared, (states, hidden) = self._machine, self._shared, _rows_of(self._machine, load)
-        replays, count = machine.shelf.replays, len(states)
-        self._buffers: dict[str, NDArray[Any]] = replays._asdict() | {
-            "states": states,
-            "hidden": hidden,
-            "first_catch_up": np.zeros(count),
-            "waiting": np.zeros(count, np.int64),
-            "batch_features": self._arrays["batch"],
-            "mask": self._arrays["mask"],
-            "sequence_features": self._arrays["sequences"],
-            "by_slot": self.by_slot,
-            "luck": self.luck,
-        }
-        self._memory[:], self.is_done = 0, False
-        for name, buffer in self._buffers.items():
-            shared[name] = buffer.ctypes.data
-        for name, cost in self._curves.items():
-            seconds, facts = (
-                self._seconds[name],
-                (cost.flops_per_token, cost.knee_tokens, cost.per_prompt_token, cost.block, cost.rereads),
-            )
-            shared[name] = seconds.ctypes.data, len(seconds) - 1, *cost.rates, *facts
-        hit_rate, chances = self.priors.calibration.hit_rate, self.priors.chances.at_knots
-        settings = {
-            "constants": astuple(actions.constants),
-            "averages": tuple(MovingAverages(hit_rate=hit_rate)),
-            "traits": astuple(machine.traits),
-            "drift": astuple(drift),
-            "has_draft": self.priors.costs.draft is not None,
-            "slots": self.slots,
-            "max_depth": machine.max_depth,
-            "concurrency": min(load.concurrency, self.slots),
-            "held_tokens": load.tokens,
-            "count": count,
-            "seed": seed,
-            "capacity": machine.capacity,
-            "shown_capacity": machine.shown_capacity,
-            "recorded_hit_rate": hit_rate,
-            "recorded_chances": chances,
-            "chances": chances,
-        }
-        for name, value in settings.items():
-            shared[name] = value
+    def _begin(self, load: Load, drift: Drift, seed: int, idle: Plan) -> None:
+        machine, requests = self._machine, self._machine.request_rows(load.requests)
+        count, size = len(requests), min(load.concurrency, self.slots)
+        if load.has_fixed_concurrency:  # enough of its cycle for a whole batch after its last step
+            most_tokens = load.tokens + size * requests["length"].max()
+            count, idle = count * math.ceil(most_tokens / requests["length"].sum()) + size, Plan.of_depths(())
+            idle.arrays.batch["has_budget"] = True
+        requests = requests.take(np.arange(count) % len(requests))
+        requests["arrival"] /= load.speed
+        self._monitor, progress = Monitor(machine.priors, machine.max_depth, machine.traits), zeros(Progress)
+        progress["tokens"] = load.tokens
+        self._run = Run(
+            machine.start(requests, drift, seed),
+            self._monitor.arrays,
+            Queues.blank(size, count),
+            zeros(SequenceState, count),
+            progress,
+            zeros(Totals),
+            idle.arrays,
+            self._monitor.blank_observation(size, count),
+            PlanArrays.blank(size),
+            StepArrays.blank(size),
+        )
+        self.is_done = False
+        _look(self._run)
 
-    def start(self, load: Load, drift: Drift, seed: int) -> None:
-        self._begin(load, drift, seed, self.actions)
-        self._library.world_start(self._address)
+    def start(self, load: Load, drift: Drift, seed: int) -> Arrays:
+        self._begin(load, drift, seed, self.actions.rule.idle_plan)
+        self._info, self._settings = InfoArrays.blank(self.slots), self.actions.rule.setting(1).packed
+        arrays, plan = self.actions.show(self.observe(), self.slots)
+        self._set_plan(plan)
+        return arrays
 
-    def arrays(self) -> Arrays:
-        return {name: array.copy() for name, array in self._arrays.items()}
+    def _set_plan(self, plan: PlanArrays) -> None:
+        self._run.plan.batch[:], self._run.plan.sequences[: len(plan.sequences)] = plan
 
-    def step(self, action: Ints | Plan) -> Tally:
-        self._carry_out(action)
-        batch_size, tokens, finished, lost, *measured = self._tally.tolist()
-        return Tally(int(batch_size), int(tokens), int(finished), int(lost), *measured)
-
-    def _carry_out(self, action: Ints | Plan) -> None:
+    def step(self, action: Ints | Plan) -> tuple[Arrays, dict[str, Any]]:
         if isinstance(action, Plan):
-            addresses = None, self._write_plan(action)
-        else:
-            self._action[:] = action
-            addresses = self._action_address, None  # type: ignore[assignment]
-        self.is_done = bool(self._library.world_step(self._address, *addresses))
-
-    def _write_plan(self, plan: Plan) -> int:
-        out = self._plan[0]
-        for name in ("depths", "drafters", "floors", "worths"):
-            if (values := getattr(plan, name)) is not None:
-                out[name][: len(values)] = values
-        for name in ("prefill_budget", "max_rounds", "min_confidence", "length_penalty"):
-            out[name] = -1 if (value := getattr(plan, name)) is None else value
-        out["trims"] = plan.worths is not None
-        return self._plan.ctypes.data
+            self._set_plan(action.arrays)
+            action = _NO_ACTION
+        features = blank_features(self.slots)
+        self.is_done = _env_step(self._run, self._settings, self.actions.table, action, self._info, features)
+        return split_features(features, self.slots), self._info.to_dict()
 
     def observe(self) -> Observation:
-        shared, machine, ledger = self._shared[0], self._machine, SequenceTable()
-        ledger.states, now, pace = (
-            self._buffers["states"],
-            float(shared["now"]),
-            MovingAverages(*shared["averages"].tolist()),
-        )
-        rows, queued = (
-            shared["running"][: shared["size"]].copy(),
-            self._buffers["waiting"][: shared["num_waiting"]],
-        )
-        states, costs = ledger.states[rows], self.priors.costs.scaled(pace.verify_ratio, pace.draft_ratio)
-        outlook, drafts = machine.outlook(states, self._buffers["hidden"][rows])
-        return SimulatedObservation(
-            rows,
-            states,
-            outlook,
-            urgency(ledger, queued, now, costs.target.per_prompt_token),
-            self.priors,
-            costs,
-            AcceptanceModel(shared["chances"].copy()),
-            pace,
-            machine.max_depth,
-            now,
-            len(queued),
-            float(shared["kv_use"]),
-            bool(len(rows) < shared["concurrency"]),
-            machine.traits,
-            drafts=drafts,
-        )
+        """It holds until the next step."""
+        (_, size, waiting, *_), seen, machine = self._run.queues.counts.item(), self._run.seen, self._machine
+        arrays = seen._replace(sequences=seen.sequences[:size], waiting=seen.waiting[:waiting])
+        return Observation(arrays, self._run.queues.running[:size], self.priors, machine.traits, machine.max_depth)
 
     def play(self, controller: Controller, load: Load, drift: Drift = Drift()) -> Totals:  # noqa: B008 (frozen)
-        """Rules run wholly in C, which frees the interpreter for other threads."""
-        actions = self.actions
-        if isinstance(controller, Network | Agent | SlackRule):
-            constants = getattr(controller, "actions", controller).constants  # type: ignore[union-attr]
-            actions = replace(actions, constants=constants)
-        self._begin(load, drift, 0, actions)
-        if isinstance(controller, Rule | SlackRule):
-            table = _settings_of(controller)
-            self._library.world_play(self._address, table.ctypes.data, len(table))
+        """A whole load. Under a rule it stays in compiled code, and other threads can run."""
+        self._begin(load, drift, 0, idle_plan(controller))
+        if isinstance(controller, Rule):
+            sizes, settings = zip(*sorted(controller.settings.items()), strict=True)
+            _play(self._run, np.array(sizes), packed(*settings))
         else:
-            self._library.world_start(self._address)
-            fits = isinstance(controller, Network | Agent) and controller.actions == actions
-            fits &= getattr(controller, "slots", self.slots) == self.slots
-            while not self.is_done:
-                self._carry_out(controller.act(self.arrays()) if fits else controller.decide(self.observe()))  # type: ignore[attr-defined]
-        return self._totals()
-
-    def _totals(self) -> Totals:
-        tokens, decode_seconds, wall_seconds, idle_seconds, finished, met = self._shared["totals"].item()
-        rows = self._shared["running"][0, : self._shared["size"].item()]
-        states = self._buffers["states"][rows]
-        undelivered = states["tokens_left"] / (states["tokens_left"] + states["generated"])
-        decode_seconds -= float(self._buffers["first_catch_up"][rows] @ undelivered)
-        return Totals(int(tokens), decode_seconds, wall_seconds, idle_seconds, int(finished), int(met))
+            while not _advance(self._run, controller.decide(self.observe()).arrays):
+                pass
+        totals, rows = Totals(*self._run.totals.item()), self.observe().rows
+        unfinished = self._run.table.take(rows)
+        totals.decode_seconds -= float(self._run.machine.requests["first_catch_up"][rows] @ undelivered_share(unfinished))
+        return totals
 
     def close(self) -> None:
         pass
-
-
-def _seconds_by_tokens(cost: PassCost) -> Floats:
-    seconds: Floats = cost.curve(np.arange(cost.tokens[-1] + 2))
-    return seconds
-
-
-def _settings_of(rule: Rule | SlackRule) -> NDArray[np.void]:
-    rows = [
-        (size, isinstance(setting, OracleSetting), *(math.nan if x is None else x for x in astuple(setting)))
-        for size, setting in (sorted(rule.settings.items()) if isinstance(rule, Rule) else ())
-    ]
-    return np.array(rows, SETTING)

@@ -1,56 +1,45 @@
-"""A recording, unrolled into what a draft from each position would look like."""
+"""A recording, unrolled into what a draft from each of its positions would look like."""
 
-from typing import NamedTuple
+from typing import Annotated
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from specrl.engine.core.arrays import Array, Bools, Float32s, Floats, Int32s, Single, with_row, zeros
 from specrl.engine.core.calibration import Curves
-from specrl.engine.core.ngram import match_signals
-from specrl.engine.core.sequences import LOOKUP, MAIN, NUM_DRAFTERS, with_row
-from specrl.engine.costs.model import Bools, Floats, Ints
+from specrl.engine.core.sequences import LOOKUP, MAIN, NUM_DRAFTERS
+from specrl.engine.costs.curve import DEPTH_LIMIT
 from specrl.engine.recording.recordings import AFTER_MISS, UNKNOWN, Recording
 
 
-class Replay(NamedTuple):
-    """An entry for each position. Positions wrap around, so a recording can stand for a longer text."""
+class Position:
+    """Positions wrap around, so a recording can stand for a longer text."""
 
-    signals: Floats  # [positions, drafters, depth]
-    runs: Ints  # [positions, drafters]: how many of those tokens would be accepted
-    matches: Ints  # [positions, drafters]
-    target_confidence: Floats
-
-    def at(self, positions: Ints) -> "Replay":
-        return Replay._make(column.take(positions, 0) for column in self)
+    runs: Annotated[Int32s, NUM_DRAFTERS]  # how many of each drafter's tokens would be accepted
+    lookup_match: int
+    target_confidence: Single
+    confidences: Annotated[Float32s, DEPTH_LIMIT]  # the main drafter's
 
 
-_unrolled: WeakKeyDictionary[Recording, tuple[Curves, int, Replay]] = WeakKeyDictionary()
-
-
-def replay_of(recording: Recording, curves: Curves, depth: int) -> Replay:
-    cached = _unrolled.get(recording)
-    if cached is None or cached[0] is not curves or cached[1] != depth:
-        cached = _unrolled[recording] = curves, depth, _unroll(recording, curves, depth)
-    return cached[2]
+_unrolled: WeakKeyDictionary[Recording, tuple[Curves, Array[Position]]] = WeakKeyDictionary()
 
 
 class ReplayTable:
-    """Replays end to end, so that one gather serves a whole batch."""
+    """The positions of many recordings, end to end."""
 
-    def __init__(self, depth: int) -> None:
-        self.depth, self._length = depth, 0
-        self.starts: dict[Recording, int] = {}
-        none = np.zeros((0, NUM_DRAFTERS), np.int64)
-        self.replays = Replay(np.zeros((0, NUM_DRAFTERS, depth)), none, none, np.zeros(0))
+    def __init__(self) -> None:
+        self.positions, self._length = zeros(Position, 0), 0
+        self._starts: dict[Recording, int] = {}
 
     def start_of(self, recording: Recording, curves: Curves) -> int:
-        if recording not in self.starts:
-            start = self.starts[recording] = self._length
+        if recording not in self._starts:
+            if (cached := _unrolled.get(recording)) is None or cached[0] is not curves:
+                cached = _unrolled[recording] = curves, _unroll(recording, curves)
+            start = self._starts[recording] = self._length
             self._length += len(recording)
-            self.replays = Replay(*(with_row(column, self._length) for column in self.replays))
-            for column, own in zip(self.replays, replay_of(recording, curves, self.depth), strict=True):
-                column[start : self._length] = own
-        return self.starts[recording]
+            self.positions = with_row(self.positions, self._length)
+            self.positions[start : self._length] = cached[1]
+        return self._starts[recording]
 
 
 def _fill_unknown(recording: Recording, curves: Curves) -> tuple[Bools, Floats, Floats, Floats]:
@@ -73,18 +62,17 @@ def _fill_unknown(recording: Recording, curves: Curves) -> tuple[Bools, Floats, 
     return np.where(known, recording.hits == 1, other_hits), confidence, after_miss, target
 
 
-def _unroll(recording: Recording, curves: Curves, depth: int) -> Replay:
+def _unroll(recording: Recording, curves: Curves) -> Array[Position]:
     hits, confidence, after_miss, target_confidence = _fill_unknown(recording, curves)
-    length, steps = len(recording), np.arange(depth)
+    length, steps = len(recording), np.arange(DEPTH_LIMIT)
     starts = np.arange(length)[:, None]
     ahead = (starts + steps) % length
     runs = hits[ahead].cumprod(1).sum(1, keepdims=True)
     astray = after_miss[(starts + runs) % length, (steps - runs - 1) % AFTER_MISS]
-    signals = np.zeros((length, NUM_DRAFTERS, depth))
-    accepted, matches = np.zeros((2, length, NUM_DRAFTERS), np.int64)
-    signals[:, MAIN], accepted[:, MAIN] = np.where(steps <= runs, confidence[ahead], astray), runs[:, 0]
+    positions = zeros(Position, length)
+    positions["confidences"], positions["runs"][:, MAIN] = np.where(steps <= runs, confidence[ahead], astray), runs[:, 0]
     if recording.draft_run is not None and recording.draft_signals is not None:
-        signals[:, MAIN], accepted[:, MAIN] = recording.draft_signals[:, :depth], recording.draft_run
-    signals[:, LOOKUP] = match_signals(recording.lookup_match, depth)
-    accepted[:, LOOKUP], matches[:, LOOKUP] = recording.lookup_run, recording.lookup_match
-    return Replay(signals, accepted, matches, target_confidence)
+        positions["confidences"], positions["runs"][:, MAIN] = recording.draft_signals, recording.draft_run
+    positions["runs"][:, LOOKUP], positions["lookup_match"] = recording.lookup_run, recording.lookup_match
+    positions["target_confidence"] = target_confidence
+    return positions

@@ -6,14 +6,16 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from specrl.engine.core.arrays import Array, Floats
 from specrl.engine.core.record import StepRecord
+from specrl.engine.core.sequences import SequenceState
 from specrl.engine.interface import Engine
 from specrl.engine.requests import Request
 
 
 @dataclass(frozen=True, eq=False)
 class Load:
-    """With `tokens`, `concurrency` is held, cycling through the requests, until that many are delivered.
+    """With `tokens`, `concurrency` is fixed, cycling through the requests, until that many are delivered.
 
     Otherwise the requests come at their arrival times and all run to their end, `concurrency` at most.
     """
@@ -58,8 +60,17 @@ class Totals:
         return 1 / self.busy_seconds if objective == "makespan" else self.tokens_per_second
 
 
+def undelivered_share(sequences: Array[SequenceState]) -> Floats:
+    """Of each answer. The drafter's prefill serves a whole answer, so an unfinished one pays only the rest."""
+    share: Floats = sequences["tokens_left"] / (sequences["tokens_left"] + sequences["generated"])
+    return share
+
+
 class Feed:
-    """Until `is_done`: call `prepare`, step the engine, and pass the record to `notice`. Then `close`."""
+    """Submits a load's requests to an engine, and sums up its steps.
+
+    Until `is_done`: call `prepare`, step the engine, and pass the record to `notice`. Then `close`.
+    """
 
     def __init__(
         self,
@@ -96,7 +107,7 @@ class Feed:
         )
 
     def prepare(self) -> None:
-        """Under a held load, prompts are read between steps, so that the batch is always whole."""
+        """At a fixed concurrency, prompts are read between steps, so that the batch is always whole."""
         engine = self.engine
         if self.load.has_fixed_concurrency:
             for _ in range(self.load.concurrency - engine.num_requests):
@@ -111,21 +122,19 @@ class Feed:
 
     def notice(self, record: StepRecord) -> None:
         totals, seen = self.totals, record.observation
-        totals.tokens += int(record.delivered.sum())
+        totals.tokens += record.tokens
         totals.decode_seconds += record.decode_seconds
         totals.finished += len(record.finished)
         totals.met += sum(done.met_targets for done in record.finished)
         totals.wall_seconds = self.engine.now() - self._started
         if self.load.has_fixed_concurrency and record.draft_seconds:
-            for index in (seen.draft_lag * record.main_drafted).nonzero()[0].tolist():
-                if (request_id := int(seen.ids[index])) not in self._first_catch_up:
-                    self._first_catch_up[request_id] = float(record.catch_up_seconds[index])
+            for request_id, seconds in zip(seen.ids.tolist(), record.catch_up_seconds.tolist(), strict=True):
+                self._first_catch_up[request_id] = self._first_catch_up.get(request_id) or seconds
 
     def close(self) -> None:
-        """The drafter's prefill serves a whole answer, so one that is still running pays only its share."""
         seen = self.engine.observe()
-        undelivered = seen.tokens_left / (seen.tokens_left + seen.sequences["generated"])
-        self.unearned_prompt_tokens = float((seen.context - seen.sequences["generated"]) @ undelivered)
+        undelivered = undelivered_share(seen.arrays.sequences)
+        self.unearned_prompt_tokens = float((seen.context - seen.generated) @ undelivered)
         for request_id, share in zip(seen.ids.tolist(), undelivered.tolist(), strict=True):
             self.totals.decode_seconds -= self._first_catch_up.get(request_id, 0.0) * share
         self.engine.reset()

@@ -1,0 +1,179 @@
+"""The policy's network as a controller: its layers, and their compiled forward pass."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, NamedTuple
+
+import numpy as np
+
+from specrl.engine.core.arrays import Float32s, Ints
+from specrl.engine.core.compiler import compiled, subroutine, vectorised
+from specrl.engine.core.observation import Observation
+from specrl.engine.core.plan import Plan
+from specrl.engine.policy.actions import Actions
+from specrl.engine.policy.features import BATCH_FEATURES, SEQUENCE_FEATURES, Arrays
+
+TRUNK_WIDTH, SEQUENCE_WIDTH = 64, 32
+TANH_TERMS, TANH_LIMIT = 16, 9.0  # enough for single precision, in which tanh is 1 past the limit
+
+Matrix = Annotated[Float32s, 2]
+
+
+class Layers(NamedTuple):
+    """Each is [inputs + 1, outputs], with the bias last. A sequence's hidden layer is the sum of two."""
+
+    trunk_in: Matrix
+    trunk_out: Matrix
+    batch_head: Matrix
+    from_trunk: Matrix
+    from_sequence: Matrix
+    sequence_head: Matrix
+
+
+def layer_shapes(
+    actions: Actions, batch_width: int = len(BATCH_FEATURES), sequence_width: int = len(SEQUENCE_FEATURES)
+) -> dict[str, tuple[int, int]]:
+    """(outputs, inputs), as they are stored."""
+    return {
+        "trunk_in": (TRUNK_WIDTH, batch_width),
+        "trunk_out": (TRUNK_WIDTH, TRUNK_WIDTH),
+        "batch_head": (sum(actions.batch_sizes), TRUNK_WIDTH),
+        "from_trunk": (SEQUENCE_WIDTH, TRUNK_WIDTH),
+        "from_sequence": (SEQUENCE_WIDTH, sequence_width),
+        "sequence_head": (sum(actions.sequence_sizes), SEQUENCE_WIDTH),
+    }
+
+
+def widened(weight: Float32s, reads: Sequence[str], known: Sequence[str]) -> Float32s:
+    """A layer that `reads` some features, as one over all that are `known`. The others get weights of 0."""
+    if unknown := set(reads) - set(known):
+        raise ValueError(f"it reads unknown features: {', '.join(sorted(unknown))}")
+    wide = np.zeros((len(weight), len(known)), np.float32)
+    wide[:, [known.index(name) for name in reads]] = weight
+    return wide
+
+
+def packed_layer(weight: Float32s, bias: Float32s) -> Float32s:
+    if not (np.isfinite(weight).all() and np.isfinite(bias).all()):
+        raise ValueError("its weights are not finite")
+    return np.ascontiguousarray(np.vstack([weight.T, bias]), np.float32)
+
+
+@vectorised
+def _add_layer(outputs: Matrix, inputs: Matrix, layer: Matrix) -> None:
+    for row in range(len(inputs)):
+        for place in range(len(layer)):
+            value = inputs[row, place] if place < len(layer) - 1 else np.float32(1)
+            for column in range(layer.shape[1]):
+                outputs[row, column] += value * layer[place, column]
+
+
+@compiled
+def linear(inputs: Matrix, layer: Matrix) -> Float32s:
+    outputs = np.zeros((len(inputs), layer.shape[1]), np.float32)
+    _add_layer(outputs, inputs, layer)
+    return outputs
+
+
+@vectorised
+def _tanh(values: Float32s) -> None:
+    """In place, by Lambert's continued fraction. The C library's tanh uses no SIMD, and would take most of the time."""
+    for index in range(len(values)):
+        value = min(max(values[index], -TANH_LIMIT), TANH_LIMIT)
+        above, below = 1.0, 2.0 * TANH_TERMS + 1
+        for term in range(TANH_TERMS, 0, -1):
+            above, below = below, (2 * term - 1) * below + value * value * above
+        values[index] = value * above / below
+
+
+@compiled
+def tanh(values: Matrix) -> Float32s:
+    _tanh(values.reshape(values.size))
+    return values
+
+
+@subroutine
+def _choose(logits: Float32s, sizes: Ints, choices: Ints) -> None:
+    """Each part's most likely choice."""
+    first = 0
+    for part, size in enumerate(sizes):
+        choices[part] = 0
+        for choice in range(size):
+            if logits[first + choice] > logits[first + choices[part]]:
+                choices[part] = choice
+        first += size
+
+
+@compiled
+def most_likely(logits: Matrix, sizes: Ints) -> Ints:
+    """[N, parts], where each row of `logits` has parts of these sizes, end to end."""
+    choices = np.empty((len(logits), len(sizes)), np.int64)
+    for row in range(len(logits)):
+        _choose(logits[row], sizes, choices[row])
+    return choices
+
+
+@compiled
+def _forward(layers: Layers, batch: Matrix, sequences: Matrix, sizes: Ints, slots: int) -> Ints:
+    """`sizes` are those of the batch's parts of an action, and then of one sequence's two."""
+    trunk = tanh(linear(tanh(linear(batch, layers.trunk_in)), layers.trunk_out))
+    hidden, shared = linear(sequences, layers.from_sequence), linear(trunk, layers.from_trunk)
+    for row in range(len(hidden)):
+        for column in range(hidden.shape[1]):
+            hidden[row, column] += shared[0, column]
+    logits, parts = linear(tanh(hidden), layers.sequence_head), len(sizes) - 2
+    action = np.zeros(parts + 2 * slots, np.int64)
+    _choose(linear(trunk, layers.batch_head)[0], sizes[:parts], action)
+    for row in range(len(hidden)):
+        _choose(logits[row], sizes[parts:], action[parts + row :: slots])
+    return action
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    """A trunk over the batch's features, with a head for the batch and one that all sequences share."""
+
+    weights: dict[str, Float32s]  # LAYER.weight and LAYER.bias
+    actions: Actions
+    batch_features: tuple[str, ...] = BATCH_FEATURES  # that it reads
+    sequence_features: tuple[str, ...] = SEQUENCE_FEATURES
+    priors = None
+
+    def __post_init__(self) -> None:
+        shapes = layer_shapes(self.actions, len(self.batch_features), len(self.sequence_features))
+        for name, shape in shapes.items():
+            if (self.weights[f"{name}.weight"].shape, self.weights[f"{name}.bias"].shape) != (shape, shape[:1]):
+                raise ValueError("its layers do not fit its features and actions")
+        self._layers  # noqa: B018 (it checks the features and the weights)
+
+    @cached_property
+    def wide_weights(self) -> dict[str, Float32s]:
+        """`weights`, over all the features that there are today."""
+        weights = self.weights
+        return weights | {
+            "trunk_in.weight": widened(weights["trunk_in.weight"], self.batch_features, BATCH_FEATURES),
+            "from_sequence.weight": widened(weights["from_sequence.weight"], self.sequence_features, SEQUENCE_FEATURES),
+        }
+
+    @cached_property
+    def _layers(self) -> Layers:
+        weights = self.wide_weights
+        return Layers(*(packed_layer(weights[f"{name}.weight"], weights[f"{name}.bias"]) for name in Layers._fields))
+
+    @cached_property
+    def _sizes(self) -> Ints:
+        return self.actions.sizes(1)
+
+    def act(self, arrays: Arrays) -> Ints:
+        """The most likely action."""
+        slots, size = len(arrays["mask"]), np.count_nonzero(arrays["mask"])
+        sequences = arrays["sequences"].reshape(slots, -1)[:size]
+        return _forward(self._layers, arrays["batch"][None], sequences, self._sizes, slots)
+
+    @property
+    def idle_plan(self) -> Plan:
+        return self.actions.rule.idle_plan
+
+    def decide(self, observation: Observation) -> Plan:
+        return self.actions.decide(observation, self.act, len(observation))

@@ -1,1 +1,0 @@
-"""The twin, compiled: the same step, rules and features in C. A test holds it to the one in Python."""
