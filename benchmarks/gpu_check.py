@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-# Seconds, measurements first.
+# Each stage's time limit in seconds. The measurements run first.
 LIMITS = {
     "steps": 180,
     "load": 240,
@@ -110,19 +110,19 @@ def main():
     parser.add_argument("--skip-training", action="store_true", help="leave out the live PPO")
     parser.add_argument("--out", type=Path, help="also keep the report in this JSON file")
     parser.add_argument("--patience", type=float, default=1.0, help="multiplies the time limits")
-    parser.add_argument("--smoke", action="store_true", help="rehearse on a CPU, with tiny models")
+    parser.add_argument("--smoke", action="store_true", help="run on a CPU, with tiny models")
     options = parser.parse_args()
     if options.out and (options.out.is_dir() or not options.out.parent.is_dir()):
         parser.error(f"Cannot write {options.out}. Name a file in a folder that exists.")
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
     if options.smoke:
-        print("A rehearsal under Triton's interpreter: the timings mean nothing.")
+        print("A smoke test under Triton's interpreter: the timings mean nothing.")
         environment |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     elif subprocess.call(
         [sys.executable, "-c", "import torch; raise SystemExit(not torch.cuda.is_available())"]
     ):
-        parser.error("PyTorch sees no CUDA device here. Add --smoke to rehearse on the CPU.")
+        parser.error("PyTorch sees no CUDA device here. Add --smoke to run on the CPU.")
     with tempfile.TemporaryDirectory() as scratch:
         commands = {
             stage: [sys.executable, "-m", *command_for(stage, options.smoke, scratch)]

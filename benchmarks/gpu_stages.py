@@ -232,8 +232,8 @@ def logits(scale: Scale) -> bool:
 def engine_for(
     scale: Scale, batch_size: int, *, is_scripted: bool = True, exact: bool = True
 ) -> BuiltinEngine:
-    """Scripted, each pass runs in full and is then overruled, so that three draft tokens in four are hits."""
-    gc.collect()  # the engine before, if any
+    """If scripted, each pass runs in full but its tokens are replaced, so that 75% of draft tokens hit."""
+    gc.collect()  # frees the previous engine
     started, each = time.perf_counter(), scale.prompt_tokens + (scale.steps + 2) * VERIFY_TOKENS
     config = EngineConfig(
         scale.target,
@@ -256,8 +256,10 @@ def engine_for(
     return engine
 
 
-def hold(engine: BuiltinEngine, scale: Scale, prompts: range, params: SamplingParams = GREEDY) -> None:
-    """Prompts differ in length, so that the scripted hits do not fall together."""
+def submit_batch(
+    engine: BuiltinEngine, scale: Scale, prompts: range, params: SamplingParams = GREEDY
+) -> None:
+    """Starts a new batch. Its prompts differ in length, so that the scripted hits do not coincide."""
     engine.reset()
     for index in prompts:
         length = scale.prompt_tokens - index % (scale.prompt_tokens // 2)
@@ -265,11 +267,11 @@ def hold(engine: BuiltinEngine, scale: Scale, prompts: range, params: SamplingPa
     engine.fill()
 
 
-def play(
+def run_steps(
     engine: BuiltinEngine, scale: Scale, size: int, setting: Setting, params: SamplingParams = GREEDY
 ) -> list[StepRecord]:
-    """Without the first step, in which the drafter reads the prompts."""
-    hold(engine, scale, range(size), params)
+    """A batch's step records, without the first, in which the drafter reads the prompts."""
+    submit_batch(engine, scale, range(size), params)
     return [engine.advance(Rule({1: setting})) for _ in range(1 + scale.steps)][1:]
 
 
@@ -282,7 +284,7 @@ def steps(scale: Scale) -> bool:
     bandwidth = copy_bandwidth(scale, scale.device)
     print(f"Copy bandwidth   {bandwidth / 1e9:8.0f} GB/s")
     engine = engine_for(scale, 1)
-    model, plain = engine.target.model, play(engine, scale, 1, Setting())
+    model, plain = engine.target.model, run_steps(engine, scale, 1, Setting())
     roofline = (model.shape.weight_bytes + scale.prompt_tokens * model.page_bytes / PAGE_SIZE) / bandwidth
     step = median(record.seconds for record in plain)
     print(f"Roofline         {1e3 * roofline:8.2f} ms  weights and cache at the copy bandwidth")
@@ -290,7 +292,7 @@ def steps(scale: Scale) -> bool:
         f"Plain step       {1e3 * step:8.2f} ms  {roofline / step:.0%} of the roofline "
         f"(target {MIN_ROOFLINE_SHARE:.0%}: {_verdict(roofline / step >= MIN_ROOFLINE_SHARE)})"
     )
-    deep = play(engine, scale, 1, Setting(VERIFY_TOKENS - 1))
+    deep = run_steps(engine, scale, 1, Setting(VERIFY_TOKENS - 1))
     verify = median(record.seconds - record.draft_seconds for record in deep)
     print(
         f"Verify {VERIFY_TOKENS} tokens  {1e3 * verify:8.2f} ms  {verify / step:.2f} times the plain step "
@@ -311,16 +313,16 @@ def load(scale: Scale) -> bool:
             ("plain", Setting(), GREEDY),
             (f"depth {depth}", Setting(depth), GREEDY),
             ("with top-p", Setting(depth), NUCLEUS),
-            ("with a floor", Setting(depth, floor=0.3), GREEDY),
-            ("with a floor and trim", Setting(depth, floor=0.3, trim=True), GREEDY),
+            ("with a threshold", Setting(depth, floor=0.3), GREEDY),
+            ("with threshold and trim", Setting(depth, floor=0.3, trim=True), GREEDY),
         ):
-            records = play(engine, scale, size, setting, params)
+            records = run_steps(engine, scale, size, setting, params)
             rate = sum(r.delivered.sum() for r in records) / sum(r.seconds for r in records)
             parts = [(r.seconds, r.draft_seconds, r.pass_seconds, r.other_seconds) for r in records]
             times = "{:10.2f}{:8.2f}{:8.2f}{:8.2f}".format(*1e3 * np.median(parts, axis=0))
             print(f"{size:5}  {name:<24}{rate:10.1f}{times}")
     for size in (0, *scale.batch_sizes):
-        hold(engine, scale, range(size))
+        submit_batch(engine, scale, range(size))
         engine.submit(Request([1] * scale.long_prompt_tokens))
         records = []
         while engine.observe().queue_length:
@@ -334,10 +336,10 @@ def load(scale: Scale) -> bool:
 
 
 def _flips(engine: BuiltinEngine, scale: Scale, size: int) -> tuple[int, int]:
-    """Texts that leave plain decoding's at batch 1 when drafted in a batch, and the tokens until then."""
+    """How many texts drafted in a batch differ from plain decoding's at batch 1, and the tokens compared."""
 
     def texts(prompts: range, setting: Setting) -> list[list[int]]:
-        hold(engine, scale, prompts)
+        submit_batch(engine, scale, prompts)
         outputs = [engine.advance(Rule({1: setting})).outputs for _ in range(scale.steps)]
         return [[token for step in own for token in step.token_ids] for own in zip(*outputs, strict=True)]
 
@@ -351,13 +353,13 @@ def _flips(engine: BuiltinEngine, scale: Scale, size: int) -> tuple[int, int]:
 
 
 def exact(scale: Scale) -> bool:
-    """Random weights have flat logits, so they meet more near-ties than trained ones."""
+    """The cost of `--exact`, and flipped tokens. Random weights meet more near-ties than trained ones."""
     seconds, flips, sizes = {}, 0, sorted({1, min(32, max(scale.batch_sizes))})
     for is_exact in (False, True):
         engine = engine_for(scale, sizes[-1], is_scripted=False, exact=is_exact)
         for size in sizes:
             seconds[size, is_exact] = median(
-                record.seconds for record in play(engine, scale, size, Setting())
+                record.seconds for record in run_steps(engine, scale, size, Setting())
             )
             print(f"Plain step at batch {size}: {1e3 * seconds[size, is_exact]:.2f} ms")
         flips, tokens = _flips(engine, scale, sizes[-1])

@@ -4,7 +4,7 @@
     python -m benchmarks.live goodput RUN held-out.jsonl --policy POLICY --trace azure_conv.csv
 
 RUN has the recordings that rules are tuned on and, for throughput, those of `benchmarks.results record`.
-The engine is profiled first, and the twin and every controller get that profile.
+The engine is profiled first, and the simulator and every controller get that profile.
 """
 
 import argparse
@@ -19,6 +19,7 @@ os.environ.setdefault("GOMP_SPINCOUNT", "2000")  # as the command line does, bef
 
 import numpy as np
 
+from benchmarks.goodput import add_trace_flags, tuned_baseline
 from specrl import Policy, SamplingParams
 from specrl.agents.preparation import USUAL_TPOT_STEPS, USUAL_TTFT_STEPS, tuning_task
 from specrl.agents.tuning import Tuner
@@ -33,16 +34,12 @@ from specrl.envs.workload.requests import Targets, cycled
 from specrl.envs.workload.scenario import Scenario
 from specrl.evaluation.comparison import compare
 from specrl.evaluation.verdict import Evaluation
-from specrl.inputs.arrivals import read_arrivals
 from specrl.inputs.prompts import read_prompts
 from specrl.inputs.requests import usable_requests
 from specrl.reports.evaluation import speedup_chart
 
 PROMPTS, ANSWER_TOKENS = 14, 40  # two of each kind; short answers, so that a run covers many
 TOKENS = {1: 280, 2: 320, 4: 320, 8: 320, 16: 384, 32: 512}  # for each controller, by batch size
-EQUAL_WORK_AT = (2, 8, 16)
-SCALES = {"input_scale": 1 / 16, "output_scale": 1 / 4}
-TUNING_FROM_ROW = 2000
 
 report = partial(print, file=sys.stderr, flush=True)
 
@@ -58,7 +55,7 @@ def prepare(args, slots):
 
 
 def throughput(args):
-    """The same loads on the engine and in the twin, whose error follows."""
+    """Speed-ups at each batch size, live and simulated, and the simulator's error."""
     engine, machine, requests, policy, texts = prepare(args, slots=128)
     replays = [replay_request(r) for r in RecordingSet.load(args.run / "scored.safetensors").recordings]
     requests, replays = (
@@ -71,10 +68,9 @@ def throughput(args):
     def evaluate(engine, pool):
         comparisons = []
         for size, tokens in TOKENS.items():
-            again = {"off again": OFF} if size in EQUAL_WORK_AT else {}
             load = Load(cycled(pool, max(size, PROMPTS)), size, tokens)
-            comparisons.append(compare(engine, controllers | again, f"batch {size}", [load], on_run=report))
-            report([comparisons[-1].row(name, "off")["speedup"] for name in controllers | again])
+            comparisons.append(compare(engine, controllers, f"batch {size}", [load], on_run=report))
+            report([comparisons[-1].row(name, "off")["speedup"] for name in controllers])
         return Evaluation(comparisons, controllers, engine.describe())
 
     simulated, measured = evaluate(Simulator(machine), replays), evaluate(engine, requests)
@@ -82,26 +78,16 @@ def throughput(args):
         opening = '<svg xmlns="http://www.w3.org/2000/svg" font-family="sans-serif" style="background:#fff"'
         args.plot.write_text(str(speedup_chart(measured)).replace("<svg", opening, 1) + "\n")
     pairs = zip(simulated.rows, measured.rows, strict=True)
-    errors = [twin["speedup"] / real["speedup"] - 1 for twin, real in pairs if real["controller"] != "off"]
-    equal = [c.row("off again", "off") for c in measured.comparisons if "off again" in c.runs]
-    return {
-        "live": measured.to_json(),
-        "twin errors": errors,
-        "mean twin error": np.abs(errors).mean(),
-        "equal work": {row["load"]: [row["speedup"], *row["speedup_interval"]] for row in equal},
-    }
+    errors = [sim["speedup"] / real["speedup"] - 1 for sim, real in pairs if real["controller"] != "off"]
+    return {"live": measured.to_json(), "twin errors": errors, "mean twin error": np.abs(errors).mean()}
 
 
 def goodput(args):
-    """At the rate where `chunked`, tuned for it, meets 70% in the twin; or at --rate."""
+    """The share of a trace's requests that meet their targets, simulated and live."""
     engine, machine, requests, policy, texts = prepare(args, slots=96)
-    plain, trace = machine.priors.costs.target.seconds[0], read_arrivals(args.trace)
+    plain = machine.priors.costs.target.seconds[0]
     targets = Targets((USUAL_TTFT_STEPS * plain,), tuple(steps * plain for steps in USUAL_TPOT_STEPS))
-    scenario = Scenario(trace=trace, objective="goodput", targets=targets, max_model_len=2048, **SCALES)
-    course = tuning_task(machine, texts, texts, scenario, TUNING_FROM_ROW, attainment=0.7)
-    chunked = Tuner(course).tune(RuleSpec("chunked"))
-    rows = replace(scenario, trace=trace[: args.requests], num_requests=args.requests)
-    rate = args.rate or replace(course, scenario=rows).capacity(chunked)
+    scenario, chunked, rate = tuned_baseline(args, machine, texts, targets)
     controllers = {"policy": policy, "auto": AUTO, "chunked": chunked}
     result = {"rate": rate, "targets": [*targets.ttft, *targets.tpot], "chunked": str(chunked)}
     for name, runs_on, pool in (("twin", Simulator(machine), texts), ("live", engine, requests)):
@@ -122,9 +108,7 @@ def main():
     parser.add_argument("prompts", type=Path)
     parser.add_argument("--policy", type=Path, required=True)
     parser.add_argument("--plot", type=Path)
-    parser.add_argument("--trace", type=Path)
-    parser.add_argument("--rate", type=float)
-    parser.add_argument("--requests", type=int, default=100)
+    add_trace_flags(parser, requests=100)
     parser.add_argument("--profile-seconds", type=float, default=60)
     args = parser.parse_args()
     print(json.dumps(studies[args.study](args)))

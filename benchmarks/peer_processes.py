@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from workers.protocol import Job, Result, Setup, Span, Tokens
 
+MODES = ("plain", "lookup", "draft")  # of a peer's speculation
 TURN_SECONDS = 1.0
 ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "CI": "true"}  # in CI, OpenVINO's tools send no usage statistics
 
@@ -25,25 +26,23 @@ class Peer:
     script: str
     modules: tuple[str, ...]  # what its Python must have
     python_option: str | None = None  # the option that names that Python; None for this one
-    modes: tuple[str, ...] = ("plain", "lookup", "draft")
     speculates_in_batches: bool = True
     stops_on_confidence: bool = True
     fixed_at_start: bool = False  # other speculation settings need a restart
 
 
-SPECRL = Peer("specrl_worker.py", (), modes=("plain", "policy"))
+SPECRL = Peer("specrl_worker.py", ())
 PEERS = {
     "llama.cpp": Peer("llama_worker.py", ("llama_cpp", "gguf"), "llama_python"),
     "llama-server": Peer("llama_server_worker.py", ("gguf",), "llama_python", fixed_at_start=True),
     "openvino": Peer("openvino_worker.py", ("openvino_genai", "optimum"), "openvino_python"),
-    "release": SPECRL,
     "transformers": Peer("transformers_worker.py", ("transformers",), speculates_in_batches=False),
     "vllm": Peer("vllm_worker.py", ("vllm",), "vllm_python", stops_on_confidence=False, fixed_at_start=True),
 }
 
 
 class WorkerError(RuntimeError):
-    """The message is the end of the worker's log."""
+    """A worker died or gave unusable answers. The message says which, or is the end of its log."""
 
 
 def why_missing(name: str, python: str, setup: Setup) -> str | None:
@@ -69,7 +68,7 @@ class Run(NamedTuple):
 
 
 class Worker:
-    """Suspended between turns, with all its children, so that an idle engine takes no processor time."""
+    """An engine's process. Between turns it is suspended with its children, so it takes no processor time."""
 
     def __init__(self, peer: Peer, python: str, setup: Setup, **environment: str) -> None:
         self.peer = peer
@@ -110,7 +109,7 @@ class Worker:
             print(json.dumps(asdict(job)), file=self._process.stdin, flush=True)
 
     def turn(self, seconds: float | None) -> Run | None:
-        """Lets it run for so long, or until the job is done."""
+        """Resumes the process for `seconds`, or without a limit. Returns the run if its job has finished."""
         assert self._process and self._process.stdout
         started = time.monotonic()
         self._signal(signal.SIGCONT)
@@ -143,14 +142,14 @@ class Worker:
             self._process = self._started_for = None
 
 
-def race(entries: Sequence[tuple[Worker, Job]], paces: Sequence[float] = ()) -> list[Run]:
-    """Runs the jobs in turns. A slower pace gets longer turns, so that all cover the same stretch of time."""
-    paces = paces or [1.0] * len(entries)
+def run_in_turns(entries: Sequence[tuple[Worker, Job]], rates: Sequence[float] = ()) -> list[Run]:
+    """Runs each worker's job. One with a lower rate gets longer turns, so that all end together."""
+    rates = rates or [1.0] * len(entries)
     runs: dict[int, Run] = {}
     for worker, job in entries:
         worker.begin(job)
     while len(runs) < len(entries):
         for index, (worker, _) in enumerate(entries):
-            if index not in runs and (run := worker.turn(TURN_SECONDS * min(paces) / paces[index])):
+            if index not in runs and (run := worker.turn(TURN_SECONDS * min(rates) / rates[index])):
                 runs[index] = run
     return [runs[index] for index in range(len(entries))]

@@ -20,8 +20,7 @@ from typing import Any
 import numpy as np
 import torch
 from huggingface_hub import snapshot_download
-from peer_processes import PEERS, SPECRL, Run, Worker, WorkerError, race, why_missing
-from releases import RELEASE, source_of
+from peer_processes import MODES, PEERS, SPECRL, Run, Worker, WorkerError, run_in_turns, why_missing
 from scipy import stats
 from workers.protocol import Job, Setup, Tokens
 
@@ -58,19 +57,13 @@ def parse_arguments() -> argparse.Namespace:
     add("--draft", help=f"default: the policy's, or {DEFAULT_DRAFT}")
     add("--policy", help="a policy file; without one, specrl only decodes plainly")
     add("--prompts", type=Path, help="default: the bundled prompts, which a policy may have trained on")
-    add("--peers", nargs="+", choices=PEERS, default=[name for name in PEERS if name != "release"])
-    add(
-        "--modes",
-        nargs="+",
-        choices=("plain", "lookup", "draft", "policy"),
-        help="of the peers; default: all",
-    )
+    add("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    add("--modes", nargs="+", choices=MODES, default=MODES, help="of the peers")
     add("--dtypes", nargs="+", choices=DTYPES, default=DTYPES[:1], help="of specrl's arithmetic")
     for name in ("llama", "openvino", "vllm"):
         variable = f"{name.upper()}_PYTHON"
         add(f"--{name}-python", default=os.environ.get(variable) or sys.executable, help=f"or {variable}")
     add("--llama-server", default=os.environ.get("LLAMA_SERVER"), help="the program, or LLAMA_SERVER")
-    add("--release-policy", help=f"one that commit {RELEASE} trained, for the peer `release`")
     add("--batch-sizes", type=_counts, default=[1, 4, 16])
     add("--speculate-up-to", type=_count, default=16, help="at larger batches, peers only decode plainly")
     add("--depths", type=_counts, default=[1, 2, 3, 5, 8], help="tried in tuning")
@@ -114,8 +107,8 @@ def speedup(ours: list[Run], theirs: list[Run]) -> list[float]:
     """The ratio of total times for equal work, and its 95% interval over the paired rounds."""
     a, b = (np.array([1 / run.rate for run in runs]) for runs in (ours, theirs))
     ratio = b.sum() / a.sum()
-    reach = stats.t.ppf(0.975, len(a) - 1) * stats.sem(b - ratio * a) / a.mean() if len(a) > 1 else np.inf
-    return [ratio, ratio - reach, ratio + reach]
+    margin = stats.t.ppf(0.975, len(a) - 1) * stats.sem(b - ratio * a) / a.mean() if len(a) > 1 else np.inf
+    return [ratio, ratio - margin, ratio + margin]
 
 
 def _label(mode: str, setting: Setting) -> str:
@@ -133,34 +126,35 @@ class Bench:
     def report(self, text: str, **facts: Any) -> None:
         print(json.dumps(facts) if self.arguments.json else text, flush=True)
 
-    def try_out(self, worker: Worker, mode: str, setting: Setting, size: int) -> float:
+    def tuning_rate(self, worker: Worker, mode: str, setting: Setting, size: int) -> float:
         pool, starts = self.tuning_prompts, range(0, self.arguments.min_prompts, size)
         batches = [[pool[(start + index) % len(pool)] for index in range(size)] for start in starts]
         return _rate(
-            [race([(worker, Job(mode, setting, b, self.arguments.tuning_tokens))])[0] for b in batches]
+            [
+                run_in_turns([(worker, Job(mode, setting, b, self.arguments.tuning_tokens))])[0]
+                for b in batches
+            ]
         )
 
     def tune(self, name: str, worker: Worker, size: int) -> tuple[str, Setting]:
         """The peer's fastest mode and setting."""
         peer, depths = worker.peer, self.arguments.depths
         largest = self.arguments.speculate_up_to if peer.speculates_in_batches else 1
-        modes = [mode for mode in peer.modes if mode in (self.arguments.modes or peer.modes)]
-        if size > largest or (peer is SPECRL and not self.arguments.release_policy):
-            modes = ["plain"]
-        if len(modes) == 1 and modes[0] in SPECRL.modes:
-            return modes[0], {}
+        modes = [mode for mode in MODES if mode in self.arguments.modes]
+        if size > largest or modes == ["plain"]:
+            return "plain", {}
         tried: list[tuple[float, str, Setting]] = []
         for mode in modes:
-            settings = [{}] if mode in SPECRL.modes else [{"depth": d, "confidence": 0.0} for d in depths]
+            settings = [{}] if mode == "plain" else [{"depth": d, "confidence": 0.0} for d in depths]
             rates: list[float] = []
             for setting in settings:
-                rates.append(self.try_out(worker, mode, setting, size))
+                rates.append(self.tuning_rate(worker, mode, setting, size))
                 tried.append((rates[-1], mode, setting))
                 if rates[-1] < STILL_CLOSE * max(rates):
                     break
             if mode == "draft" and peer.stops_on_confidence:
                 setting = {"depth": max(depths), "confidence": CONFIDENCE}
-                tried.append((self.try_out(worker, mode, setting, size), mode, setting))
+                tried.append((self.tuning_rate(worker, mode, setting, size), mode, setting))
         by_label = {_label(mode, setting): round(rate, 1) for rate, mode, setting in tried}
         self.report(
             f"{name}, batch {size}, tokens/s in tuning: {by_label}", engine=name, batch=size, tuning=by_label
@@ -168,17 +162,17 @@ class Bench:
         return max(tried, key=lambda one: one[0])[1:]
 
     def compare(self, name: str, worker: Worker, job: Job, own_mode: str, size: int) -> None:
-        """`job` holds the pool of prompts."""
+        """Times the peer and specrl on `size` of the job's prompts a round, and reports the ratio."""
         runs: list[list[Run]] = [[] for _ in range(1 + len(self.specrl))]
         deadline = time.monotonic() + 60 * self.arguments.minutes
         for done in count(1):
             prompts = [job.prompts[((done - 1) * size + index) % len(job.prompts)] for index in range(size)]
             own = Job(own_mode, {}, prompts, job.max_tokens)
             entries = [(worker, replace(job, prompts=prompts)), *((w, own) for w in self.specrl.values())]
-            for sofar, run in zip(runs, race(entries, [_rate(r) for r in runs if r]), strict=True):
+            for so_far, run in zip(runs, run_in_turns(entries, [_rate(r) for r in runs if r]), strict=True):
                 if not run.tokens or any(len(output) != job.max_tokens for output in run.outputs):
                     raise WorkerError("Its answers have the wrong length, or are too short to time.")
-                sofar.append(run)
+                so_far.append(run)
             ratios = [speedup(ours, runs[0]) for ours in runs[1:]]
             is_narrow = all(high <= ratio * (1 + self.arguments.within) for ratio, _, high in ratios)
             is_over = done >= FEWEST_ROUNDS and (is_narrow or time.monotonic() > deadline)
@@ -218,13 +212,6 @@ class Bench:
                 self.compare(name, worker, plain, "plain", size)
 
 
-def _open_peer(stack: ExitStack, name: str, python: str, setup: Setup, release_policy: str | None) -> Worker:
-    if name == "release":
-        setup = replace(setup, dtype="float32", policy=release_policy)
-        return Worker(SPECRL, python, setup, PYTHONPATH=stack.enter_context(source_of(RELEASE)))
-    return Worker(PEERS[name], python, setup)
-
-
 def main() -> int:
     arguments = parse_arguments()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the workers are closed
@@ -252,9 +239,9 @@ def main() -> int:
         arguments.llama_server,
     )
     held_out, failed = min(max(*arguments.batch_sizes, arguments.min_prompts), len(prompts) // 2), False
-    with ExitStack() as outer:
+    with ExitStack() as stack:
         specrl = {
-            dtype: outer.enter_context(
+            dtype: stack.enter_context(
                 closing(Worker(SPECRL, sys.executable, replace(setup, dtype=dtype), **OPENMP_DEFAULTS))
             )
             for dtype in arguments.dtypes
@@ -268,10 +255,9 @@ def main() -> int:
             if reason := why_missing(name, python, setup):
                 bench.report(f"{name} was not found: {reason}.", engine=name, missing=reason)
                 continue
-            with ExitStack() as stack:
-                worker = _open_peer(stack, name, python, setup, arguments.release_policy)
+            with closing(Worker(PEERS[name], python, setup)) as worker:
                 try:
-                    bench.measure(name, stack.enter_context(closing(worker)))
+                    bench.measure(name, worker)
                 except WorkerError as error:
                     bench.report(
                         f"The comparison with {name} failed:\n{error}", engine=name, error=str(error)

@@ -28,7 +28,6 @@ from specrl.agents import ppo
 from specrl.agents.checkpoint import RunFolder
 from specrl.agents.curriculum import LOADS_AROUND_CAPACITY
 from specrl.agents.preparation import tuning_task
-from specrl.agents.search import tune_constants
 from specrl.agents.task import Task
 from specrl.agents.tuning import Tuner
 from specrl.api import config_for
@@ -62,6 +61,8 @@ RIVALS = ("fixed", "table", "lookup", "confidence", "dspark", "best-rule")
 
 
 class Study:
+    """A simulated machine, with one task to tune on and one to score on."""
+
     def __init__(self, run, seed, hardware=H100, ragged_charge=0.0, trace=None, hide_lengths=False):
         recorded, size = on_hardware(RecordingSet.load(run), hardware), 256 if hardware else 32
         self.machine = Machine.of(recorded, size, 8, None, ragged_charge)
@@ -88,7 +89,7 @@ class Study:
 
 
 def train(args, name, seed, *flags):
-    """By the command, unless it has been done. Returns the export, the last network and the run's rules."""
+    """Runs `specrl train` unless that run exists. Returns its export, last network and tuned rules."""
     folder = RunFolder(args.out / f"{name}-{seed}")
     if not folder.summary.exists():
         texts = args.out / f"texts-{seed}"  # with the run's own held-out ones, since training holds out again
@@ -133,10 +134,9 @@ def capacity(args, seed, hide_lengths=False):
     flags += ["--slo-tpot", "0.016,0.06", *["--hide-lengths"] * hide_lengths]
     policy, network, rules = train(args, "hidden" if hide_lengths else "capacity", seed, *flags)
     slack = rules["slack"]
-    controllers = {"export": policy.controller, "slack": slack}
-    if args.generations:
-        controllers["slack, tuned longer"] = tune_constants(study.tuning, args.generations)
-    controllers |= {
+    controllers = {
+        "export": policy.controller,
+        "slack": slack,
         "last network": network,
         "auto": AUTO,
         "chunked": rules["chunked"],
@@ -183,15 +183,13 @@ def throughput(args, seed):
 
 
 def live_only(args, seed):
-    """The twin in Python stands in for a live engine: one env, and nothing but what it shows."""
+    """`--live-only` training, with the simulator in the live engine's place, over `best-rule`."""
     study, result = Study(args.run, seed), {}
     best_rule = study.speedups(Tuner(study.tuning).tune(RuleSpec("best-rule")))
     for name, changes in (("as trained", {}), ("no warm start", {"rule_share": None})):
-        world, seconds = (
-            EngineEpisode(Simulator(study.machine), Actions(8)),
-            25_000 * study.machine.priors.costs.target.seconds[0],
-        )
-        env, settings = ppo.live_setup(world, study.tuning.texts, study.scenario, seconds, is_blank=True)
+        episode = EngineEpisode(Simulator(study.machine), Actions(8))
+        seconds = 25_000 * study.machine.priors.costs.target.seconds[0]
+        env, settings = ppo.live_setup(episode, study.tuning.texts, study.scenario, seconds, is_blank=True)
         learner = ppo.Learner([env], replace(settings, **changes), seed)
         while learner.steps + settings.hold * settings.rollout_steps <= 25_000:
             learner.update(learner.steps / 25_000)
@@ -201,7 +199,7 @@ def live_only(args, seed):
 
 
 def ablations(args, seed):
-    """PPO for the same number of steps. A warm start hides what helps it learn, so some start cold."""
+    """Capacity after PPO with one part removed. A warm start hides the effect, so some variants have none."""
     study, result = Study(args.run, seed, trace=args.trace), {}
     rate = study.tuning.capacity(AUTO)
     task = study.tuning.at_rates([share * rate for share in LOADS_AROUND_CAPACITY])
@@ -223,8 +221,8 @@ def ablations(args, seed):
         learner = ppo.Learner(envs, variants[name], seed)
         while learner.steps < args.steps:
             learner.update(learner.steps / args.steps)
-        courses = (study.scored, study.under(OTHER_TARGETS["all at 14 ms"]))
-        result[name] = [task.capacity(learner.network) for task in courses]
+        tasks = (study.scored, study.under(OTHER_TARGETS["all at 14 ms"]))
+        result[name] = [task.capacity(learner.network) for task in tasks]
     return result
 
 
@@ -259,7 +257,6 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("runs/results"), help="for the trainings")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--minutes", type=float, default=8, help="of each training")
-    parser.add_argument("--generations", type=int, help="also tune slack for this many")
     parser.add_argument("--steps", type=int, default=600_000, help="of PPO, for each ablation")
     parser.add_argument("--only", nargs="+", help="these ablations")
     args = parser.parse_args()

@@ -1,9 +1,6 @@
-"""Does `specrl serve` hold up under load, and what does it cost?
+"""A load test of `specrl serve`: many clients on tiny models, checked for errors, wrong text and leaks.
 
-    python benchmarks/serve_load.py load
-    python benchmarks/serve_load.py overhead --controller policy.safetensors
-
-Both start their own server on loopback, print one JSON object, and exit with 1 if it misses its mark.
+It starts its own server on loopback, prints one JSON object, and exits with 1 if a check fails.
 """
 
 import argparse
@@ -14,7 +11,6 @@ import os
 import random
 import re
 import secrets
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -37,13 +33,12 @@ SERVE = [sys.executable, "-m", "specrl", "serve"]
 API_KEY = secrets.token_hex()
 START_SECONDS = 600
 FLAT_MEMORY_MIB = 10  # growth after the first quarter of the requests
-KEPT_THROUGHPUT = 0.95
 TOPICS = ("rivers", "compilers", "bread", "chess", "volcanoes", "sleep", "bridges", "inflation")
 
 
 @contextlib.contextmanager
 def server(*flags: str) -> Iterator[tuple[int, psutil.Process]]:
-    """Yields the port and the process."""
+    """Runs `specrl serve` with these flags, and yields its port and process."""
     with tempfile.NamedTemporaryFile("w") as file:
         log = Path(file.name)
         environment = os.environ | {"SPECRL_API_KEY": API_KEY}
@@ -84,7 +79,7 @@ async def request(port: int, path: str, body: Json | None = None) -> AsyncIterat
 
 
 async def ask(port: int, body: Json, *, leave: bool = False) -> tuple[int | None, str]:
-    """The status and the text. Leaving is after a stream's first chunk, or before a whole answer."""
+    """The status and the text. With `leave`, it disconnects after the first chunk, or before the answer."""
     async with request(port, "/v1/completions", body) as reader:
         if leave and not body["stream"]:
             await asyncio.sleep(0.05)
@@ -113,7 +108,7 @@ async def read_metrics(port: int) -> dict[str, float]:
 
 
 def save_tiny_pair(folder: Path) -> tuple[str, str]:
-    """A random target, and a blurred copy that agrees with it on most tokens."""
+    """A random target, and a copy with noisy weights that agrees with it on most tokens."""
     config = transformers.AutoConfig.for_model(
         "llama",
         vocab_size=256,
@@ -155,11 +150,11 @@ def load(arguments: argparse.Namespace) -> Json:
             bodies = [
                 {"prompt": prompt, "stream": rng.random() < 0.7} | settings for prompt, settings in cases
             ]
-            crowd = run_crowd(port, process, bodies, wanted, arguments.clients)
-            return asyncio.run(asyncio.wait_for(crowd, arguments.seconds))
+            clients = run_clients(port, process, bodies, wanted, arguments.clients)
+            return asyncio.run(asyncio.wait_for(clients, arguments.seconds))
 
 
-async def run_crowd(
+async def run_clients(
     port: int, process: psutil.Process, bodies: list[Json], wanted: list[str], clients: int
 ) -> Json:
     counts = Counter(dict.fromkeys(("finished", "left", "4xx", "5xx", "broken", "wrong_text"), 0))
@@ -202,85 +197,14 @@ async def run_crowd(
     }
 
 
-def overhead(arguments: argparse.Namespace) -> Json:
-    """Each round gives both sides the same new prompts, so their prefix caches stay alike."""
-    given = {key: getattr(arguments, key) for key in ("target", "draft", "device")}
-    settings = {key: value for key, value in given.items() if value} | {"kv_cache_tokens": 8192}
-    flags = [word for key, value in settings.items() for word in (f"--{key.replace('_', '-')}", str(value))]
-    llm = LLM(arguments.controller, **settings)
-    params = {"max_tokens": arguments.max_tokens, "temperature": 0, "ignore_eos": True}
-    rates: dict[str, list[float]] = {"engine": [], "server": []}
-    differing = 0
-
-    def direct(prompts: list[list[int]]) -> list[str]:
-        requests = [Request(ids, SamplingParams(**params)) for ids in prompts]
-        return [result.text for result in complete(llm.engine, llm.controller, requests)]
-
-    async def served(port: int, prompts: list[list[int]]) -> list[str]:
-        asked = asyncio.gather(*(ask(port, {"prompt": ids, "stream": True} | params) for ids in prompts))
-        answers = await asyncio.wait_for(asked, START_SECONDS)
-        if any(status != 200 for status, _ in answers):
-            raise SystemExit("The server refused a request.")
-        return [text for _, text in answers]
-
-    with server(*flags, "--controller", arguments.controller) as (port, _):
-        sides = {"engine": direct, "server": lambda prompts: asyncio.run(served(port, prompts))}
-        deadline = time.monotonic() + arguments.seconds
-        for turn in range(arguments.rounds + 1):  # the first is a warm-up
-            if turn > 2 and time.monotonic() > deadline:
-                break
-            numbers = range(turn * arguments.concurrency, (turn + 1) * arguments.concurrency)
-            prompts = [
-                llm.engine.tokenizer.encode_prompt(f"{n}. Explain {TOPICS[n % len(TOPICS)]}.")
-                for n in numbers
-            ]
-            texts = []
-            for side in sorted(sides, reverse=turn % 2 == 1):
-                time.sleep(0.3)  # the other side's OpenMP threads spin for a while after their last work
-                started = time.perf_counter()
-                texts.append(sides[side](prompts))
-                if turn:
-                    rates[side].append(len(prompts) * arguments.max_tokens / (time.perf_counter() - started))
-            differing += sum(ours != theirs for ours, theirs in zip(*texts, strict=True))
-        metrics = asyncio.run(read_metrics(port))
-    # After a fallback the two sides ran different controllers, and the ratio says nothing of the server.
-    fallbacks = sum(value for name, value in metrics.items() if "_fallbacks_total" in name)
-    ratios = [through / straight for straight, through in zip(*rates.values(), strict=True)]
-    ratio = statistics.harmonic_mean(rates["server"]) / statistics.harmonic_mean(rates["engine"])
-    return {
-        **llm.engine.describe(),
-        "controller": arguments.controller,
-        "concurrency": arguments.concurrency,
-        "tokens_per_second": {side: round(statistics.harmonic_mean(r), 1) for side, r in rates.items()},
-        "ratio": round(ratio, 3),
-        "ratio_standard_error": round(statistics.stdev(ratios) / len(ratios) ** 0.5, 3),
-        "ratio_by_round": [round(one, 3) for one in ratios],
-        "differing_texts": differing,
-        "guard_fallbacks": fallbacks,
-        "passed": ratio >= KEPT_THROUGHPUT and not fallbacks,
-    }
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    modes = parser.add_subparsers(required=True)
-    crowd = modes.add_parser("load", help="many clients on tiny models: errors, wrong text and memory")
-    crowd.add_argument("--requests", type=int, default=5000)
-    crowd.add_argument("--clients", type=int, default=200)
-    crowd.add_argument("--seconds", type=float, default=900, help="give up after this long")
-    crowd.set_defaults(run=load)
-    cost = modes.add_parser("overhead", help="tokens a second, prefill included: served against direct")
-    for name in ("--target", "--draft", "--device"):
-        cost.add_argument(name)
-    cost.add_argument("--controller", default="off")
-    cost.add_argument("--concurrency", type=int, default=4)
-    cost.add_argument("--max-tokens", type=int, default=64)
-    cost.add_argument("--rounds", type=int, default=40, choices=range(2, 1001), metavar="N", help="at most")
-    cost.add_argument("--seconds", type=float, default=100, help="start no round after this long")
-    cost.set_defaults(run=overhead)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=5000)
+    parser.add_argument("--clients", type=int, default=200)
+    parser.add_argument("--seconds", type=float, default=900, help="give up after this long")
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()
-    result = arguments.run(arguments)
+    result = load(arguments)
     print(json.dumps(result, indent=2))
     sys.exit(not result["passed"])
 

@@ -2,8 +2,8 @@
 
     python -m benchmarks.suffix held-out.jsonl [--target MODEL]
 
-Both are `auto` on one engine; for ngram, the main drafter is hidden from it. They are compared in the twin on
-every scored text, and then live, in turns, on the first few.
+Both are `auto` on one engine; for ngram, the main drafter is hidden from it. They are compared in the
+simulator on every scored text, and then live, in turns, on the first few.
 """
 
 import argparse
@@ -19,7 +19,6 @@ from specrl.engine.config import SUFFIX, EngineConfig
 from specrl.engine.core.planner import AUTO
 from specrl.engine.costs.model import Costs
 from specrl.engine.load import open_engine
-from specrl.engine.policy.rules import OFF
 from specrl.engine.recording.recordings import RecordingSet
 from specrl.envs.simulator.engine import Machine, Simulator, replay_request
 from specrl.envs.workload.loads import Load
@@ -30,6 +29,8 @@ EARLIER_ANSWERS, LONGEST_PROMPT = 50, 200
 
 
 class LookupAlone:
+    """`auto`, shown no main drafter."""
+
     priors = None
 
     def decide(self, seen):
@@ -43,7 +44,6 @@ def main():
     parser.add_argument("--max-tokens", type=int, default=96)
     parser.add_argument("--scored", type=int, default=20)
     parser.add_argument("--live-tokens", type=int, default=300)
-    parser.add_argument("--save", type=Path, help="a folder for the recordings")
     args = parser.parse_args()
     engine = open_engine(EngineConfig(args.target, SUFFIX, max_batch_size=16, max_model_len=512))
     earlier, scored = (
@@ -58,23 +58,18 @@ def main():
     )
     costs = engine.profile(20)
     known, unknown = (RecordingSet(list(engine.record(part).values()), costs) for part in (earlier, scored))
-    if args.save:
-        known.save(args.save / "recordings.safetensors")
-        unknown.save(args.save / "held-out.safetensors")
     machine = Machine.of(known, 1, engine.max_depth)
     engine.adopt(machine.priors)
-    controllers, replays = (
-        {"suffix": AUTO, "ngram": LookupAlone()},
-        list(map(replay_request, unknown.recordings)),
-    )
+    controllers = {"suffix": AUTO, "ngram": LookupAlone()}
+    replays = list(map(replay_request, unknown.recordings))
     short = [replace(request, params=SamplingParams(args.max_tokens // 2)) for request in scored]
-    for name, runs_on, load, more in (
-        ("twin", Simulator(machine), Load(replays, 1, sum(map(len, unknown.recordings))), {"off": OFF}),
-        ("live", engine, Load(short[: 2 + 2 * args.live_tokens // args.max_tokens], 1, args.live_tokens), {}),
+    for name, runs_on, load in (
+        ("twin", Simulator(machine), Load(replays, 1, sum(map(len, unknown.recordings)))),
+        ("live", engine, Load(short[: 2 + 2 * args.live_tokens // args.max_tokens], 1, args.live_tokens)),
     ):
-        result = compare(runs_on, controllers | more, name, [load])
+        result = compare(runs_on, controllers, name, [load])
         keys = ("speedup", "speedup_interval", "tokens_per_second", "differing_texts")
-        rows = {each: [result.row(each, "ngram")[key] for key in keys] for each in controllers | more}
+        rows = {each: [result.row(each, "ngram")[key] for key in keys] for each in controllers}
         print(json.dumps({name: rows}), flush=True)
 
 

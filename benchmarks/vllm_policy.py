@@ -4,7 +4,7 @@
     python -m benchmarks.vllm_policy goodput RUN held-out.jsonl --trace azure_conv.csv --slo-ttft 3 ...
 
 RUN is from `specrl train --engine vllm`. The contenders take short turns on the same prompts.
-Throughput is output tokens over the time of the steps that only decode, with the concurrency held. The best
+Throughput is output tokens over the time of the steps that only decode, at a fixed concurrency. The best
 rival is chosen on the run that scores it, which favours it.
 """
 
@@ -16,27 +16,21 @@ import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 
-from benchmarks.live import SCALES, TUNING_FROM_ROW
-from benchmarks.vllm_lanes import Worker, in_worker
+from benchmarks.goodput import add_trace_flags, tuned_baseline
+from benchmarks.vllm_turns import Worker, in_worker
 from specrl import Policy, SamplingParams
-from specrl.agents.preparation import tuning_task
-from specrl.agents.tuning import Tuner
 from specrl.cli.options import numbers
 from specrl.engine.models.checkpoints import load_tokenizer
-from specrl.engine.policy.rules import RuleSpec
 from specrl.engine.recording.recordings import RecordingSet
 from specrl.engine.vllm import command
 from specrl.envs.simulator.engine import Machine, replay_request
 from specrl.envs.workload.requests import Targets
-from specrl.envs.workload.scenario import Scenario
-from specrl.inputs.arrivals import read_arrivals
 from specrl.inputs.requests import prompts_or_bundled, usable_requests
 
 PLAIN, OURS = "no speculation", ("policy", "auto")
@@ -47,10 +41,12 @@ LONGEST_PROMPT = 400  # tokens
 report = partial(print, file=sys.stderr, flush=True)
 
 
-class Contest:
+class Comparison:
+    """The contenders, on a vLLM with specrl's scheduler and, `with_plain`, one without speculation."""
+
     def __init__(self, stack, args, with_plain):
         self.policy = Policy.load(args.run / "policy.safetensors")
-        about, self.homes = self.policy.about, {}
+        about, self.processes = self.policy.about, {}
         shared = {
             "model": about["target"],
             "dtype": about["dtype"],
@@ -60,32 +56,32 @@ class Contest:
             "async_scheduling": False,
         } | command.engine_arguments(about)
         speculation = command.steered_config(about, self.policy.max_depth, args.max_batch_size)
-        steered = shared | {"speculative_config": speculation, "scheduler_cls": command.SCHEDULER}
+        with_specrl = shared | {"speculative_config": speculation, "scheduler_cls": command.SCHEDULER}
         start = partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"), Worker)
-        self.steered, *plain = (
-            stack.enter_context(start((one,))) for one in [steered, shared][: 1 + with_plain]
+        self.with_specrl, *plain = (
+            stack.enter_context(start((one,))) for one in [with_specrl, shared][: 1 + with_plain]
         )
-        starting = [process.submit(in_worker, "add_lane", PLAIN) for process in plain]
+        starting = [process.submit(in_worker, "add_contender", PLAIN) for process in plain]
         self.add("policy", args.run / "policy.safetensors")
         self.add("auto")
         for process, started in zip(plain, starting, strict=True):
             started.result()
-            self.homes[PLAIN] = process
+            self.processes[PLAIN] = process
         self._engine = SimpleNamespace(tokenizer=load_tokenizer(about["target"]), check=lambda _: None)
 
     def add(self, name, *settings):
-        self.homes[name] = self.steered
-        self.call(name, "add_lane", *settings)
+        self.processes[name] = self.with_specrl
+        self.call(name, "add_contender", *settings)
 
     def call(self, name, method, *arguments):
-        return self.homes[name].submit(in_worker, method, name, *arguments).result()
+        return self.processes[name].submit(in_worker, method, name, *arguments).result()
 
     def requests(self, path, max_tokens):
         every = usable_requests(prompts_or_bundled(path, None), self._engine, SamplingParams(max_tokens))
         return [request for request in every if len(request.prompt_ids) <= LONGEST_PROMPT]
 
     def run(self, names, requests, concurrency=0, seconds=float("inf")):
-        """Whoever is furthest behind goes next."""
+        """Runs the named contenders in turns on the same requests. The one furthest behind goes next."""
         for name in names:
             self.call(name, "load", requests, concurrency)
         progress, deadline = dict.fromkeys(names, 0), time.monotonic() + seconds
@@ -100,7 +96,7 @@ class Contest:
 
 
 def differing_texts(results):
-    """Between each contender and the last, as far as both went."""
+    """For each contender, how many of its texts differ from the last contender's, as far as both go."""
     *_, reference = (result["texts"] for result in results.values())
     return {
         name: sum(
@@ -121,17 +117,20 @@ def in_blocks(results):
     }
 
 
-def throughput(args, contest):
-    for depth in range(1, contest.policy.max_depth + 1):
-        contest.add(f"depth {depth}", None, depth)
-    names, sizes = list(contest.homes), args.concurrency
-    others, scored = contest.requests(None, args.max_tokens), contest.requests(args.prompts, args.max_tokens)
-    contest.run(names, others[-2:], 2, 2 * len(names) * TURN_SECONDS)  # warm-up
+def throughput(args, comparison):
+    for depth in range(1, comparison.policy.max_depth + 1):
+        comparison.add(f"depth {depth}", None, depth)
+    names, sizes = list(comparison.processes), args.concurrency
+    others, scored = (
+        comparison.requests(None, args.max_tokens),
+        comparison.requests(args.prompts, args.max_tokens),
+    )
+    comparison.run(names, others[-2:], 2, 2 * len(names) * TURN_SECONDS)  # warm-up
     for index, size in enumerate(sizes):
-        contest.run(["auto"], others[32 * index :], size, AUTO_SECONDS / len(sizes))
+        comparison.run(["auto"], others[32 * index :], size, AUTO_SECONDS / len(sizes))
     rng, rows, draws = np.random.default_rng(0), [], {name: [] for name in OURS}
     for size in sizes:
-        results = contest.run(names, scored, size, 60 * args.minutes / len(sizes))
+        results = comparison.run(names, scored, size, 60 * args.minutes / len(sizes))
         blocks = in_blocks(results)
         rates = {name: np.divide(*one.sum(0)) for name, one in blocks.items()}
         rival = max((name for name in names if name not in OURS), key=rates.get)
@@ -154,35 +153,23 @@ def throughput(args, contest):
     return {"rows": rows, "geometric mean": overall}
 
 
-def goodput(args, contest):
-    """At the rate where vLLM's budget and depth, tuned for it, meet 70% in the twin; or at --rate."""
-    recorded, trace = RecordingSet.load(args.run), read_arrivals(args.trace)
-    machine = Machine.of(recorded, args.max_batch_size, contest.policy.max_depth)
+def goodput(args, comparison):
+    """The share of a trace's requests that meet their targets, beside vLLM at three token budgets."""
+    recorded = RecordingSet.load(args.run)
+    machine = Machine.of(recorded, args.max_batch_size, comparison.policy.max_depth)
     texts, targets = [replay_request(r) for r in recorded.recordings], Targets(args.slo_ttft, args.slo_tpot)
-    scenario = Scenario(
-        trace=trace,
-        objective="goodput",
-        targets=targets,
-        max_model_len=2048,
-        max_batch_size=args.max_batch_size,
-        **SCALES,
-    )
-    course = tuning_task(machine, texts, texts, scenario, TUNING_FROM_ROW, attainment=0.7)
-    tuned = Tuner(course).tune(RuleSpec("chunked"))
-    rows = replace(scenario, trace=trace[: args.requests], num_requests=args.requests)
-    rate, setting = args.rate or replace(course, scenario=rows).capacity(tuned), tuned.setting(1)
-    report(f"{rate:.2f} requests a second; the twin's best: {tuned}")
+    scenario, tuned, rate = tuned_baseline(args, machine, texts, targets, max_batch_size=args.max_batch_size)
+    setting = tuned.setting(1)
+    report(f"{rate:.2f} requests a second; the simulator's best: {tuned}")
     for budget in (setting.step_tokens // 2, setting.step_tokens, 2 * setting.step_tokens):
-        contest.add(f"budget {budget}, depth {setting.depth}", None, setting.depth, budget)
-    names, requests = list(contest.homes), contest.requests(args.prompts, 1)
-    contest.run(names, contest.requests(None, 16)[:2], 2, 2 * len(names) * TURN_SECONDS)  # warm-up
-    results = contest.run(names, scenario.open_load(requests, rate, args.requests).requests)
+        comparison.add(f"budget {budget}, depth {setting.depth}", None, setting.depth, budget)
+    names, requests = list(comparison.processes), comparison.requests(args.prompts, 1)
+    comparison.run(names, comparison.requests(None, 16)[:2], 2, 2 * len(names) * TURN_SECONDS)  # warm-up
+    results = comparison.run(names, scenario.open_load(requests, rate, args.requests).requests)
     picks, met = np.random.default_rng(0).integers(BLOCKS, size=(2000, BLOCKS)), {}
-    for name, result in results.items():  # neighbours share their fate, so whole blocks are drawn
-        drawn = np.array([part.mean() for part in np.array_split(np.array(result["met"]), BLOCKS)])[
-            picks
-        ].mean(1)
-        met[name] = [np.mean(result["met"]), *np.quantile(drawn, [0.025, 0.975])]
+    for name, result in results.items():  # neighbours are correlated, so resample whole blocks
+        shares = np.array([part.mean() for part in np.array_split(np.array(result["met"]), BLOCKS)])
+        met[name] = [np.mean(result["met"]), *np.quantile(shares[picks].mean(1), [0.025, 0.975])]
     fallbacks = {name: results[name]["fallback"] for name in OURS}
     return {"rate": rate, "met": met, "fallbacks": fallbacks, "differing texts": differing_texts(results)}
 
@@ -199,14 +186,12 @@ def main():
     )
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--minutes", type=float, default=8, help="of scoring throughput")
-    parser.add_argument("--trace", type=Path)
-    parser.add_argument("--rate", type=float)
-    parser.add_argument("--requests", type=int, default=150)
+    add_trace_flags(parser, requests=150)
     for flag in ("--slo-ttft", "--slo-tpot"):
         parser.add_argument(flag, type=partial(numbers, flag=flag), default=())
     args = parser.parse_args()
     with ExitStack() as stack:
-        print(json.dumps(studies[args.study](args, Contest(stack, args, args.study == "throughput"))))
+        print(json.dumps(studies[args.study](args, Comparison(stack, args, args.study == "throughput"))))
 
 
 if __name__ == "__main__":

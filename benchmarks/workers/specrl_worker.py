@@ -1,4 +1,4 @@
-"""specrl or its first release, plain or with a policy. The clock covers the drafter's prefill too."""
+"""specrl, plain or with a policy. The clock covers the drafter's prefill too."""
 
 import time
 
@@ -24,7 +24,7 @@ class Specrl:
             dtype=setup.dtype,
             max_model_len=setup.max_length,
             max_batch_size=setup.max_batch_size,
-            max_depth=getattr(policy, "max_depth", EngineConfig.max_depth),  # the release's have none
+            max_depth=policy.max_depth if policy else EngineConfig.max_depth,
         )
         self.engine = load_engine(config)
 
@@ -32,11 +32,10 @@ class Specrl:
         params = SamplingParams(job.max_tokens, ignore_eos=True)
         outputs: dict[int, Tokens] = {self.engine.submit(Request(p, params)): [] for p in job.prompts}
         if job.max_tokens > 1:
-            self.engine.fill() if hasattr(self.engine, "fill") else self.engine.observe(fill=True)
+            self.engine.fill()
         started = time.monotonic()
         while self.engine.num_requests:
-            record = self.engine.advance(self.controllers[job.mode])
-            for output in record.outputs if record else ():  # the release has no record while it reads
+            for output in self.engine.advance(self.controllers[job.mode]).outputs:
                 outputs[output.id] += output.token_ids
         return Result(list(outputs.values()), len(outputs) * job.max_tokens, [(started, time.monotonic())])
 
