@@ -184,10 +184,12 @@ class LLM:
 
         self.engine = open_engine(config)
         self.controller: Controller
+        self.is_profiled = False  # whether step costs have been measured on this engine
         if isinstance(chosen, Policy):
             check_fit(chosen, self.engine)
         elif isinstance(chosen, Agent) or chosen.name == "auto":  # they decide by costs, and bring none
             self.engine.adopt(Priors(self.engine.profile(QUICK_PROFILE_SECONDS)))
+            self.is_profiled = True
         if not isinstance(chosen, RuleSpec):
             self.controller = chosen
         elif (rule := chosen.complete()) is not None:
@@ -196,6 +198,7 @@ class LLM:
             from specrl.agents.preparation import tune_on_the_spot
 
             self.controller = tune_on_the_spot(self.engine, chosen)
+            self.is_profiled = True
         self.engine.prepare_to_serve()
 
     def generate(

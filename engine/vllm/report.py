@@ -1,50 +1,43 @@
 """What the controller does inside vLLM, as a line in its log and as Prometheus metrics."""
 
 import functools
-from collections import Counter as Tally
-from types import SimpleNamespace
+from collections import Counter
 
 import numpy as np
-from prometheus_client import Counter, Gauge
+from prometheus_client import REGISTRY
 
 from specrl.engine.core.plan import DEPTH_LIMIT
 from specrl.engine.core.record import StepRecord
-from specrl.engine.policy.guard import FALLBACK_REASONS, Guard
+from specrl.engine.metrics import ACCEPTED_TOKENS, DEPTH, BaseMetrics
+from specrl.engine.policy.guard import Guard
 from specrl.engine.vllm.environment import logger
 
 
-@functools.cache
-def _metrics() -> SimpleNamespace:
-    """They reach vLLM's /metrics, which is another process's, through PROMETHEUS_MULTIPROC_DIR."""
+class _Metrics(BaseMetrics):
+    """vLLM serves /metrics from another process, which reads these through PROMETHEUS_MULTIPROC_DIR."""
 
-    def gauge(name: str, meaning: str) -> Gauge:
-        return Gauge(f"specrl_{name}", meaning, multiprocess_mode="mostrecent")
+    def __init__(self) -> None:
+        super().__init__(REGISTRY)
+        counter, gauge = self._counter, self._gauge
+        self.depths = counter(*DEPTH, "depth")
+        self.accepted = counter(*ACCEPTED_TOKENS)
+        self.rounds = gauge("draft_rounds", "How deep the drafter ran in the last step.")
+        self.budget = gauge("prefill_budget", "Prompt tokens last allowed in a pass; -1 if left to vLLM.")
+        self.speedup = gauge("estimated_speedup", "Decoding speed over that of steps that verify no draft.")
+        self.bypasses = self.fallbacks.labels("bookkeeping")
 
-    metrics = SimpleNamespace(
-        depths=Counter("specrl_depth", "Steps of a sequence, by the depth verified.", ["depth"]),
-        accepted=Counter("specrl_accepted_tokens", "Draft tokens accepted and delivered."),
-        missed=Counter("specrl_missed_targets", "Sequences that finished but missed a latency target."),
-        fallbacks=Counter("specrl_policy_fallbacks", "Times that the guard took over.", ["reason"]),
-        reloads=Counter("specrl_policy_reloads", "Policy files: loaded or failed.", ["result"]),
-        recordings=Counter("specrl_recordings", "Sequences recorded: saved or lost.", ["result"]),
-        rounds=gauge("draft_rounds", "How deep the drafter ran in the last step."),
-        budget=gauge("prefill_budget", "Prompt tokens last allowed in a pass; -1 if that was left to vLLM."),
-        speedup=gauge("estimated_speedup", "Decoding speed over that of steps that verify no draft."),
-        fallen_back=gauge("policy_fallback_active", "1 while the guard has taken over."),
-    )
-    for reason in (*FALLBACK_REASONS, "bookkeeping"):  # an alert on an increase needs the zero before it
-        metrics.fallbacks.labels(reason)
-    return metrics
+
+_metrics = functools.cache(_Metrics)  # the process's registry takes each name only once
 
 
 class Report:
-    """A step only tallies; `publish` does the rest."""
+    """`notice` only stores the step, to keep the scheduler fast. `publish` updates the metrics and the log."""
 
     def __init__(self, log_seconds: float, now: float) -> None:
         self.budget: int | None = None
         self._log_seconds, self._logged_at = log_seconds, now
         self._steps: list[tuple[StepRecord, int]] = []
-        self._depths: Tally[int] = Tally()  # these four are since the last line
+        self._depths: Counter[int] = Counter()  # these four are since the last line
         self._num_steps = self._ragged_steps = self._accepted = 0
         _metrics()
 
@@ -55,19 +48,16 @@ class Report:
         _metrics().reloads.labels(result).inc()
 
     def recorded(self, result: str, sequences: int) -> None:
-        _metrics().recordings.labels(result).inc(sequences)
+        _metrics().count_recordings(result, sequences)
 
     def bypassed(self) -> None:
-        _metrics().fallbacks.labels("bookkeeping").inc()
+        _metrics().bypasses.inc()
         _metrics().fallen_back.set(1)
 
     def publish(self, guard: Guard, now: float) -> None:
         metrics, steps, self._steps = _metrics(), self._steps, []
-        metrics.fallen_back.set(guard.reason is not None)
+        metrics.count_fallbacks(guard)
         metrics.budget.set(-1 if self.budget is None else self.budget)
-        while guard.fallbacks:
-            reason, count = guard.fallbacks.popitem()
-            metrics.fallbacks.labels(reason).inc(count)
         if not steps:
             return
         last, rounds = steps[-1]

@@ -94,8 +94,8 @@ def serve(
             signal.signal(signal.SIGHUP, lambda *_: None)
         llm = LLM(controller, **settings, share_suffix=share_suffix)
         _check_sharing(llm.engine.describe(), share_suffix)
-        service = Service(llm.engine, llm.controller, config)
-        service.obey_signals()
+        service = Service(llm.engine, llm.controller, config, is_profiled=llm.is_profiled)
+        service.install_signal_handlers()
         service.exit_if_stalled()
         service.run(listener)
     if service.worker.has_failed:

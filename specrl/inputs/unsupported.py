@@ -5,31 +5,23 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from specrl.inputs.fields import RecordError, fold, is_blank, show
+from specrl.inputs.neutral_values import NEUTRAL_VALUES
 
-_TOOLS = "tools functions tool_calls function_calls"
+_TOOLS = "tool_calls function_calls"
 _MEDIA = "image images image_url image_path img picture photo video videos audio audios"
-_MORE_TEXT = "history chat_history documents suffix choices options reasoning_content"
+_MORE_TEXT = "history chat_history documents choices options reasoning_content"
 _FORMS = "guided_json guided_regex guided_choice guided_grammar structured_outputs grammar json_schema"
 _TEMPLATES = "chat_template chat_template_kwargs reasoning_effort"
-_SAMPLING = "bad_words allowed_token_ids stop_sequences stop_strings truncate_prompt_tokens min_new_tokens"
+_SAMPLING = "allowed_token_ids stop_sequences stop_strings truncate_prompt_tokens min_new_tokens"
 _NESTED = "sampling_params generation_config generation_kwargs parameters extra_body"
-_COUNTS = "n best_of num_beams num_return_sequences length_penalty typical_p"
-_SWITCHES = "echo use_beam_search include_stop_str_in_output continue_final_message"
+_SWITCHES = "do_sample enable_thinking add_special_tokens"
+_ONLY_IF_EMPTY = " ".join((_TOOLS, _MEDIA, _MORE_TEXT, _FORMS, _TEMPLATES, _SAMPLING, _NESTED, _SWITCHES))
 
-# By folded name, the values that ask for nothing. So does an empty one.
+# By folded name, the values that have no effect. An empty value never has one.
 _HARMLESS: dict[str, tuple[object, ...]] = {
-    fold(name): values
-    for names, values in (
-        (" ".join((_TOOLS, _MEDIA, _MORE_TEXT, _FORMS, _TEMPLATES, _SAMPLING, _NESTED)), ()),
-        ("do_sample enable_thinking add_special_tokens", ()),
-        (_COUNTS, (1,)),
-        (_SWITCHES, (False,)),
-        ("tool_choice function_call", ("none", "auto")),
-        ("skip_special_tokens add_generation_prompt", (True,)),
-        ("response_format", ({"type": "text"},)),
-        ("modalities", (["text"],)),
-    )
-    for name in names.split()
+    **{fold(name): () for name in _ONLY_IF_EMPTY.split()},
+    **{fold(name): (1,) for name in ("n", "num_beams", "num_return_sequences", "typical_p")},
+    **{fold(name): values for name, values in NEUTRAL_VALUES.items()},
 }
 
 

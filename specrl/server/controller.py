@@ -1,4 +1,4 @@
-"""The controller in service: guarded, exploring while it is recorded, and replaceable."""
+"""The server's controller: wrapped in the fallback guard, and in exploration when traffic is recorded."""
 
 import logging
 from pathlib import Path
@@ -15,8 +15,8 @@ from specrl.server.metrics import Metrics
 logger = logging.getLogger(__name__)
 
 
-class Steering:
-    """For the engine's thread. `policy_path` is None for a rule."""
+class ReloadableController:
+    """Holds the guarded controller. Use it only from the engine's thread. `policy_path` is None for a rule."""
 
     def __init__(
         self, controller: Controller, policy_path: Path | None, metrics: Metrics, *, explore: bool
@@ -32,13 +32,10 @@ class Steering:
 
     def notice(self, record: StepRecord) -> None:
         self.guard.notice(record)
-        self._metrics.fallen_back.set(self.guard.reason is not None)
-        while self.guard.fallbacks:
-            reason, count = self.guard.fallbacks.popitem()
-            self._metrics.fallbacks.labels(reason).inc(count)
+        self._metrics.count_fallbacks(self.guard)
 
     def reload(self, engine: LiveEngine) -> None:
-        """Read the policy file again. The new policy starts with a clean record."""
+        """Read the policy file again. The new policy gets a new guard."""
         path = self._policy_path
         if path is None:
             logger.warning("There is nothing to reload: the controller is a rule, not a policy file.")

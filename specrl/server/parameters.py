@@ -6,24 +6,13 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from specrl.engine.errors import InputError
 from specrl.engine.requests import SamplingParams
+from specrl.inputs.neutral_values import NEUTRAL_VALUES
 from specrl.server import limits
 from specrl.server.errors import ApiError
 
 # Whatever their values, these cannot change an answer.
 _IGNORED = {"model", "metadata", "request_id", "store", "service_tier"}
 _IGNORED |= {"prompt_cache_retention", "prediction", "priority", "parallel_tool_calls"}
-# Features that we lack, with the values that ask for nothing. Clients often send these unprompted.
-_HARMLESS: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("tools", "functions", "bad_words", "suffix"), ([], "")),
-    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
-    **dict.fromkeys(("best_of", "length_penalty"), (1,)),
-    **dict.fromkeys(("skip_special_tokens", "add_generation_prompt"), (True,)),
-    **dict.fromkeys(
-        ("echo", "use_beam_search", "include_stop_str_in_output", "continue_final_message"), (False,)
-    ),
-    "response_format": ({"type": "text"},),
-    "modalities": (["text"],),
-}
 
 
 def _as_whole(value: object) -> object:
@@ -122,7 +111,7 @@ class Call(_Object):
             )
             raise ApiError(400, f"{name[:64] or 'The body'} is wrong. {first['msg']}.", name[:64]) from None
         for name, value in (call.model_extra or {}).items():
-            if name not in _IGNORED and value not in _HARMLESS.get(name, ()):
+            if name not in _IGNORED and value not in NEUTRAL_VALUES.get(name, ()):
                 message = f"{name[:64]} is not supported. Leave it out."
                 raise ApiError(400, message, name[:64], "unsupported_parameter")
         return call

@@ -16,27 +16,31 @@ from specrl.engine.interface import LiveEngine
 from specrl.engine.recording.archive import Archive
 from specrl.server.app import build_app
 from specrl.server.config import ServerConfig
-from specrl.server.controller import Steering
+from specrl.server.controller import ReloadableController
 from specrl.server.metrics import Metrics
 from specrl.server.sockets import Connection, listen, url_of
 from specrl.server.worker import Worker
 
 logger = logging.getLogger(__name__)
 
-LAST_WORDS_SECONDS = 5  # after the drain, for telling clients that their answers were cut
+GRACE_SECONDS = 5  # after the drain, for telling clients that their answers were cut
 WATCH_SECONDS = 5.0
 
 
 class Service:
-    def __init__(self, engine: LiveEngine, controller: Controller, config: ServerConfig) -> None:
+    """Profiles the engine first, unless the controller brings its own costs or the engine `is_profiled`."""
+
+    def __init__(
+        self, engine: LiveEngine, controller: Controller, config: ServerConfig, *, is_profiled: bool = False
+    ) -> None:
         metrics = Metrics()
         folder = config.record
         archive = Archive(folder, engine.describe(), metrics.count_recordings) if folder else None
-        if controller.priors is None:
+        if controller.priors is None and not is_profiled:
             logger.info("Measuring what a step costs here.")
             engine.adopt(Priors(engine.profile(config.profile_seconds)))
-        steering = Steering(controller, config.policy_path, metrics, explore=config.record is not None)
-        self.worker = Worker(engine, steering, archive, metrics, config.max_queue, self._give_up)
+        reloadable = ReloadableController(controller, config.policy_path, metrics, explore=folder is not None)
+        self.worker = Worker(engine, reloadable, archive, metrics, config.max_queue, self._give_up)
         self._drain_seconds = config.drain_seconds
         self._http = uvicorn.Server(
             uvicorn.Config(
@@ -49,7 +53,7 @@ class Service:
                 access_log=False,  # a URL can carry a prompt or a key
                 server_header=False,
                 timeout_keep_alive=75,  # outlasts that of clients and proxies, so they close first
-                timeout_graceful_shutdown=math.ceil(config.drain_seconds) + LAST_WORDS_SECONDS,
+                timeout_graceful_shutdown=math.ceil(config.drain_seconds) + GRACE_SECONDS,
             )
         )
 
@@ -92,16 +96,16 @@ class Service:
         """
 
         def watch() -> None:
-            looks = 0
-            while looks < 2:  # after a pause of the whole process, one look could come before the next step
+            checks = 0
+            while checks < 2:  # after a pause of the whole process, one check could come before the next step
                 time.sleep(WATCH_SECONDS)
-                looks = looks + 1 if self.worker.status == "stalled" else 0
+                checks = checks + 1 if self.worker.status == "stalled" else 0
             logger.error("A step has hung, so the server exits.")
             os._exit(1)
 
         threading.Thread(target=watch, name="watchdog", daemon=True).start()
 
-    def obey_signals(self) -> None:
+    def install_signal_handlers(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: self.shut_down())
         if hasattr(signal, "SIGHUP"):

@@ -12,7 +12,7 @@ from specrl.engine.core.record import StepRecord
 from specrl.engine.errors import InputError
 from specrl.engine.interface import LiveEngine
 from specrl.engine.recording.archive import Archive
-from specrl.server.controller import Steering
+from specrl.server.controller import ReloadableController
 from specrl.server.errors import ApiError
 from specrl.server.jobs import Job, wake
 from specrl.server.metrics import Metrics
@@ -32,14 +32,14 @@ class Worker:
     def __init__(
         self,
         engine: LiveEngine,
-        steering: Steering,
+        controller: ReloadableController,
         archive: Archive | None,
         metrics: Metrics,
         max_queue: int,
         shut_down: Callable[[], None],
     ) -> None:
         self.engine = engine
-        self.steering = steering
+        self.controller = controller
         self.has_failed = False
         self._shut_down = shut_down
         self._archive = archive
@@ -51,7 +51,7 @@ class Worker:
         self._jobs: dict[int, Job] = {}  # by the engine's id for each of their sequences
         self._batch_size = 0
         self._undelivered: StepRecord | None = None
-        self._torn: set[int] = set()  # sequences of which some text may never have reached their job
+        self._incomplete: set[int] = set()  # sequences of which some text may never have reached their job
         self._unsent: set[Job] = set()
         self._sent_at = self._alive_at = time.monotonic()
         self._drain_deadline = math.inf
@@ -83,7 +83,7 @@ class Worker:
             self._inbox.put(lambda: self._drop(job, None))
 
     def reload(self) -> None:
-        self._inbox.put(lambda: self.steering.reload(self.engine))
+        self._inbox.put(lambda: self.controller.reload(self.engine))
 
     def drain(self, seconds: float) -> None:
         """Take nothing new, and fail what is still unfinished after this long."""
@@ -97,7 +97,7 @@ class Worker:
         try:
             while not self._is_stopped:
                 self._alive_at = time.monotonic()
-                if not self._take_turn():  # outside the handler, whose traceback holds the step's memory
+                if not self._run_once():  # outside the handler, whose traceback holds the step's memory
                     self._recover()
                 if not self._undelivered:
                     self._publish()
@@ -105,7 +105,7 @@ class Worker:
             if self._archive:
                 self._archive.close()
 
-    def _take_turn(self) -> bool:
+    def _run_once(self) -> bool:
         try:
             self._read_inbox()
             if self._alive_at >= self._drain_deadline:
@@ -125,9 +125,8 @@ class Worker:
             except queue.Empty:
                 return
             action()
-        for _ in range(
-            self._inbox.qsize()
-        ):  # not those that arrive meanwhile, or a flood could stop the steps
+        # Not those that arrive meanwhile, or a flood could stop the steps.
+        for _ in range(self._inbox.qsize()):
             self._inbox.get()()
 
     def _admit(self, job: Job) -> None:
@@ -146,9 +145,9 @@ class Worker:
             self._drop(job, error)
 
     def _step(self) -> None:
-        record = self._undelivered = self.engine.advance(self.steering.guard, meanwhile=self._deliver)
+        record = self._undelivered = self.engine.advance(self.controller.guard, meanwhile=self._deliver)
         self._batch_size = len(record.observation) - len(record.finished)
-        self.steering.notice(record)
+        self.controller.notice(record)
         if not self.engine.num_requests:
             self._deliver()
 
@@ -157,7 +156,7 @@ class Worker:
         record, self._undelivered = self._undelivered, None
         if record is None:
             return
-        self._torn = set(record.observation.ids.tolist())
+        self._incomplete = set(record.observation.ids.tolist())
         self._metrics.notice(record)
         if self._archive:
             self._archive.notice(record)
@@ -169,7 +168,7 @@ class Worker:
                 job.done = not job.running
             if job.stream or job.done:
                 self._unsent.add(job)
-        self._torn = set()
+        self._incomplete = set()
         self._publish()
 
     def _publish(self) -> None:
@@ -213,15 +212,15 @@ class Worker:
 
     def _recover(self) -> None:
         """Fail the step's own requests and go on; or, if the engine cannot, fail them all and shut down."""
-        with contextlib.suppress(Exception):  # its sequences then count as torn
+        with contextlib.suppress(Exception):  # its sequences then count as incomplete
             self._deliver()  # the step before was sound, and may have finished some
         try:
-            intact = set(self.engine.recover()) - self._torn
+            intact = set(self.engine.recover()) - self._incomplete
             # With none to blame the oldest goes, or the same failure could come round for ever.
             lost = self._jobs.keys() - intact or list(self._jobs)[:1]
             for job in {self._jobs[request_id] for request_id in lost}:
                 self._drop(job, _engine_failure())
-            self._torn, self._batch_size = set(), 0
+            self._incomplete, self._batch_size = set(), 0
             self._publish()
             self._test_engine()
         except Exception:

@@ -14,6 +14,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
+from specrl.agents import preparation
 from specrl.cli import serve as serve_command
 from specrl.engine.core.plan import Plan
 from specrl.engine.errors import InputError
@@ -22,6 +23,8 @@ from specrl.engine.policy.rules import OFF
 from specrl.engine.recording import archive
 from specrl.engine.recording.recordings import UNKNOWN, RecordingSet
 from specrl.server import limits
+from specrl.server.service import Service
+from tests.cli import specrl
 from tests.serving import ALLOW_COMPLETIONS, pinned_policy, serving, serving_in_a_process, wait_for
 from tests.tiny import Scripted, open_tiny
 
@@ -265,3 +268,25 @@ def test_sighup_reloads_and_sigterm_drains(tiny_target, tmp_path):
     assert "The old policy keeps running" in text
     assert text.count("no verdict: few texts") == text.count("no verdict: little time") == 1
     assert not any(word in text for word in (SECRET, "sesame", "Traceback"))
+
+
+@pytest.mark.parametrize(("rule", "wanted"), [("auto", 1), ("off", 1), ("dspark", 1), (None, 0)])
+def test_serve_profiles_once_for_a_rule_and_never_for_a_policy(
+    monkeypatch, tiny_target, tmp_path, rule, wanted
+):
+    engine, policy, profiles = open_tiny(tiny_target, "ngram"), tmp_path / "policy.safetensors", []
+    pinned_policy(engine.priors, engine.describe(), 2).save(policy)
+    measure = type(engine).profile
+
+    def profile(self, seconds):
+        profiles.append(seconds)
+        return measure(self, 0.0)
+
+    monkeypatch.setattr(type(engine), "profile", profile)
+    monkeypatch.setattr(preparation, "ON_THE_SPOT_SECONDS", 1.0)
+    for method in ("run", "install_signal_handlers", "exit_if_stalled"):
+        monkeypatch.setattr(Service, method, lambda *_: None)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    flags = ["--target", tiny_target, "--draft", "ngram", "--device", "cpu", "--max-batch-size", 2]
+    result = specrl("serve", "--controller", rule or policy, "--port", 0, *flags)
+    assert (result.code, len(profiles)) == (0, wanted), result.err
