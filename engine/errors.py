@@ -1,4 +1,4 @@
-"""The one error that means "your input", as opposed to "our bug"."""
+"""The exception for bad user input, as opposed to a bug."""
 
 
 class InputError(ValueError):

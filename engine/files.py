@@ -1,4 +1,4 @@
-"""Writing files so that a crash never leaves half of one, and naming them so that none is replaced."""
+"""Atomic writes, and file names that overwrite nothing."""
 
 import itertools
 import os

@@ -26,7 +26,10 @@ logger = logging.getLogger(__name__)
 
 
 def open_engine(config: EngineConfig, slots: int = 0) -> LiveEngine:
-    """The built-in engine or vLLM, ready to be timed. `slots` is how many sequences its lanes will hold."""
+    """The built-in engine or vLLM, warmed up.
+
+    `slots` counts the sequences of all controllers that take turns.
+    """
     if config.engine == "vllm":
         from specrl.engine.vllm.live import VllmEngine
 
@@ -42,7 +45,7 @@ def open_engine(config: EngineConfig, slots: int = 0) -> LiveEngine:
 
 
 def load_engine(config: EngineConfig, backend: Backend | None = None, slots: int = 0) -> BuiltinEngine:
-    """Everything that can be refused is refused before any weights are read."""
+    """Build the built-in engine. The configuration is validated before any weights are read."""
     device = backend.device if backend else choose_device(config.device)
     checkpoint = Checkpoint.open(config.target, random_weights=config.random_weights)
     default, longest = context_of(checkpoint.config)

@@ -82,8 +82,8 @@ class Request:
     arrival: float | None = None  # on the engine's clock; None for the moment it is submitted
     slo_ttft: float = math.inf  # seconds to the first token
     slo_tpot: float = math.inf  # mean seconds for each later token
-    recording: Recording | None = None  # what the twin replays
-    ends_after: int | None = None  # tokens, in the twin: an end of text that controllers cannot foresee
+    recording: Recording | None = None  # what the simulator replays
+    ends_after: int | None = None  # tokens, in the simulator: an end of text that controllers cannot foresee
     original_prompt: tuple[int, ...] | None = None  # what a load cut or repeated to make this one
     cache_salt: str = ""  # nothing that a request leaves behind speeds up one with another salt
 

@@ -27,7 +27,7 @@ _ABOUT_TYPES = {
 
 
 def checked_about(about: Any) -> dict[str, Any]:
-    """Raises ValueError, which means a damaged file."""
+    """Validate a stored engine description. Raises ValueError, which means a damaged file."""
     if not isinstance(about, dict):
         raise ValueError("its `about` is not a JSON object")
     for key, kind in _ABOUT_TYPES.items():

@@ -1,4 +1,4 @@
-"""The data that every back end agrees on."""
+"""The data structures that all back ends share."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -78,7 +78,7 @@ class Stack:
 
 @dataclass(frozen=True)
 class Taps:
-    """Hidden states for a pass to hand out."""
+    """The hidden states that a pass saves for a draft head."""
 
     layers: tuple[int, ...]  # whose inputs; one past the last stands for its output, before the final norm
     states: Tensor  # [T, layers, hidden], contiguous; to be filled

@@ -73,7 +73,7 @@ class Backend:
         self.dtype = dtype
 
     def batch_invariant(self) -> "Backend | None":
-        """One that gives a token the same bits at any depth and beside any neighbour, if there is one.
+        """A back end whose results for a token are bitwise the same in any batch, or None if there is none.
 
         The reference takes tokens one at a time, which a GPU cannot afford, nor a graph hold.
         """

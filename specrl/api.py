@@ -54,7 +54,7 @@ def read_controller(name: str | os.PathLike[str], max_depth: int) -> Policy | Ru
 
 
 def agent_limits(controller: Any) -> dict[str, int]:
-    """The engine settings that a model implies; none for any other kind of controller."""
+    """The engine settings that a stable-baselines3 model implies; empty for any other controller."""
     if hasattr(controller, "predict"):
         return limits_of(controller)
     if not (callable(controller) or isinstance(controller, str | os.PathLike | Policy | RuleSpec)):
@@ -66,7 +66,7 @@ def agent_limits(controller: Any) -> dict[str, int]:
 
 
 def with_whole_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """So that a policy, or a resumed run, finds its model folders from any directory."""
+    """Make model folders absolute, so that a policy or a resumed run finds them from any directory."""
     names = {
         key: settings[key] for key in ("target", "draft") if settings.get(key) not in (None, NGRAM, SUFFIX)
     }
@@ -93,7 +93,7 @@ def config_for(settings: Mapping[str, Any], trained_on: Mapping[str, Any] | None
 
 
 def _with_vllm_settings(given: dict[str, Any], trained_on: Mapping[str, Any]) -> dict[str, Any]:
-    """Another drafter takes none of the old one's arguments."""
+    """Inherit vLLM's settings from training. Speculation arguments carry over only to the same drafter."""
     is_same_drafter = given.get("draft") == trained_on.get("draft")
     arguments = dict(trained_on.get("engine_args") or {}) if is_same_drafter else engine_arguments(trained_on)
     inherited = {
@@ -176,7 +176,7 @@ class LLM:
             chosen.about if isinstance(chosen, Policy) else None,
         )
         if isinstance(chosen, RuleSpec) and chosen.name == "oracle":
-            raise InputError("The oracle exists only in the twin. Use it with `specrl eval --simulate`.")
+            raise InputError("The oracle exists only in the simulator. Use it with `specrl eval --simulate`.")
         if not isinstance(chosen, RuleSpec | Policy):
             chosen = agent_for(chosen, config.max_batch_size, config.max_depth)
 

@@ -1,4 +1,4 @@
-"""`specrl profile --hardware`: when speculation would pay on a machine that is not at hand."""
+"""`specrl profile --hardware`: when speculation would pay on simulated hardware."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""What a request changes in the logits before they are sampled: biases, a least length, penalties, min-p."""
+"""Per-request logit processors: logit bias, minimum length, penalties and min-p."""
 
 import math
 from collections.abc import Collection
@@ -25,7 +25,7 @@ class _Bias(NamedTuple):
 
 
 class Adjustments:
-    """Each depends only on the text before its row, so it is the same at every depth."""
+    """Applies the logit processors. Each depends only on earlier tokens, so draft depth cannot change it."""
 
     def __init__(self, texts: Texts) -> None:
         self._texts, slots = texts, texts.num_slots + 1
@@ -56,7 +56,7 @@ class Adjustments:
         return bool(np.count_nonzero(self._is_adjusted[slots]))
 
     def apply(self, rows: Rows, slots: Ints) -> Rows:
-        """`slots` is `rows.slots` on the host. The given logits stay as they are."""
+        """Return `rows` with processed copies of the logits. `slots` is `rows.slots` on the host."""
         which = self._is_adjusted[slots].nonzero()[0]
         if not len(which):
             return rows

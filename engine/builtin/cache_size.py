@@ -39,7 +39,7 @@ Assemble = Callable[[int, int], BuiltinEngine]  # from the pages of its cache, a
 def cache_pages(
     config: EngineConfig, device: torch.device, slots: int, page_bytes: int, max_length: int, trial: Assemble
 ) -> int:
-    """The target and the drafter get the same number."""
+    """The number of KV cache pages. The target and the drafter each get this many."""
     if config.kv_cache_tokens:
         pages = config.kv_cache_tokens // PAGE_SIZE
     else:
@@ -55,7 +55,7 @@ def cache_pages(
 def _working_bytes(
     config: EngineConfig, device: torch.device, page_bytes: int, max_length: int, trial: Assemble
 ) -> int:
-    """All that an engine takes of a GPU beside its weights and its cache, seen in one with a small cache.
+    """GPU memory used beyond the weights and the KV cache, measured on a trial engine with a small cache.
 
     Graphs hold the cache's address, so that engine cannot be kept.
     """

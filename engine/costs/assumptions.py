@@ -1,4 +1,4 @@
-"""What a simulation takes for granted. It rides in `about`, so that a run's files keep it too."""
+"""The assumptions of a simulation, as sentences by topic. They are kept in `about`, so a run saves them."""
 
 from collections.abc import Mapping
 from typing import Any, Literal, get_args
@@ -7,11 +7,11 @@ Topic = Literal["costs", "texts", "acceptance", "load"]
 
 
 def assuming(about: Mapping[str, Any], topic: Topic, *sentences: str) -> dict[str, Any]:
-    """They replace what was assumed of that topic before."""
+    """A copy of `about` in which `sentences` replace the assumptions on `topic`."""
     return {**about, "assumed": {**about.get("assumed", {}), topic: list(sentences)}}
 
 
 def assumed(about: Mapping[str, Any], *topics: Topic) -> list[str]:
-    """Of every topic, unless some are named."""
+    """The assumptions on `topics`, or on all topics if none is given."""
     by_topic = about.get("assumed", {})
     return [sentence for topic in topics or get_args(Topic) for sentence in by_topic.get(topic, ())]

@@ -1,4 +1,4 @@
-"""Costs of a machine that is not at hand: a saved profile, or a roofline for a named GPU."""
+"""Costs of simulated hardware: a saved profile, or a roofline for a named GPU."""
 
 import json
 import math
@@ -61,7 +61,7 @@ class Roofline:
         return self.memory - sum(model.weight_bytes for model in self.models)
 
     def sequences_that_fit(self, context: int) -> int:
-        """At least one."""
+        """How many sequences of this length fit in the KV cache. Raises InputError if none does."""
         each = sum(model.sequence_bytes(context) for model in self.models)
         if each > self.spare_bytes:
             raise InputError(
@@ -198,7 +198,7 @@ def read_hardware(hardware: str, *, has_draft: bool = True) -> Roofline | SavedC
 
 
 def on_hardware(recorded: RecordingSet, hardware: str | None) -> RecordingSet:
-    """The same texts at the costs of another machine."""
+    """The same recordings with the costs of another machine."""
     if hardware is None:
         return recorded
     machine = read_hardware(hardware, has_draft=recorded.costs.draft is not None)

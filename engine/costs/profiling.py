@@ -24,7 +24,7 @@ SIZES = (*range(1, 14), 16, 18, 20, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512,
 ESSENTIAL_SIZES = (1, 2, 4, 8, 16, 32)
 PROFILED_SEQUENCES = 16  # an engine has slots for at least this many
 MAX_ROUNDS = 15
-SLOW_SPELL = 1.25  # a timing this much longer than the shape's fastest met one
+OUTLIER_RATIO = 1.25  # a timing this much longer than the shape's fastest was disturbed
 OVERTIME = 2.0  # a profile may take this many times its budget to confirm its essential timings
 
 
@@ -36,15 +36,15 @@ class _Shape(NamedTuple):
 
 
 def guess_pass(model: PagedModel) -> PassCost:
-    """A stand-in until there is a profile: a roofline with ordinary figures for the kind of device."""
+    """Default costs until there is a profile: a roofline with typical rates for the kind of device."""
     bandwidth, flops = USUAL_GPU if model.backend.device.type == "cuda" else USUAL_CPU
     shape = model.shape
     return roofline(shape.num_parameters, shape.weight_bytes, model.page_bytes / PAGE_SIZE, bandwidth, flops)
 
 
 def _undisturbed(timings: Sequence[float]) -> list[float]:
-    """A neighbour can only ever slow a pass."""
-    return [seconds for seconds in timings if seconds <= SLOW_SPELL * min(timings)]
+    """The timings near the fastest. Interference from other processes can only slow a pass."""
+    return [seconds for seconds in timings if seconds <= OUTLIER_RATIO * min(timings)]
 
 
 class PassTimer:
@@ -84,7 +84,7 @@ class PassTimer:
         self.largest = batch, context + wide  # sequences, and the tokens of each
 
     def _of_size(self, size: int, width: int) -> _Shape:
-        """Segments no wider than a step's: attention stays out of the curve, and the same graphs run."""
+        """Split `size` tokens into sequences of at most `width`, for a real step's attention and graphs."""
         longest = min(size, width, self.runner.model.shape.max_length)
         tokens = next(n for n in range(longest, 0, -1) if size % n == 0)
         return _Shape(size // tokens, tokens)
@@ -136,7 +136,7 @@ class PassTimer:
         sizes = [size for size, shape in self._by_size.items() if shape in typical]
         curve = np.array([typical[self._by_size[size]] for size in sizes])
         # A pass takes no longer than smaller ones that hold its tokens between them, or than a larger one.
-        # Where it seems to, all of its timings met slow spells.
+        # Where it seems to, all of its timings were disturbed.
         curve = (np.ceil(np.divide.outer(sizes, sizes)) * curve).min(1)
         knots = dict(zip(sizes, curve.tolist(), strict=True))
         knots |= {below + 1: knots[size] for below, size in pairwise(sizes) if size in self._stairs}
@@ -155,9 +155,9 @@ class PassTimer:
 
 
 def take_turns(shares: Mapping[PassTimer, float], seconds: float) -> bool:
-    """Time every shape of every model, round after round, so that a slow spell spoils one timing of each.
+    """Time every shape of every model round-robin, so that a slowdown spoils only one timing of each.
 
-    `shares` divides the seconds. Returns whether the profile is thin.
+    `shares` divides the seconds. Returns whether too few timings agreed to trust the profile.
     """
     started, left = time.perf_counter(), {timer: share * seconds for timer, share in shares.items()}
     with ExitStack() as stack:

@@ -84,12 +84,12 @@ class Shape:
         return self.weights * self.bits / 8
 
     def streamed_bytes(self, tokens: int) -> float:
-        """A pass reads each expert that any of its tokens is routed to."""
+        """Weight bytes that a pass reads, including each expert that any of its tokens is routed to."""
         reached = 1 - (1 - self.expert_share) ** tokens
         return (self.shared_weights + reached * self.expert_weights) * self.bits / 8
 
     def cache_bytes_per_token(self, context: int | None) -> float:
-        """On average over that context. With none given, the windows have not yet filled."""
+        """KV cache bytes per token, averaged over `context`. With None, sliding windows are not yet full."""
         kept = min(1, self.window / context) if context else 1
         return self.full_cache_bytes + kept * self.windowed_cache_bytes
 
@@ -98,7 +98,7 @@ class Shape:
 
 
 class _Config:
-    """A configuration's text model, under one spelling."""
+    """A configuration's text model, with each family's key names normalised."""
 
     def __init__(self, whole: Mapping[str, Any]) -> None:
         text = whole.get("text_config") or whole.get("llm_config") or whole.get("language_config") or {}
@@ -110,7 +110,7 @@ class _Config:
         self.values = _DEFAULTS.get(self.family, {}) | given
 
     def count(self, key: str, default: int | None = None) -> int:
-        """Without a default, the setting is needed and is above 0."""
+        """An integer setting. Without a default, it is required and must be above 0."""
         value = self.values.get(key, default)
         if value is None:
             raise ValueError(f"it has no {key}")
@@ -120,7 +120,7 @@ class _Config:
 
 
 class _Mixer(NamedTuple):
-    """The part of one layer that looks at other tokens."""
+    """The token mixer of one layer: attention or a recurrence."""
 
     weights: int
     kept: int  # numbers: in the cache for a token, or in the state of a sequence
@@ -205,7 +205,7 @@ def _stored_bits(scheme: Mapping[str, Any]) -> int | None:
 
 
 def shape_of(name: str, whole: Mapping[str, Any]) -> Shape:
-    """Norms and biases are too small to count. A configuration that cannot be priced raises ValueError."""
+    """Count a configuration's weights and cache, without norms and biases. Raises ValueError if it cannot."""
     config = _Config(whole)
     if config.values.get("is_encoder_decoder") or "MaskedLM" in str(config.values.get("architectures")):
         raise ValueError("it is not of a decoder alone")

@@ -1,4 +1,4 @@
-"""Lookup in earlier answers as well as in the text itself. Its signal is the likelier guess's chance."""
+"""Suffix decoding: lookup in earlier answers and in the text itself. The signal is a hit probability."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -20,11 +20,11 @@ from specrl.engine.models.runner import Runner
 from specrl.kernels.reference import Backend
 
 RECORDED_ANSWERS = 1024  # that are kept whole, so that the store can be built again without some
-NO_GUESS = 1e-3  # a chance
+NO_GUESS = 1e-3  # the hit probability at or below which nothing is drafted
 
 
 class SuffixDrafter(MainDrafter):
-    """Until it serves, it learns only from what is recorded: a measurement must not teach it its own text."""
+    """Until it serves, it learns only from recordings, so that it cannot memorise a benchmark's answers."""
 
     method = "suffix"
 
@@ -80,22 +80,22 @@ class SuffixDrafter(MainDrafter):
         return DraftEstimate(0 * slots + DEPTH_LIMIT, 0 * slots, 0 * slots)
 
     def keep(self, slots: Ints) -> None:
-        """It holds nothing of a running text."""
+        """Nothing to roll back: it has no state for a running sequence."""
 
     def _guess(
-        self, slots: Ints, lengths: Ints, bands: Ints, chances: AcceptanceModel
+        self, slots: Ints, lengths: Ints, bands: Ints, acceptance: AcceptanceModel
     ) -> tuple[Ints, Floats]:
         texts = self._texts.tokens.host
-        stored, stored_chance = self._store.guess(contexts_of(texts, slots, lengths), self._owners[slots])
+        stored, stored_prob = self._store.guess(contexts_of(texts, slots, lengths), self._owners[slots])
         sources, matches = find_matches(texts, slots, lengths)
-        own, own_chance = (
+        own, own_prob = (
             texts[slots, sources],
-            chances.survival(bands, LOOKUP, matches[:, None])[:, 0] * (matches > 0),
+            acceptance.survival(bands, LOOKUP, matches[:, None])[:, 0] * (matches > 0),
         )
-        best, other = np.maximum(own_chance, stored_chance), np.minimum(own_chance, stored_chance)
+        best, other = np.maximum(own_prob, stored_prob), np.minimum(own_prob, stored_prob)
         # The two are far from independent, so agreement adds only part of what it would.
-        chance = np.where(own == stored, best + other * (1 - best) / 2, best * (1 - other / 2))
-        return np.where(own_chance >= stored_chance, own, stored), chance
+        prob = np.where(own == stored, best + other * (1 - best) / 2, best * (1 - other / 2))
+        return np.where(own_prob >= stored_prob, own, stored), prob
 
     def propose(self, order: Order) -> Proposal:
         texts, slots = self._texts, order.slots
@@ -103,14 +103,14 @@ class SuffixDrafter(MainDrafter):
         drafted, active = np.zeros(len(slots), np.int64), np.arange(len(slots))
         for step in range(signals.shape[1]):
             ends, bands = texts.lengths[slots[active]] + step, order.bands[active]
-            texts.tokens.host[slots[active], ends], chance = self._guess(
+            texts.tokens.host[slots[active], ends], prob = self._guess(
                 slots[active], ends, bands, order.chances
             )
-            signals[active, step] = chance
-            drafted[active] += chance > NO_GUESS
-            survival[active] *= order.chances.survival(bands, MAIN, chance[:, None])[:, 0]
+            signals[active, step] = prob
+            drafted[active] += prob > NO_GUESS
+            survival[active] *= order.chances.survival(bands, MAIN, prob[:, None])[:, 0]
             goes_on = (survival[active] >= order.floors[active]) & (
-                chance > max(NO_GUESS, order.min_confidence)
+                prob > max(NO_GUESS, order.min_confidence)
             )
             if not len(active := active[goes_on & (order.depths[active] > step + 1)]):
                 break

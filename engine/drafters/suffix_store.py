@@ -16,14 +16,14 @@ _MULTIPLIERS = np.random.default_rng(0).integers(2**63, size=LONGEST, dtype=np.u
 
 
 def owner_of(salt: str) -> int:
-    """A number for `SuffixStore`: 0 for no salt, and otherwise below 2**63."""
+    """The owner id of a cache salt: 0 for no salt, and otherwise below 2**63."""
     return int.from_bytes(hashlib.sha256(salt.encode()).digest()[:8]) >> 1 if salt else 0
 
 
 class SuffixStore:
-    """An entry keeps its context's majority token by Boyer and Moore's vote. A newer context evicts it.
+    """A hash table from n-gram context to its majority next token (Boyer-Moore vote). Collisions evict.
 
-    A guess's chance is the hit rate of those like it: of its order, with the same lead and as many dissents.
+    A guess's probability is the hit rate of guesses with the same n-gram order, vote lead and votes against.
     Each answer scores the table's guesses before it joins the table.
     An owner is hashed with each context, so one owner's answers never give another a guess.
     """
@@ -50,15 +50,15 @@ class SuffixStore:
         return np.broadcast_to(np.arange(len(ORDERS)), lead.shape), lead, dissent
 
     def guess(self, contexts: Ints, owners: Ints | int = 0) -> tuple[Ints, Floats]:
-        """The likeliest next token after each context, and its chance; 0 where there is none."""
+        """The likeliest next token after each context, and its probability; 0 where there is none."""
         entries = self._look_up(contexts, owners)[2]
         kinds = self._kinds(entries)
-        chances = self._hits[kinds] / self._trials[kinds] * (entries["seen"] > 0)
-        best = np.arange(len(contexts)), chances.argmax(1)
-        return entries["token"][best], chances[best]
+        probs = self._hits[kinds] / self._trials[kinds] * (entries["seen"] > 0)
+        best = np.arange(len(contexts)), probs.argmax(1)
+        return entries["token"][best], probs[best]
 
     def add(self, text: Ints, answer_start: int, owner: int = 0) -> None:
-        """A context that an answer repeats votes once."""
+        """Insert an answer's n-grams. A context that the answer repeats votes once."""
         ends = np.arange(answer_start, len(text))
         places, checks, entries = self._look_up(contexts_of(text[None], 0 * ends, ends), owner)
         following = text[ends, None]

@@ -41,7 +41,7 @@ class Rows(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """All that the device is told of a pass of T tokens, S sequences and R rows; it has the rest already."""
+    """The index arrays uploaded for a pass of T tokens, S sequences and R rows of logits."""
 
     token_slots: Any  # [T]
     offsets: Any  # [T], within the token's segment

@@ -40,7 +40,7 @@ def opening(name: str, what: str) -> Iterator[None]:
 
 
 def load_config(name: str, *, random_weights: bool = False) -> Any:
-    """With `random_weights`, `name` may also be one of the shapes in the package."""
+    """A model's configuration. With `random_weights`, `name` may also be a shape in shapes.json."""
     shapes = (
         json.loads(resources.files(__package__).joinpath("shapes.json").read_text()) if random_weights else {}
     )
@@ -73,7 +73,7 @@ def require_attention_only(name: str, config: Any) -> None:
 
 
 class Context(NamedTuple):
-    """Lengths in tokens."""
+    """A model's default and longest context lengths, in tokens."""
 
     default: int
     longest: int
@@ -97,7 +97,10 @@ def context_of(config: Any) -> Context:
 
 
 def with_fixed_rotations(config: Any, max_length: int) -> Any:
-    """transformers switches longrope's factors as a text grows, but a cached key cannot be turned again."""
+    """Pin longrope's factors.
+
+    transformers switches them as a text grows, which would invalidate cached keys.
+    """
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope" and max_length > context_of(config).default:
         config = deepcopy(config)
@@ -106,7 +109,7 @@ def with_fixed_rotations(config: Any, max_length: int) -> Any:
 
 
 def load_weights(checkpoint: "Checkpoint", config: Any) -> Any:
-    """In the checkpoint's own precision. Every tensor must be used, but for harmless leftovers."""
+    """Load the model in the checkpoint's precision. An unused tensor is an error unless `is_leftover`."""
     name = checkpoint.name
     tables = tuple(key for key, value in checkpoint.skeleton.named_buffers() if not value.is_floating_point())
     with opening(name, "weights"):
@@ -187,13 +190,13 @@ class Checkpoint:
 
     @cached_property
     def skeleton(self) -> Any:
-        """Its modules, with shapes and no values."""
+        """The model's modules on the meta device: shapes without values."""
         with opening(self.name, "architecture"), torch.device("meta"):
             return transformers.AutoModelForCausalLM.from_config(copy(self.config), trust_remote_code=False)
 
 
 def require_same_vocabulary(target: Checkpoint, draft: Checkpoint) -> None:
-    """Added tokens may differ, as they do between base and chat models: that only costs acceptance."""
+    """Refuse different vocabularies. Added tokens may differ, since that only lowers acceptance."""
     sources = target.tokenizer.source, draft.tokenizer.source
     added = {index for source in sources for index in source.get_added_vocab().values()}
     ours, theirs = ({i: t for t, i in source.get_vocab().items() if i not in added} for source in sources)

@@ -1,4 +1,4 @@
-"""Timing work on a device, and work that is done in turns."""
+"""Timers for device work, and for controllers that take turns on one engine."""
 
 import time
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ import torch
 
 
 class Stopwatch:
-    """Laps by the device's own clock. Marking one never makes the host wait; reading them does."""
+    """Times intervals with CUDA events on a GPU. `mark` does not synchronise; `laps` does."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -32,7 +32,7 @@ class Stopwatch:
 
 
 class TurnClock:
-    """It stands still between turns, and skips what would be a wait."""
+    """A clock that advances only inside `running`, and jumps over idle time with `skip_to`."""
 
     def __init__(self) -> None:
         self._elapsed = 0.0

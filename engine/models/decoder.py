@@ -102,7 +102,7 @@ class Decoder(Model):
         )
 
     def hand_out(self, layers: tuple[int, ...], receive: Callable[[Tensor, Tensor], None]) -> None:
-        """Each later pass gives `receive` these layers' inputs, and its tokens' places in the cache."""
+        """Each later pass calls `receive` with these layers' inputs and its tokens' places in the cache."""
         self._listener = layers, receive
 
     def forward(self, tokens: Tensor, batch: RaggedBatch, cache: KVCache, rows: Tensor) -> Tensor:

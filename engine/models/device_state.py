@@ -1,4 +1,4 @@
-"""All traffic between the host and the device. Only `Download.wait` ever makes the host wait."""
+"""Transfers between the host and the device. Only `Download.wait` synchronises."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from specrl.kernels.reference import Backend
 
 
 class DeviceState:
-    """A CPU shares its memory with the host, unless its back end stands in for a GPU's."""
+    """The device and its transfers. A CPU shares the host's memory, unless its back end emulates a GPU's."""
 
     def __init__(self, backend: Backend) -> None:
         self.device = backend.device
@@ -19,7 +19,7 @@ class DeviceState:
         self.read_backs = 0  # times that the host has waited
 
     def staged(self, array: NDArray[Any]) -> Tensor:
-        """A copy that the device can fetch by itself.
+        """A copy in pinned memory, for an asynchronous upload.
 
         The host may be several passes ahead, so each upload has its own block. torch caches pinned blocks,
         and hands one out again only once the copy that reads it has run.
@@ -33,7 +33,7 @@ class DeviceState:
         return self.staged(array).to(self.device, non_blocking=True)
 
     def operand(self, tensor: Tensor) -> Any:
-        """For code that only indexes and calculates. On small arrays NumPy is several times as fast."""
+        """`tensor`, or on a CPU its NumPy view, which is several times as fast for small arrays."""
         return tensor.numpy() if self.is_shared else tensor
 
     def wait(self) -> None:
@@ -43,7 +43,7 @@ class DeviceState:
 
 
 class Download:
-    """A tensor on its way to the host. One wait lands every download that began before it."""
+    """An asynchronous copy to the host. Waiting for one also completes all earlier ones."""
 
     def __init__(self, device_state: DeviceState, tensor: Tensor) -> None:
         self._device_state, self._begun_after = device_state, device_state.read_backs
@@ -57,7 +57,7 @@ class Download:
 
 
 class Mirror:
-    """An array that stays on the device, with a copy on the host. Only changed entries travel."""
+    """A device array with a copy on the host. Only changed entries are uploaded."""
 
     def __init__(self, device_state: DeviceState, shape: tuple[int, ...], dtype: DTypeLike) -> None:
         self._device_state = device_state

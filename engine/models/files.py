@@ -22,7 +22,7 @@ def find_file(name: str, filename: str, revision: str | None = None) -> Path | N
 
 
 def read_json(name: str, filename: str, revision: str | None = None) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """A JSON file of the checkpoint; empty if there is no such file."""
     path = find_file(name, filename, revision)
     try:
         return dict(json.loads(path.read_bytes())) if path else {}
@@ -31,7 +31,7 @@ def read_json(name: str, filename: str, revision: str | None = None) -> dict[str
 
 
 def weight_files(name: str, stated: str | None = None) -> list[Path]:
-    """Those that transformers would read. Only safetensors: the other format is a pickle."""
+    """The weight files that transformers would read. Only safetensors: the other format is a pickle."""
     for filename in [stated] if stated else ["model.safetensors", "model.safetensors.index.json"]:
         if path := find_file(name, filename):
             if path.suffix != ".json":
@@ -44,7 +44,7 @@ def weight_files(name: str, stated: str | None = None) -> list[Path]:
 
 
 def stored_types(files: list[Path]) -> dict[str, str]:
-    """By tensor, from the files' headers."""
+    """Each tensor's dtype, from the files' headers."""
     types: dict[str, str] = {}
     for path in files:
         with safe_open(path, "pt") as file:

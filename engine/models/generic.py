@@ -27,7 +27,7 @@ AttentionInterface.register(_ATTENTION_NAME, _attend)
 
 
 def _configured_window(config: Any, layer: int) -> int | None:
-    """For models that put their window only in the mask, which the paged attention never sees."""
+    """A layer's sliding window, for models that put it only in the mask, which paged attention ignores."""
     text = config.get_text_config()
     kinds = getattr(text, "layer_types", None)
     return None if kinds and kinds[layer] != "sliding_attention" else getattr(text, "sliding_window", None)

@@ -1,4 +1,4 @@
-"""Replays passes, with their tails, as CUDA graphs."""
+"""Captures and replays forward passes as CUDA graphs, with the sampling that follows them (their tail)."""
 
 import gc
 from bisect import bisect_left
@@ -22,7 +22,7 @@ _NOBODY = Layout.of(Segments(*np.zeros((3, 0), np.int64)))
 
 
 class GraphShape(NamedTuple):
-    """The most that a graph's pass holds."""
+    """The padded sizes of a captured pass."""
 
     tokens: int
     sequences: int
@@ -57,7 +57,7 @@ class GraphRunner(Runner):
             self._capture_stream = torch.cuda.Stream(self.device)
 
     def shapes(self) -> list[GraphShape]:
-        """Every one that a pass can take, largest first, so that the others fit in its memory."""
+        """All shapes to capture, largest first, so that the others fit in its memory pool."""
         most = self.texts.num_slots
         reachable = {
             GraphShape.holding(tokens, sequences, width)
@@ -92,7 +92,7 @@ class GraphRunner(Runner):
         return tuple(result[:rows] for result in self._results[tail])
 
     def _sizes(self, shape: GraphShape) -> list[int]:
-        """Of a Layout's fields."""
+        """The padded lengths of a Layout's fields."""
         tokens, sequences, rows = shape.tokens, shape.sequences, self._rows(shape)
         return [tokens, tokens, sequences, sequences, sequences + 1, rows, rows]
 

@@ -1,4 +1,4 @@
-"""Refuses, by name, what a checkpoint holds and the built-in engine would not compute."""
+"""Checks that reject checkpoints whose settings or tensors the built-in engine does not implement."""
 
 import re
 from collections.abc import Mapping
@@ -44,7 +44,7 @@ _OTHER_PARTS = re.compile(
 
 
 def unsupported_setting(settings: Mapping[str, Any], allowed: Mapping[str, tuple[Any, ...]]) -> str | None:
-    """The first that is set to another value than those `allowed`, as a message names it."""
+    """The first setting whose value is not `allowed`, as `key = value`; None if there is none."""
     settings = {**settings, **(settings.get("rope_parameters") or settings.get("rope_scaling") or {})}
     wrong = (key for key, values in allowed.items() if settings.get(key) not in (None, *values))
     return next((f"{key} = {settings[key]!r}" for key in wrong), None)
@@ -61,7 +61,7 @@ def require_unquantized(name: str, settings: Mapping[str, Any], *, has_files: bo
 
 
 def require_known_arithmetic(name: str, config: Any) -> None:
-    """Other families bring their own layers, which read their own keys."""
+    """Reject settings that the engine would ignore. Other families' own layers read their own keys."""
     settings = config.get_text_config().to_dict()
     allowed: dict[str, tuple[Any, ...]] = {**_CAUSAL}
     if config.model_type in FAMILIES:
@@ -86,7 +86,7 @@ def require_no_adapter(name: str) -> None:
 
 
 def require_floats(name: str, types: Mapping[str, str]) -> None:
-    """transformers would cast any other type, and compute with the result."""
+    """Reject tensors that are not floats, which transformers would silently cast."""
     for tensor, stored in sorted(types.items()):
         if stored not in FLOATS:
             raise InputError(
@@ -105,7 +105,7 @@ def is_leftover(tensor: str, config: Any) -> bool:
 
 
 def require_exact_fit(name: str, config: Any, report: Mapping[str, Any]) -> None:
-    """`report` is transformers' account of a load."""
+    """Reject missing, mismatched or unexpected tensors. `report` is transformers' loading info."""
     faults = [
         *(
             f"{tensor} has the shape {list(stored)}, not {list(wanted)}"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-_WORTH_RELEASING = 1 << 20  # bytes
+_MIN_RELEASE = 1 << 20  # bytes
 
 
 def _file_mappings() -> list[range]:
@@ -27,7 +27,7 @@ def release(weights: Sequence[Tensor]) -> None:
     Dropping such a page loses nothing: it is read from the file again if it is ever needed.
     """
     weights = [weight for weight in weights if weight.is_cpu]
-    if sum(weight.nbytes for weight in weights) < _WORTH_RELEASING:
+    if sum(weight.nbytes for weight in weights) < _MIN_RELEASE:
         return
     with contextlib.suppress(OSError, AttributeError):  # only Linux, with glibc, has all of this
         mappings, libc = _file_mappings(), ctypes.CDLL(None)

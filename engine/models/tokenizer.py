@@ -18,7 +18,7 @@ class Tokenizer:
 
     @cached_property
     def special_tokens(self) -> dict[int, str]:
-        """Those that `decode` leaves out, longest first."""
+        """The tokens that `decode` leaves out, longest first."""
         added = {
             index: token.content for index, token in self.source.added_tokens_decoder.items() if token.special
         }

@@ -18,7 +18,9 @@ from specrl.kernels.reference import Backend
 
 
 def held_bytes(checkpoint: Checkpoint, backend: Backend, *, quantize: bool = False) -> int:
-    """Matrices are packed. The lean decoder's embeddings stay as stored; all else takes the back end's type.
+    """The memory that a model's weights will take once loaded.
+
+    Matrices are packed. The lean decoder's embeddings stay as stored; all else takes the back end's type.
 
     On a CPU that widens a mixture's experts, which are no ordinary matrices, to float32.
     """

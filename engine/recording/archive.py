@@ -1,4 +1,4 @@
-"""Keeps recordings of a server's traffic in a folder. Nothing that goes wrong later stops the serving."""
+"""Saves recordings of a server's traffic in a folder. A failed write never stops the server."""
 
 import logging
 import tempfile
@@ -60,7 +60,7 @@ class Archive:
         self._folder, self._count, self._logger = folder, count, logger
         self._lock = threading.Lock()  # for the recorder
         self._unsaved: RecordingSet | None = None
-        self._said: set[str] = set()
+        self._logged: set[str] = set()
         self._in_file: list[Recording] = []
         self._start_file()
         self._closing = threading.Event()
@@ -73,22 +73,22 @@ class Archive:
             try:
                 self.recorder.notice(record)
             except Exception as error:
-                self._say(f"A step could not be recorded ({type(error).__name__}).")
+                self._log_once(f"A step could not be recorded ({type(error).__name__}).")
                 for done in record.finished:
                     self.recorder.forget(done.id)
                 self._count("lost", sum(done.id not in finished for done in record.finished))
             while len(finished) > MAX_WAITING:
                 del finished[next(iter(finished))]
-                self._say(f"Over {MAX_WAITING} recordings wait for the disk, so the oldest are lost.")
+                self._log_once(f"Over {MAX_WAITING} recordings wait for the disk, so the oldest are lost.")
                 self._count("lost", 1)
 
     def forget(self, request_id: int) -> None:
-        """For a request that was aborted."""
+        """Drop the recording of an aborted request."""
         with self._lock:
             self.recorder.forget(request_id)
 
     def close(self) -> None:
-        """Write the rest."""
+        """Write the recordings that are still in memory."""
         self._closing.set()
         self._writer.join(LAST_SAVE_SECONDS)
         unsaved = self._unsaved
@@ -109,7 +109,9 @@ class Archive:
             self._write_unsaved()
         except (InputError, OSError) as error:
             cause = getattr(error.__cause__ or error, "strerror", error)  # without the file's changing name
-            self._say(f"Cannot write in {self._folder}: {cause}. Recordings are kept until a write succeeds.")
+            self._log_once(
+                f"Cannot write in {self._folder}: {cause}. Recordings are kept until a write succeeds."
+            )
         except Exception:  # not the disk's fault, so these would fail every later write too
             self._logger.exception("Some recordings cannot be stored, and are lost. Serving goes on.")
             self._count("lost", len(self._unsaved.recordings) if self._unsaved else 0)
@@ -124,15 +126,15 @@ class Archive:
         recordings = self._in_file + unsaved.recordings
         replace(unsaved, recordings=recordings).save(self._file)
         self._in_file, self._unsaved = recordings, None
-        self._said = set()
+        self._logged = set()
         self._count("saved", len(unsaved.recordings))
 
     def _start_file(self) -> None:
         self._file, self._file_since = new_file_in(self._folder), time.monotonic()
         self._in_file = []
 
-    def _say(self, trouble: str) -> None:
-        """Once, until a write succeeds."""
-        if trouble not in self._said:
-            self._said.add(trouble)
+    def _log_once(self, trouble: str) -> None:
+        """Log an error once, and not again until a write has succeeded."""
+        if trouble not in self._logged:
+            self._logged.add(trouble)
             self._logger.error("%s Serving goes on.", trouble)

@@ -1,4 +1,7 @@
-"""Where the drafters hit a text. It holds for every controller, and contains no text."""
+"""Recordings: where each drafter's guesses match a generation.
+
+They contain no text, and suit any controller.
+"""
 
 import math
 import time
@@ -17,7 +20,7 @@ from specrl.engine.storage import checked_about, open_arrays, save_arrays
 
 FORMAT_VERSION = 2
 UNKNOWN = -1  # the main drafter was never asked at this position
-AFTER_MISS = 4  # confidences kept of a draft that has gone astray
+AFTER_MISS = 4  # confidences kept of a draft after its first miss
 WHOLE_DRAFT = 16  # signals kept of a whole draft: the largest --max-depth
 _DRAFT_ARRAYS = ("draft_run", "draft_signals")
 _ARRAYS = ("hits", "confidence", "after_miss", "target_confidence", "lookup_match", "lookup_run")
@@ -25,7 +28,7 @@ ModelPair = tuple[str | None, str | None]  # the names of the target and the dra
 
 
 def new_file_in(folder: Path) -> Path:
-    """Named so that files sort by time and several writers never collide."""
+    """A new recordings path. Names sort by time, and never collide between writers."""
     stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
     return folder / f"recordings-{stamp}-{uuid.uuid4().hex[:8]}.safetensors"
 
@@ -86,7 +89,7 @@ class Recording:
 
 @dataclass
 class RecordingSet:
-    """All that the twin needs: recordings, and the costs of the machine that made them."""
+    """The simulator's input: recordings, and the costs of the machine that made them."""
 
     recordings: list[Recording]
     costs: Costs

@@ -18,8 +18,8 @@ except ImportError as error:
     raise changed_interface(vllm.__version__, str(error)) from error
 
 
-class Steerable(SyncScheduler):  # type: ignore[misc]
-    """vLLM's scheduler, once it has been found to have all that specrl uses."""
+class CheckedScheduler(SyncScheduler):  # type: ignore[misc]
+    """vLLM's scheduler, with a start-up check that it has every attribute that specrl uses."""
 
     plain_queue = FCFSRequestQueue
 
@@ -29,11 +29,11 @@ class Steerable(SyncScheduler):  # type: ignore[misc]
         self.setup = Setup.of(vllm_config, vllm.__version__)
 
 
-def build_scheduler(steered: type, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
-    """`steered`, a subclass of the synchronous scheduler, over the asynchronous one if vLLM chose that."""
+def build_scheduler(cls: type, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
+    """Instantiate `cls`, a synchronous scheduler class, mixing in AsyncScheduler if vLLM chose that."""
     if vllm_config.scheduler_config.async_scheduling:
-        steered = type(f"Async{steered.__name__}", (steered, AsyncScheduler), {})
-    return steered(vllm_config, *args, **kwargs)
+        cls = type(f"Async{cls.__name__}", (cls, AsyncScheduler), {})
+    return cls(vllm_config, *args, **kwargs)
 
 
 def _check(scheduler: Any) -> None:

@@ -43,7 +43,10 @@ class Environment:
         )
 
     def targets_of(self, extra_args: Mapping[str, Any] | None) -> tuple[float, float]:
-        """The scheduler has no way to refuse a request, so a bad target gets a warning and the default."""
+        """A request's latency targets.
+
+        A scheduler cannot refuse a bad one, so it warns and uses the default.
+        """
         if not extra_args:
             return self.targets
         targets = list(self.targets)
@@ -78,7 +81,7 @@ class PolicyFile:
         self._stamp: tuple[int, ...] | None = None
 
     def newer(self) -> Policy | None:
-        """Raises InputError, once, for a version that cannot run."""
+        """The policy if the file has changed, else None. Raises InputError once for each unusable version."""
         try:
             status = self.path.stat()
         except OSError:

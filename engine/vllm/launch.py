@@ -22,7 +22,7 @@ LOCKSTEP_SCHEDULER = "specrl.engine.vllm.lockstep.Scheduler"
 
 
 def prepare_environment(arguments: dict[str, Any]) -> None:
-    """Before vLLM is imported. What the user has set is kept, except where the scheduler runs."""
+    """Set vLLM's variables, before it is imported. The user's win, except on where the scheduler runs."""
     if importlib.util.find_spec("vllm") is None:
         raise InputError(
             "vLLM is not installed here. Install it with `pip install '.[vllm]'` in a checkout, or see "
@@ -113,7 +113,10 @@ def start_vllm(arguments: dict[str, Any]) -> tuple[Any, Any]:
 
 
 def samples_drafts_soundly() -> bool:
-    """For a started CPU engine. Without Triton, vLLM 0.32 verifies drafts at uninitialised temperatures."""
+    """Whether a started CPU engine verifies drafts at the right temperature.
+
+    For a started CPU engine. Without Triton, vLLM 0.32 verifies drafts at uninitialised temperatures.
+    """
     import torch
 
     try:

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from specrl.engine.vllm.bases import Steerable, build_scheduler
+from specrl.engine.vllm.bases import CheckedScheduler, build_scheduler
 from specrl.engine.vllm.limits import Limits, imposed
 from specrl.engine.vllm.setup import has_second_runner
 from specrl.engine.vllm.tracking import Outcome, Step
 
 
-class LockstepScheduler(Steerable):
+class LockstepScheduler(CheckedScheduler):
     """Call `prepare`, then step vLLM while `is_pending`; `output` and `outcome` are then that pass's."""
 
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
@@ -20,7 +20,7 @@ class LockstepScheduler(Steerable):
         self._limits, self._step, self.is_pending = limits, step, True
 
     def has_requests(self) -> bool:
-        """Saying no keeps vLLM from queueing a second pass, whose time would blur with the first's."""
+        """False while a pass is in flight, so that vLLM queues no second one to overlap its timing."""
         return self.is_pending and not self._is_in_flight
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:

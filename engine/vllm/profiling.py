@@ -57,7 +57,7 @@ def profile_steps(
     rng = np.random.default_rng()  # unseeded, so that no prompt is in the prefix cache
 
     def start(count: int, prompt_tokens: int) -> float:
-        """Seconds for a token of prefill."""
+        """Submit and prefill `count` prompts. Returns the seconds per prompt token."""
         engine.reset()
         params = SamplingParams(engine.max_model_len, ignore_eos=True)
         for _ in range(count):
@@ -67,7 +67,7 @@ def profile_steps(
     def measure(
         needed: list[Shape], optional: list[Shape], prompt_tokens: int, until: float
     ) -> dict[Shape, float]:
-        """Every shape in turn, round after round, so that a slow spell falls on all alike."""
+        """Time the shapes round-robin, so that a slowdown affects all alike."""
         times: dict[Shape, list[float]] = {}
         for turn, shape in itertools.product(range(MAX_ROUNDS), dict.fromkeys(needed + optional)):
             if engine.now() < until or (turn == 0 and shape in needed):
@@ -141,7 +141,7 @@ def _per_sequence(times: dict[Shape, float]) -> float:
 
 
 def _rising_curve(points: list[tuple[int, float]]) -> tuple[tuple[int, ...], tuple[float, ...]]:
-    """More never takes less time; where it seems to, the smaller size met a slow spell."""
+    """Median time by size, made non-decreasing: a smaller size that took longer was disturbed."""
     sizes = sorted({size for size, _ in points})
     typical = [median(taken for other, taken in points if other == size) for size in sizes]
     return tuple(sizes), tuple(np.minimum.accumulate(typical[::-1])[::-1].tolist())

@@ -31,7 +31,7 @@ _metrics = functools.cache(_Metrics)  # the process's registry takes each name o
 
 
 class Report:
-    """`notice` only stores the step, to keep the scheduler fast. `publish` updates the metrics and the log."""
+    """`notice` only stores the step, to keep the scheduler fast. `publish` updates metrics and log."""
 
     def __init__(self, log_seconds: float, now: float) -> None:
         self.budget: int | None = None

@@ -1,17 +1,17 @@
-"""vLLM's scheduler, with a controller sharing out each step."""
+"""vLLM's scheduler, with a controller choosing each step's draft depths and prefill budget."""
 
 from functools import partial
 from typing import Any
 
 from vllm import SamplingParams
 
-from specrl.engine.vllm.bases import Steerable, build_scheduler
+from specrl.engine.vllm.bases import CheckedScheduler, build_scheduler
 from specrl.engine.vllm.command import TABLE_KEY
 from specrl.engine.vllm.environment import Environment, logger
 from specrl.engine.vllm.serving import Serving, is_sampled
 
 
-class PolicyScheduler(Steerable):
+class PolicyScheduler(CheckedScheduler):
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(vllm_config, *args, **kwargs)
         environment = Environment.read()
@@ -41,7 +41,10 @@ class PolicyScheduler(Steerable):
             self.serving.add(request)
 
     def _refuse(self, request: Any) -> None:
-        """A scheduler can end a request with an error only after a pass, in which it must not sample."""
+        """Fail a request.
+
+        A scheduler can do so only after a pass, so the request is made greedy for that pass.
+        """
         logger.error("This vLLM cannot sample rightly beside this model's drafts. Send temperature 0.")
         request.sampling_params, request.max_tokens = SamplingParams(temperature=0, ignore_eos=True), 2
         self.grammar_compile_error_reqs.add(request.request_id)

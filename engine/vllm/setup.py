@@ -83,12 +83,15 @@ def _release(version: str) -> tuple[int, ...]:
 
 
 def has_second_runner(vllm_config: Any) -> bool:
-    """It keeps each request's draft until it is used; the first keeps only those of its last pass."""
+    """Whether vLLM uses its V2 model runner, which keeps a draft until it is used.
+
+    V1 keeps it for one pass.
+    """
     return bool(getattr(vllm_config, "use_v2_model_runner", True))
 
 
 def _varies_rounds(vllm_config: Any) -> bool:
-    """Only where a table of depths would make vLLM vary them itself."""
+    """Whether draft rounds can change between passes: only where a table of depths could change them."""
     speculation = vllm_config.speculative_config
     if speculation is None or not drafts_in_rounds(
         speculation.method, bool(getattr(speculation, "parallel_drafting", False))
@@ -114,7 +117,7 @@ def _least_budget(vllm_config: Any) -> int | None:
 
 
 def _guess_pass(model_config: Any, is_cpu: bool) -> PassCost:
-    """From the shape of an ordinary dense decoder. Its many knots let measurements bend it anywhere."""
+    """A pass's cost, guessed as for a dense decoder. Its many knots let the online fit reshape it."""
     text, width = model_config.hf_text_config, model_config.get_hidden_size()
     layers, inner = (
         getattr(text, "num_hidden_layers", 1),

@@ -1,4 +1,4 @@
-"""Recordings for those who have made none: the bundled ones, and any redrawn at a chosen acceptance."""
+"""The bundled recordings, and recordings resampled to a chosen acceptance rate."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,11 +23,13 @@ def bundled_recordings() -> RecordingSet:
 
 def check_acceptance(acceptance: float) -> None:
     if not 0 <= acceptance <= 1:
-        raise InputError(f"--acceptance is a chance from 0 to 1, such as 0.8, not {acceptance}.")
+        raise InputError(f"--acceptance is a probability from 0 to 1, such as 0.8, not {acceptance}.")
 
 
 def acceptance_assumption(acceptance: float) -> str:
-    return f"Each of the draft model's tokens is accepted with chance {acceptance:g}, whatever came before."
+    return (
+        f"Each of the draft model's tokens is accepted with probability {acceptance:g}, whatever came before."
+    )
 
 
 def _signals_of(recordings: Sequence[Recording], outcome: int) -> dict[str, np.ndarray]:
@@ -70,5 +72,5 @@ def at_acceptance(recorded: RecordingSet, acceptance: float | None) -> Recording
 
 
 def is_redrawn(recorded: RecordingSet) -> bool:
-    """Then its hits are not those of the models that it names."""
+    """Whether the hits were resampled by `at_acceptance`, and so are not the named models' own."""
     return "acceptance" in recorded.about

@@ -82,7 +82,7 @@ def working_forms(library: ctypes.CDLL | None, allow_bfloat16: bool) -> dict[str
 
 
 def exact_forms(forms: dict[str, Form]) -> dict[str, Form]:
-    """The compiled ones, which are batch-invariant; without them, those that `TiledLinear` can check."""
+    """The batch-invariant forms: the compiled ones, or else those that `TiledLinear` can check."""
     compiled = {name: form for name, form in forms.items() if name in NATIVE_FORMS}
     return compiled or {name: form for name, form in forms.items() if name != "onednn-bfloat16"}
 

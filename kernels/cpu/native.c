@@ -135,12 +135,12 @@ INLINE vec gumbel(int64_t key, ivec ids) {
   return -vlog(-vlog((__builtin_convertvector((ivec)(bits >> 9), vec) + 0.5f) * 0x1p-23f));
 }
 
-#define WORTH_A_TEAM 65536  // scores; fewer take less time than waking a thread
+#define MIN_PARALLEL 65536  // scores; fewer take less time than waking a thread
 
 // `keys` is null when every row is greedy.
 void sample(const float *logits, int64_t stride, int rows, int vocab, const int64_t *keys, int64_t *tokens,
             float *shares, int threads) {
-#pragma omp parallel for num_threads(threads) if (rows > 1 && (int64_t)rows * vocab > WORTH_A_TEAM)
+#pragma omp parallel for num_threads(threads) if (rows > 1 && (int64_t)rows * vocab > MIN_PARALLEL)
   for (int row = 0; row < rows; row++) {
     float *scores = malloc(sizeof(float) * (vocab + LANES));
     vec best = splat(-INFINITY), total = splat(0);

@@ -28,7 +28,7 @@ class Packed(NamedTuple):
 
 
 class Packer:
-    """Over int32 texts, page tables and cache lengths, each indexed by slot."""
+    """Builds a pass's inputs from int32 texts, page tables and cache lengths, each indexed by slot."""
 
     def __init__(
         self, library: ctypes.CDLL, texts: Tensor, table: Tensor, cached: Tensor, vocab: int

@@ -18,8 +18,11 @@ INTERPRETED_PROGRAMS = 4  # the interpreter runs one at a time; a few still spli
 
 
 class TritonBackend(Backend):
-    """No operation waits for the device or sizes its grid by a tensor's values, so a pass can be
-    captured in a CUDA graph. Takes CPU tensors under TRITON_INTERPRET=1, though not in bfloat16."""
+    """The back end of Triton kernels.
+
+    No operation waits for the device or sizes its grid by a tensor's values, so a pass can be
+    captured in a CUDA graph. Takes CPU tensors under TRITON_INTERPRET=1, though not in bfloat16.
+    """
 
     name = "triton"
     capturable = True
@@ -87,7 +90,7 @@ class TritonBackend(Backend):
 
 
 class ExactTritonBackend(TritonBackend):
-    """No sum's order depends on the batch, and logits are float32. Other kernels work row by row anyway."""
+    """The batch-invariant back end: matmuls and attention sum in a fixed order, and logits are float32."""
 
     name = "triton (exact)"
     is_exact = True

@@ -1,4 +1,4 @@
-"""A matmul whose every output is the same chain of sums, however many rows there are.
+"""A batch-invariant matmul: each output is summed in the same order, however many rows there are.
 
 cuBLAS picks its tiles, and whether to split the inner dimension, by the number of rows. This has one tile.
 """

@@ -15,7 +15,7 @@ BLOCK = 8192
 
 
 @triton.jit
-def _weigh(row_ptr, vocab_size, pivot, best, BY_CHANCE: tl.constexpr, BLOCK: tl.constexpr):
+def _weigh(row_ptr, vocab_size, pivot, best, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
     """The weight of the scores from `pivot` up, the least of them, and the greatest of the others."""
     weight = tl.zeros([BLOCK], tl.float32)
     above = tl.full([BLOCK], float("inf"), tl.float32)
@@ -24,7 +24,7 @@ def _weigh(row_ptr, vocab_size, pivot, best, BY_CHANCE: tl.constexpr, BLOCK: tl.
         ids = first + tl.arange(0, BLOCK)
         scores = tl.load(row_ptr + ids, ids < vocab_size, float("-inf"))
         is_kept = (scores >= pivot) & (scores > float("-inf"))
-        if BY_CHANCE:
+        if BY_MASS:
             weight += tl.where(is_kept, tl.exp(scores - best), 0.0)
         else:
             weight += is_kept.to(tl.float32)
@@ -34,13 +34,13 @@ def _weigh(row_ptr, vocab_size, pivot, best, BY_CHANCE: tl.constexpr, BLOCK: tl.
 
 
 @triton.jit
-def _least_kept(row_ptr, vocab_size, low, best, needed, BY_CHANCE: tl.constexpr, BLOCK: tl.constexpr):
+def _least_kept(row_ptr, vocab_size, low, best, needed, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
     """The greatest score, from `low` up, at which the weight still reaches `needed`."""
     high = best
     while low < high:
         middle = 0.5 * low + 0.5 * high
         pivot = tl.where(middle > low, middle, high)
-        weight, above, below = _weigh(row_ptr, vocab_size, pivot, best, BY_CHANCE, BLOCK)
+        weight, above, below = _weigh(row_ptr, vocab_size, pivot, best, BY_MASS, BLOCK)
         is_enough = weight >= needed
         low = tl.where(is_enough, above, low)
         high = tl.where(is_enough, high, below)

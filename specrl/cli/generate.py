@@ -85,5 +85,5 @@ def generate(
 
 
 def _printable(text: str) -> str:
-    """A model's escape sequences must not drive the user's terminal."""
+    """Neutralise escape sequences in a model's output when it goes to a terminal."""
     return text.replace("\x1b", "\\x1b").replace("\x9b", "\\x9b") if sys.stdout.isatty() else text

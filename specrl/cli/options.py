@@ -39,7 +39,9 @@ HARDWARE_FORMS = (
 Hardware = Annotated[str | None, Option(help=f"With --simulate: {HARDWARE_FORMS}")]
 Acceptance = Annotated[
     float | None,
-    Option(help="With --simulate: the chance that a draft model's token is accepted. Default: as recorded."),
+    Option(
+        help="With --simulate: the probability that a draft model's token is accepted. Default: as recorded."
+    ),
 ]
 InputScale = Annotated[float, Option(help="Multiplies a trace's prompt lengths.")]
 OutputScale = Annotated[float, Option(help="Multiplies a trace's answer lengths.")]
@@ -139,7 +141,9 @@ def sampling_flags(
     temperature: Annotated[float, _sampling("0 is greedy.")] = 0.0,
     top_p: Annotated[float, _sampling("Keep the likeliest tokens that make up this share.")] = 1.0,
     top_k: Annotated[int, _sampling("Keep this many tokens; 0 for all.")] = 0,
-    min_p: Annotated[float, _sampling("Drop tokens under this share of the likeliest one's chance.")] = 0.0,
+    min_p: Annotated[
+        float, _sampling("Drop tokens under this share of the likeliest one's probability.")
+    ] = 0.0,
     stop: Annotated[list[str] | None, _sampling("End the answer before this string. Repeatable.")] = None,
     ignore_eos: Annotated[bool, _sampling("Go on past the end-of-text token.", "--ignore-eos")] = False,
     seed: Annotated[int | None, _sampling("Makes sampling, workloads and training repeatable.")] = None,

@@ -53,7 +53,7 @@ def profile(
     acceptance: Annotated[
         float | None,
         typer.Option(
-            help="With --hardware: the chance that a draft token is accepted. "
+            help="With --hardware: the probability that a draft token is accepted. "
             "Default: as in the bundled recordings."
         ),
     ] = None,
@@ -152,7 +152,7 @@ def _measure(
     engine.adopt(Priors(costs))
     logger.info("Measuring acceptance.")
     recordings = list(engine.record(requests, seconds / 2).values())
-    again = measure_peak_rates(device)  # either may have met a slow spell
+    again = measure_peak_rates(device)  # either may have been disturbed
     peak = PeakRates(max(peak.bandwidth, again.bandwidth), max(peak.flops, again.flops))
     if costs.is_thin:
         logger.warning("%s Raise --seconds, or stop other work.", THIN_PROFILE)

@@ -34,7 +34,7 @@ class Arrival:
 
 
 def read_arrivals(path: Path, columns: Columns | None = None, sheet: str | None = None) -> list[Arrival]:
-    """Sorted by time. One bad row fails the trace: it is one load."""
+    """A trace's arrivals, sorted by time. One bad row fails the whole trace."""
     columns = columns or Columns()
     return arrivals_from_records(path, read_records(path, columns.are_in, COLUMN_ADVICE, sheet), columns)
 
@@ -53,7 +53,7 @@ def arrivals_from_records(path: Path, records: Iterator[Record], columns: Column
 
 
 class _Rows:
-    """Read column by column, since one cell settles what another's 1.250 or 01/02 means."""
+    """Parses a trace column by column, since one cell can settle what another's 1.250 or 01/02 means."""
 
     def __init__(self, path: Path, records: Sequence[Record], columns: Columns) -> None:
         self._path, self._records, self._columns = path, records, columns

@@ -46,7 +46,7 @@ _SPREADSHEET_DAYS = (36_526, 73_051)  # 2000 to 2100, counted from 1900
 
 @dataclass(frozen=True)
 class Columns:
-    """What the user says of a trace. The fields are named after the flags."""
+    """The user's overrides for a trace's columns. The fields are named after the flags."""
 
     time_column: str | None = None
     input_column: str | None = None
@@ -58,11 +58,14 @@ class Columns:
             raise InputError(f"--time-unit takes {', '.join(SECONDS_IN)}; not {show(self.time_unit)}.")
 
     def are_in(self, names: Set[str]) -> bool:
-        """Two of the three columns are enough to recognise a trace, and then to name the missing one."""
+        """Whether `names` look like a trace.
+
+        Two of the three columns suffice, so an error can name the third.
+        """
         return sum(not column.keys().isdisjoint(names) for column in self._candidates()) >= 2
 
     def names_in(self, first: Record) -> list[str]:
-        """Of the time, the prompt's length and the answer's."""
+        """The names of the time, prompt length and answer length columns."""
         if isinstance(first.value, str):
             raise RecordError(f"{show(first.value)} is not a header or a JSON object. {COLUMN_ADVICE}")
         fields = first.fields()

@@ -19,7 +19,7 @@ _STUMBLES = re.compile(
 
 
 def seconds_from_dates(values: Sequence[object], blame: Callable[[int, str], Exception]) -> list[float]:
-    """Whether 01/02 is in January is settled by the whole column, or else must make no difference."""
+    """Parse a column of dates. The order of day and month must follow from the column, or not matter."""
 
     def refuse(index: int, cause: str) -> Exception:
         problem = "the time is empty" if values[index] is None else f"{show(values[index])} {cause}"

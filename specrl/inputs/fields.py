@@ -52,7 +52,7 @@ def located(path: Path, line: int, message: str) -> str:
 
 @lru_cache(maxsize=1024)
 def fold(name: str) -> str:
-    """`Context Tokens`, `context_tokens` and `ContextTokens` are one name."""
+    """Normalise a field name, so that `Context Tokens`, `context_tokens` and `ContextTokens` are equal."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 

@@ -6,7 +6,7 @@ from specrl.inputs.fields import LIST_FIELDS, Recogniser, fold
 
 
 def frame_rows(frame: dict[str, Any], recognises: Recogniser) -> list[object] | None:
-    """None if the object is no data frame."""
+    """The rows of a data frame; None if the object is not one."""
     parts = list(frame.values())
     match frame:
         case {"columns": list(names), "data": list(rows)} if all(isinstance(row, list) for row in rows):

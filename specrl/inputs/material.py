@@ -11,7 +11,10 @@ MATERIAL_NAMES = frozenset(map(fold, (*_SYSTEM, *_CONTEXT, "input", "instances")
 
 
 def with_material(text: str, name: str, fields: Mapping[str, object]) -> str:
-    """SQuAD and BoolQ put the context first; Alpaca, Dolly and Self-Instruct put the instruction first."""
+    """Join a prompt to its context and inputs.
+
+    SQuAD and BoolQ put the context first; Alpaca, Dolly and Self-Instruct put the instruction first.
+    """
     # Some data sets keep a finished prompt beside the parts that it was made from.
     context, inputs = (
         [part for part in parts if name == "instruction" or f"\n{part.strip()}\n" not in f"\n{text}\n"]

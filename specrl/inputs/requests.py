@@ -46,7 +46,7 @@ def prompts_or_bundled(path: Path | None, field: str | None, sheet: str | None =
 
 
 def usable_requests(prompts: Sequence[Prompt], engine: LiveEngine, params: SamplingParams) -> list[Request]:
-    """For training and evaluation, which warn of bad prompts and go on without them."""
+    """The requests of the valid prompts, with a warning for the others. For training and evaluation."""
     results = [to_request(prompt, engine, params) for prompt in prompts]
     errors = [result for result in results if isinstance(result, InputError)]
     if len(errors) == len(results):

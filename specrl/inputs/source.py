@@ -44,7 +44,7 @@ def decode(content: bytes) -> str:
 
 
 def tidy_lines(path: Path, text: str) -> str:
-    """With every line end as a line feed."""
+    """Turn every line end into a line feed, and drop stray byte order marks."""
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     # Joining files leaves their marks at the start of lines; DOS tools end a file with Ctrl-Z.
     text = text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")

@@ -31,12 +31,12 @@ class Header(NamedTuple):
 
     @property
     def could_be_prose(self) -> bool:
-        """True of `Question, then: why?` and `Text`; false of `id,question`."""
+        """Whether the line could be a prompt: `Question, then: why?` or `Text`, but not `id,question`."""
         return self.is_spaced or sum(map(bool, self.names)) < 2
 
     @property
     def has_only_names(self) -> bool:
-        """False of `Text|Image: which is better?`."""
+        """Whether every cell looks like a column name. False of `Text|Image: which is better?`."""
         return all(map(_NAME.fullmatch, self.names))
 
 
@@ -51,7 +51,7 @@ def text_headers(text: str) -> Iterator[Header]:
 
 
 def find_header(candidates: Iterable[Header], recognises: Recogniser) -> Header | None:
-    """The first that names the wanted columns."""
+    """The first candidate header that names the wanted columns."""
     headers = (header for header in candidates if recognises(set(map(fold, header.names))))
     first = next(headers, None)
     if first is not None and sum(map(bool, first.names)) == 1:
@@ -62,7 +62,7 @@ def find_header(candidates: Iterable[Header], recognises: Recogniser) -> Header 
 
 
 def holds_table(path: Path, text: str, header: Header) -> bool:
-    """For a file whose name does not tell. A line that only looks like a header is a prompt."""
+    """Whether a file with no telling extension is a table. Otherwise its apparent header is a prompt."""
     if header.could_be_prose:
         return False
     lines = split_lines(text)

@@ -26,7 +26,7 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
 
 
 def refuse_unsupported(given: Mapping[str, object], where: str, *, also_unknown: bool = False) -> None:
-    """`given` holds the fields that no reader took, as the file spells them."""
+    """Raise RecordError for an unsupported field. `given` has the unread fields, as the file spells them."""
     for name, value in given.items():
         harmless = _HARMLESS.get(fold(name), (False,) if also_unknown else None)
         if harmless is not None and not is_blank(value) and _typed(value) not in (*harmless, None, [], {}):
@@ -36,7 +36,7 @@ def refuse_unsupported(given: Mapping[str, object], where: str, *, also_unknown:
 
 
 def _typed(value: object) -> object:
-    """A table holds 1, FALSE and [] as text."""
+    """Parse a table cell's text, such as 1, FALSE or [], as JSON."""
     if isinstance(value, str):
         with suppress(ValueError, RecursionError):
             return json.loads(value.lower())

@@ -32,7 +32,7 @@ _NOTHING = Markup('<p class="note">Nothing was measured.</p>')
 
 @contextmanager
 def _axes(width: float, height: float, x_label: str, y_label: str) -> Iterator["Axes"]:
-    """On a figure of its own, whatever the user's matplotlib settings are, and leaving them as they were."""
+    """Axes on a new figure, which neither use nor change the user's matplotlib settings."""
     from matplotlib import style
     from matplotlib.figure import Figure
 

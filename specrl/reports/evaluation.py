@@ -18,7 +18,7 @@ TIMELINE_POINTS = 120
 
 
 def _against_batch_size(evaluation: Evaluation, key: str, y_label: str) -> Markup:
-    """The size that was held, or else the mean that the load gave. `key` names a figure with an interval."""
+    """Chart the figure `key` against batch size: the fixed concurrency, or else the load's mean."""
     sizes = {
         c.label: c.rounds[0].concurrency
         if c.label.startswith("batch")

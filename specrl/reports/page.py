@@ -9,7 +9,7 @@ from specrl.reports.charts import heat_map, line_chart
 
 
 def render(template_name: str, **values: Any) -> str:
-    """Everything but a chart is escaped, and a value that the template lacks is an error."""
+    """Render a template. Everything but a chart is escaped, and an undefined variable is an error."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,

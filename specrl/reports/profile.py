@@ -13,12 +13,12 @@ from specrl.engine.recording.recordings import UNKNOWN, Recording
 from specrl.envs.workload.requests import batch_sizes
 from specrl.reports.page import render
 
-WORTHWHILE = 1.03  # a smaller speed-up is within the noise of a profile
+MIN_SPEEDUP = 1.03  # a smaller speed-up is within the noise of a profile
 
 
 @dataclass(frozen=True)
-class Yield:
-    """What one sequence does in an average step at a fixed depth."""
+class StepTokens:
+    """The tokens that one sequence drafts and delivers in an average step at a fixed depth."""
 
     depth: int
     drafted: float
@@ -85,7 +85,7 @@ class Profile:
 
     def best(self, batch_size: int) -> DepthRow:
         row = max(self.depths, key=lambda row: row.speedup[batch_size])
-        return row if row.speedup[batch_size] >= WORTHWHILE else self.depths[0]
+        return row if row.speedup[batch_size] >= MIN_SPEEDUP else self.depths[0]
 
     @property
     def verdict(self) -> str:
@@ -147,8 +147,8 @@ class Profile:
         )
 
 
-def _replay(recordings: Sequence[Recording], depth: int, by_lookup: bool) -> Yield:
-    """Walks the texts end to end as one, so that short recordings do not understate deep drafts.
+def _replay(recordings: Sequence[Recording], depth: int, by_lookup: bool) -> StepTokens:
+    """Expected tokens per step. The recordings are joined, so that short ones do not understate deep drafts.
 
     Where the draft model was never asked, it hits at its average rate.
     """
@@ -160,42 +160,40 @@ def _replay(recordings: Sequence[Recording], depth: int, by_lookup: bool) -> Yie
     if has_runs and not by_lookup:
         run = np.concatenate([recording.draft_run for recording in recordings])
     known = hits != UNKNOWN
-    chances = np.resize(np.where(known, hits, hits[known].sum() / max(known.sum(), 1)), len(hits) + depth)
-    visits = np.zeros(len(hits) + depth + 1)  # the chance that a step starts at each position
+    probs = np.resize(np.where(known, hits, hits[known].sum() / max(known.sum(), 1)), len(hits) + depth)
+    visits = np.zeros(len(hits) + depth + 1)  # the probability that a step starts at each position
     visits[0], drafted, delivered = 1, 0.0, 0.0
     for position in range(len(hits)):
         ahead = (
-            np.arange(depth) < run[position]
-            if by_lookup or has_runs
-            else chances[position : position + depth]
+            np.arange(depth) < run[position] if by_lookup or has_runs else probs[position : position + depth]
         )
         survival = np.array([1, *ahead.cumprod(), 0], float)
         visits[position + 1 : position + depth + 2] -= visits[position] * np.diff(survival)
         drafted += visits[position] * depth * (not by_lookup or match[position] > 0)
         delivered += visits[position] * survival.sum()
     steps = visits[: len(hits)].sum()
-    return Yield(depth, float(drafted / steps), float(delivered / steps))
+    return StepTokens(depth, float(drafted / steps), float(delivered / steps))
 
 
-def _tokens_per_second(costs: Costs, context: float, sequences: int, step: Yield) -> float:
+def _tokens_per_second(costs: Costs, context: float, sequences: int, step: StepTokens) -> float:
     """Lookup drafts only where it has a match, and cost is not linear: average over how many have one."""
     share = min(1, step.drafted / max(step.depth, 1))
-    chances = np.ones(1)
+    probs = np.ones(1)
     for _ in range(sequences):
-        chances = np.convolve(chances, [1 - share, share])
+        probs = np.convolve(probs, [1 - share, share])
     contexts = np.full(sequences, context)
-    seconds = chances @ costs.verify_seconds(contexts, step.depth * np.tri(sequences + 1, sequences, -1, int))
+    seconds = probs @ costs.verify_seconds(contexts, step.depth * np.tri(sequences + 1, sequences, -1, int))
     seconds += costs.drafting_seconds(contexts, np.full(sequences, step.depth))
     return float(sequences * step.delivered / seconds)
 
 
 def _milliseconds(cost: PassCost | None, sizes: Sequence[int] = ()) -> dict[int, float]:
-    """At these sizes, or else at those that were timed."""
+    """A pass's time at `sizes`, or by default at the profiled sizes."""
     return {n: 1e3 * float(cost.curve(n)) for n in sizes or cost.tokens} if cost else {}
 
 
 def _stops_paying_at(sizes: Sequence[int], pays: Callable[[int], bool]) -> int | None:
-    """Searched for between the last of `sizes` that pays and the next."""
+    """The batch size from which no depth pays, sought between the last of `sizes` that pays and the next."""
     last = max(filter(pays, sizes), default=0)
     if last == sizes[-1]:
         return None
@@ -221,18 +219,18 @@ def analyse(
     steps = [
         _replay(recordings, depth, by_lookup)
         if acceptance is None
-        else Yield(depth, depth, sum(acceptance**position for position in range(depth + 1)))
+        else StepTokens(depth, depth, sum(acceptance**position for position in range(depth + 1)))
         for depth in range(max_depth + 1)
     ]
     sizes = batch_sizes(max_batch_size)
 
-    def rate(sequences: int, step: Yield) -> float:
+    def rate(sequences: int, step: StepTokens) -> float:
         return _tokens_per_second(costs, mean_context, sequences, step)
 
     def pays(sequences: int) -> bool:
-        return max(rate(sequences, step) for step in steps) / rate(sequences, steps[0]) >= WORTHWHILE
+        return max(rate(sequences, step) for step in steps) / rate(sequences, steps[0]) >= MIN_SPEEDUP
 
-    def depth_row(step: Yield) -> DepthRow:
+    def depth_row(step: StepTokens) -> DepthRow:
         drafting = costs.draft.flops_per_token * costs.draft_passes(step.drafted) if costs.draft else 0
         work = (target.flops_per_token * (1 + step.drafted) + drafting) / step.delivered
         speedup = {size: rate(size, step) / rate(size, steps[0]) for size in sizes}

@@ -12,7 +12,7 @@ Grid = tuple[list[str], list[list[str]]]  # header, rows
 
 
 def title(evaluation: Evaluation) -> str:
-    return "In the twin (simulated)" if evaluation.simulated else "Live (measured)"
+    return "In the simulator" if evaluation.simulated else "Live (measured)"
 
 
 def _number(value: float | None, scale: float = 1.0, unit: str = "") -> str:
@@ -23,7 +23,7 @@ def _number(value: float | None, scale: float = 1.0, unit: str = "") -> str:
 
 
 def overview(evaluation: Evaluation) -> tuple[str, Grid]:
-    """The objective's figure for each controller and load, with what it is."""
+    """A caption, and a table of the objective's figure for each controller and load."""
     cells = {(row["controller"], row["load"]): row for row in evaluation.rows}
     baseline = evaluation.baseline
 

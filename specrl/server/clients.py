@@ -29,6 +29,6 @@ def require_key(request: Request, api_keys: Sequence[str]) -> str:
 
 
 def salt_of(api_key: str, call: Call) -> str:
-    """JSON keeps the parts apart, so that no choice of one can imitate another."""
+    """The client's prefix cache salt. JSON keeps its parts apart, so that one cannot imitate another."""
     parts = [api_key, call.cache_salt, call.user, call.safety_identifier, call.prompt_cache_key]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()

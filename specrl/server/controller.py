@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 class ReloadableController:
-    """Holds the guarded controller. Use it only from the engine's thread. `policy_path` is None for a rule."""
+    """Holds the guarded controller. For the engine's thread only. `policy_path` is None for a rule."""
 
     def __init__(
         self, controller: Controller, policy_path: Path | None, metrics: Metrics, *, explore: bool

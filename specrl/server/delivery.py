@@ -1,4 +1,4 @@
-"""Sends a job's answer, and gives the job up if its client leaves."""
+"""Sends a job's answer, and cancels the job if its client disconnects."""
 
 import asyncio
 import json
@@ -17,7 +17,7 @@ _STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}  # or
 
 
 class Delivery(Response):
-    """Starlette's own responses notice a lost client only while streaming, and some only when they write."""
+    """A response that always notices a disconnect. Starlette's do so only while streaming, or on a write."""
 
     def __init__(self, job: Job, reply: Reply, worker: Worker) -> None:
         super().__init__()

@@ -12,7 +12,7 @@ from specrl.server.parameters import ChatCall, CompletionCall
 def to_requests(
     call: ChatCall | CompletionCall, engine: LiveEngine, config: ServerConfig, arrival: float, salt: str
 ) -> list[Request]:
-    """One for each choice, in the order of the answer: `n` for the first prompt, and so on."""
+    """One engine request for each choice, in the answer's order: `n` for the first prompt, and so on."""
     tokenizer = engine.tokenizer
     ttft, tpot = call.slo_ttft or config.slo_ttft, call.slo_tpot or config.slo_tpot
     try:

@@ -9,7 +9,7 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 class ApiError(Exception):
-    """What follows a colon in the message may quote the request, so only the client sees that."""
+    """An HTTP error. Text after a colon in the message may quote the request, so it is never logged."""
 
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
@@ -30,5 +30,5 @@ class ApiError(Exception):
 
 
 def json_response(content: Any, status: int = 200) -> Response:
-    """In ASCII, because a client's string may hold half a surrogate pair, which UTF-8 cannot carry."""
+    """An ASCII JSON response: a client's string may hold a lone surrogate, which UTF-8 cannot encode."""
     return Response(json.dumps(content), status, _HEADERS.get(status), "application/json")

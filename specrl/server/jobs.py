@@ -1,4 +1,4 @@
-"""One call on its way between the HTTP thread and the engine's."""
+"""The state of one API call, shared by the HTTP thread and the engine's thread."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,10 @@ from specrl.server.errors import ApiError
 
 
 class Job:
-    """The engine's thread only ever appends, so a slow reader cannot hold it up."""
+    """One API call's requests and outputs.
+
+    The engine's thread only appends, so a slow reader cannot block it.
+    """
 
     def __init__(self, requests: list[Request], *, stream: bool) -> None:
         self.requests = requests
@@ -27,7 +30,7 @@ class Job:
 
 
 def wake(jobs: Collection[Job]) -> None:
-    """From the engine's thread, with one hand-over for all of them."""
+    """Wake the jobs' HTTP handlers from the engine's thread, with one call into the event loop."""
     if not jobs:
         return
     events = [job.changed for job in jobs]

@@ -57,7 +57,7 @@ class StreamOptions(_Object):
 
 
 class Message(_Object):
-    """Clients replay an answer with whatever keys it came with, so others are ignored."""
+    """A chat message. Unknown keys are ignored, since clients send answers back with all of their keys."""
 
     role: Annotated[
         Literal["system", "user", "assistant"], BeforeValidator(lambda r: "system" if r == "developer" else r)
@@ -70,7 +70,7 @@ class Message(_Object):
 
 
 class Call(_Object):
-    """What both APIs take. SamplingParams has the ranges of its own settings."""
+    """The parameters common to completions and chat. SamplingParams validates the sampling ranges."""
 
     model_config = ConfigDict(extra="allow")
     prompt_name: ClassVar[str]

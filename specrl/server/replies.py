@@ -112,7 +112,7 @@ class CompletionReply(Reply):
         return {"text": prompt + news.text, "logprobs": logprobs}
 
     def _by_spelling(self, logprobs: list[tuple[int, float]]) -> dict[str, float]:
-        """Of tokens that are spelled alike, such as a letter and its byte, the likeliest stands."""
+        """Log-probabilities by token text. Of tokens with the same text, the likeliest is kept."""
         top: dict[str, float] = {}
         for token, logprob in logprobs:
             text = self._spell(token).text
@@ -120,7 +120,7 @@ class CompletionReply(Reply):
         return top
 
     def _characters(self, token: int) -> int:
-        """A character counts at its first byte."""
+        """The number of UTF-8 characters that start in this token."""
         return sum(byte & 0xC0 != 0x80 for byte in self._spell(token).utf8)
 
 

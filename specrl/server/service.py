@@ -86,11 +86,11 @@ class Service:
         self._http.should_exit, self._http.force_exit = True, is_repeated
 
     def _give_up(self) -> None:
-        """Unlike a second `shut_down`, it lets the error responses out."""
+        """Stop the HTTP server after an engine failure, letting the error responses finish."""
         self._http.should_exit = True
 
     def exit_if_stalled(self) -> None:
-        """A step that hangs cannot be interrupted, so the process ends, for a supervisor to restart.
+        """Start a watchdog that exits the process if a step hangs, so that a supervisor can restart it.
 
         For a process that does nothing but serve.
         """

@@ -13,7 +13,7 @@ from specrl.server import limits
 
 
 class Connection(H11Protocol):
-    """Drops a client that has stopped reading. An orderly close would wait for it for ever."""
+    """An HTTP connection that aborts when its client stops reading. An orderly close would wait for ever."""
 
     _check: asyncio.TimerHandle | None = None
 
@@ -38,7 +38,7 @@ class Connection(H11Protocol):
 
 
 def claim(host: str, port: int) -> socket.socket:
-    """Bound but not yet listening: until the server is ready, clients are refused, not kept waiting."""
+    """Bind the port without listening, so that clients are refused until the server is ready."""
     if not 0 <= port <= 65535:
         raise InputError(f"--port must be from 0 (any free one) to 65535, not {port}.")
     try:

@@ -27,7 +27,10 @@ SELF_TEST_PAUSE_SECONDS = 1.0
 
 
 class Worker:
-    """One thread calls `run`; any may call the rest. Those without a lock suit signal handlers too."""
+    """One thread calls `run`; any may call the rest.
+
+    Methods that take no lock are safe in signal handlers.
+    """
 
     def __init__(
         self,
@@ -152,7 +155,7 @@ class Worker:
             self._deliver()
 
     def _deliver(self) -> None:
-        """The last step's text and figures. The next step does not need them, so this runs in its pass."""
+        """Publish the last step's outputs and metrics. This overlaps with the next step's forward pass."""
         record, self._undelivered = self._undelivered, None
         if record is None:
             return
@@ -233,7 +236,7 @@ class Worker:
             logger.info("The engine has recovered.")
 
     def _test_engine(self) -> None:
-        """Memory that another process took may be back in a moment."""
+        """Run the engine's self-test, with retries: another process may hold memory only briefly."""
         for _ in range(SELF_TESTS - 1):
             with contextlib.suppress(Exception):
                 return self.engine.self_test()

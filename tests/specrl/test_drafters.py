@@ -66,11 +66,11 @@ def test_a_policy_with_two_drafters_beats_itself_with_either(tmp_path):
             plan = policy.decide(seen)
             if only is None:
                 return plan
-            depths = np.where(plan.drafters == only, plan.depths, 4)  # which its trim or floors then cut
+            depths = np.where(plan.drafters == only, plan.depths, 4)  # which its trim or thresholds then cut
             return replace(plan, depths=depths, drafters=0 * plan.drafters + only, max_rounds=None)
 
-        world = EngineEpisode(Simulator(Machine.of(recorded, 4, 4)), None)
+        episode = EngineEpisode(Simulator(Machine.of(recorded, 4, 4)), None)
         loads = (Load([replay_request(r) for r in recordings[20:]], size, 480) for size in (1, 4))
-        return np.array([world.play(Scripted(choose), load).tokens_per_second for load in loads])
+        return np.array([episode.play(Scripted(choose), load).tokens_per_second for load in loads])
 
     assert (speed() > 1.2 * np.maximum(speed(MAIN), speed(LOOKUP))).all()

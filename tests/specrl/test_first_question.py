@@ -35,7 +35,14 @@ def test_the_first_question_imports_no_model_library_and_says_what_it_assumed():
     words = "profile --hardware h100:27b:0.5b --acceptance 0.8 --context 2000 --max-batch-size 256"
     printed = subprocess.check_output([sys.executable, "-c", script, *words.split()], text=True)
     for answer in (printed, Path("profile.html").read_text()):
-        for part in ("Simulated", "knee: 287", "chance 0.8", "2,000 tokens", "256*", "a batch of 48 at most"):
+        for part in (
+            "Simulated",
+            "knee: 287",
+            "probability 0.8",
+            "2,000 tokens",
+            "256*",
+            "a batch of 48 at most",
+        ):
             assert part in answer
 
 
@@ -100,7 +107,7 @@ def test_evaluation_needs_no_run():
     report = evaluate(["fixed:1", "off"], simulate=True, **flags)
     assert report["rows"][0]["acceptance_by_position"] == pytest.approx([0.5], abs=0.04)
     for answer in (" ".join(report["assumptions"]), Path("page.html").read_text()):
-        assert all(part in answer for part in ("2 h100", "8 bits", "bundled", "chance 0.5"))
+        assert all(part in answer for part in ("2 h100", "8 bits", "bundled", "probability 0.5"))
 
 
 def test_training_needs_no_run_and_its_folder_keeps_the_assumptions():
@@ -110,7 +117,7 @@ def test_training_needs_no_run_and_its_folder_keeps_the_assumptions():
         "eval", "--simulate", "--controller", "run", "--controller", "fixed:1", "--concurrency", 1
     )
     for answer in (trained.out, scored.out, Path("run/report.html").read_text()):
-        assert all(part in answer for part in ("simulated", "1 h100", "bundled", "chance 0.3"))
+        assert all(part in answer for part in ("simulated", "1 h100", "bundled", "probability 0.3"))
     rows = json.loads(Path("run/summary.json").read_text())["twin_check"]["rows"]
     report = evaluate(["fixed:1"], simulate=True, recordings="run", concurrency=[1])
     assert rows and report["rows"][0]["acceptance_by_position"] == pytest.approx([0.3], abs=0.05)

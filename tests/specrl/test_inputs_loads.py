@@ -80,13 +80,12 @@ def test_sheets_go_to_the_workbooks():
         sheets_for(["A", "B"], "p.xlsx", None)
 
 
-@pytest.mark.filterwarnings("ignore:.*out of date")
-@pytest.mark.parametrize("name", ["Twin-v1", "Twin-v0", "Live-v1", "Live-v0"])
+@pytest.mark.parametrize("name", ["Twin-v1", "Live-v1"])
 def test_the_envs_take_only_no_render_mode(name):
     settings = {"id": f"specrl.envs:specrl/{name}", "recordings": bundled_recordings()}
     with pytest.raises(InputError, match="render_mode cannot be 'human'"):
         gymnasium.make(**settings, render_mode="human")
-    if name.startswith("Simulator"):
+    if name.startswith("Twin"):
         assert gymnasium.make(**settings, render_mode=None).render_mode is None
 
 

@@ -32,7 +32,9 @@ class HeadLayer(NamedTuple):
 
 
 class Head(PagedModel):
-    """The target stores a feature for each token beside that token's keys, in the same page.
+    """A draft head's model. A feature is its input, computed from the target's hidden states at one token.
+
+    The target stores a feature for each token beside that token's keys, in the same page.
 
     So a feature outlives a step at depth 0, and comes back with a cached prefix or a prompt that is read
     again. The head catches up from them whenever it next drafts.
@@ -66,7 +68,7 @@ class Head(PagedModel):
             raise checkpoint.cannot_run(f"it has no place for the tensor {min(self._weights)}")
 
     def _take_own_weights(self) -> None:
-        """Those of its kind."""
+        """Load the weights that only this kind of head has."""
 
     def _take_vocabulary(self) -> None:
         """The target's embeddings and output layer serve a head that has none, if their sizes fit."""
@@ -90,7 +92,7 @@ class Head(PagedModel):
             raise self._checkpoint.cannot_run(f"its {name} points outside its vocabulary")
 
     def _take(self, name: str, *shape: int) -> Tensor:
-        """The compiled kernels trust the configuration's sizes, so each tensor must have them."""
+        """Pop a tensor from the checkpoint and check its shape, which the compiled kernels trust."""
         if name not in self._weights:
             raise self._checkpoint.cannot_run(f"it lacks the tensor {name}")
         if (tensor := self._weights.pop(name)).shape != shape:
@@ -201,7 +203,7 @@ class Head(PagedModel):
         return residual + layer.down(self.backend.gated_activation(layer.gate_up(x)))
 
     def _in_target_vocabulary(self, logits: Tensor) -> Tensor:
-        """The noise that drafter and target share goes by the target's ids."""
+        """Scatter the logits to the target's token ids, by which the shared sampling noise is indexed."""
         if self._target_ids is None:
             return logits
         whole = logits.new_full((len(logits), self.shape.vocab_size), -torch.inf)

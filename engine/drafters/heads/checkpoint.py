@@ -126,7 +126,7 @@ class HeadCheckpoint:
             return weight_files(self.name)
 
     def read_weights(self) -> dict[str, Tensor]:
-        """Under the names that `speculators` gives them."""
+        """The head's tensors, under the names that `speculators` gives them."""
         with opening(self.name, "weights"):
             types = {name: stored for name, stored in stored_types(self.files).items() if _is_needed(name)}
             refusals.require_floats(self.name, {n: t for n, t in types.items() if not n.endswith("d2t")})
@@ -140,7 +140,7 @@ class HeadCheckpoint:
 
 
 def _is_needed(tensor: str) -> bool:
-    """`t2d` and the verifier's tensors are for training."""
+    """Whether inference uses this tensor. `t2d` and the verifier's tensors are only for training."""
     return not (tensor.endswith("t2d") or tensor.startswith("verifier_") or refusals.DERIVED.search(tensor))
 
 
@@ -163,7 +163,10 @@ def _require_supported(name: str, kind: str, settings: dict[str, Any], nested: d
 
 
 def _taps(name: str, kind: str, settings: dict[str, Any], num_layers: int) -> tuple[int, ...]:
-    """`speculators` and vLLM number the layers whose inputs a head reads; SpecForge and DFlash, outputs."""
+    """The target's layers whose inputs the head reads.
+
+    `speculators` and vLLM number the layers whose inputs a head reads; SpecForge and DFlash, outputs.
+    """
     inputs = settings.get(_EAGLE_LAYERS) or settings.get("aux_hidden_state_layer_ids")
     outputs = settings.get("target_layer_ids") or settings.get("dspark_target_layer_ids")
     if kind == "eagle3":

@@ -29,7 +29,9 @@ from specrl.kernels.reference import Backend
 
 
 class HeadDrafter(CachedDrafter):
-    """Its cache shares no prefixes: catching up from the target's features is a small part of a prefill.
+    """Base class of the drafters that run a head.
+
+    Its cache shares no prefixes: catching up from the target's features is a small part of a prefill.
 
     So it can fill before the target's, and a sequence that does not fit has no room to draft.
     """
@@ -59,7 +61,7 @@ class HeadDrafter(CachedDrafter):
         return replace(cost, rereads=True)
 
     def keep(self, slots: Ints) -> None:
-        """Its drafts are gone already: even an accepted token is read again, with the target's feature."""
+        """Nothing to roll back: even accepted tokens are read again, with the target's features."""
 
     def propose(self, order: Order) -> Proposal:
         known = self._texts.lengths[order.slots] - 1
@@ -122,7 +124,7 @@ class BlockDrafter(HeadDrafter):
 
     @staticmethod
     def claims(name: str) -> bool:
-        """Any other head too, to say that it is not supported."""
+        """Also claims unsupported kinds of head, so that loading can name the problem."""
         return head_kind(name) not in (None, "eagle3")
 
     def attach(self, target: Runner, sampler: Sampler) -> None:

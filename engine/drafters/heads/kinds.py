@@ -30,7 +30,7 @@ _KIND_BY_KEY = {
 
 
 def head_kind(name: str) -> str | None:
-    """None for anything else, such as a whole model or a name that cannot be read."""
+    """The kind of head at `name`; None for a whole model or a name that cannot be read."""
     if not (Path(name).is_dir() or "/" in name):
         return None
     try:
@@ -56,7 +56,7 @@ def _stated_kind(settings: dict[str, Any]) -> str | None:
 
 
 def _kind_by_tensors(name: str, settings: dict[str, Any]) -> str | None:
-    """By its configuration, an EAGLE head can be a Llama. Most have one layer and no tokenizer."""
+    """Recognise an EAGLE head whose configuration says Llama. Most have one layer and no tokenizer."""
     signs = settings.get("num_hidden_layers") == 1, not find_file(name, "tokenizer_config.json")
     if not any(signs):
         return None
