@@ -129,12 +129,8 @@ class Bench:
     def tuning_rate(self, worker: Worker, mode: str, setting: Setting, size: int) -> float:
         pool, starts = self.tuning_prompts, range(0, self.arguments.min_prompts, size)
         batches = [[pool[(start + index) % len(pool)] for index in range(size)] for start in starts]
-        return _rate(
-            [
-                run_in_turns([(worker, Job(mode, setting, b, self.arguments.tuning_tokens))])[0]
-                for b in batches
-            ]
-        )
+        jobs = [Job(mode, setting, batch, self.arguments.tuning_tokens) for batch in batches]
+        return _rate([run_in_turns([(worker, job)])[0] for job in jobs])
 
     def tune(self, name: str, worker: Worker, size: int) -> tuple[str, Setting]:
         """The peer's fastest mode and setting."""
