@@ -12,7 +12,7 @@ Grid = tuple[list[str], list[list[str]]]  # header, rows
 
 
 def title(evaluation: Evaluation) -> str:
-    return "In the simulator" if evaluation.simulated else "Live (measured)"
+    return "Replayed (simulated)" if evaluation.simulated else "Live (measured)"
 
 
 def _number(value: float | None, scale: float = 1.0, unit: str = "") -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-import specrl.envs
+import specrl.envs.workload
 from specrl.engine.errors import InputError
 from specrl.inputs.prompts import Prompt, read_prompts
 
@@ -189,7 +189,7 @@ def test_unusable_files_say_why(read, name, content, message):
 
 
 def test_bundled_prompts_are_many_distinct_and_interleaved():
-    path = Path(specrl.envs.__file__).with_name("prompts.jsonl")
+    path = Path(specrl.envs.workload.__file__).with_name("prompts.jsonl")
     prompts = read_prompts(path)
     assert not any(prompt.error for prompt in prompts)
     assert len({prompt.text for prompt in prompts}) == len(prompts) >= 200
