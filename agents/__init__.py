@@ -1,1 +1,1 @@
-"""Learning and judging depth policies."""
+"""Training policies with PPO, and tuning the rules that they are compared with."""

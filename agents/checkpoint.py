@@ -22,16 +22,16 @@ LOCK = ".lock"
 
 @dataclass
 class Checkpoint:
-    """How far a run has come."""
+    """A training run's progress. The field names are the stored keys."""
 
-    options: dict[str, Any]  # as the front door stored them; opaque here
+    options: dict[str, Any]  # the command's flags, as specrl/cli/train.py stores them
     spent_seconds: float = 0.0
     finished_stages: list[str] = field(default_factory=list)
     costs: dict[str, Any] | None = None
-    recorded: list[int] = field(default_factory=list)  # which prompts
+    recorded: list[int] = field(default_factory=list)  # indices of the prompts
     rules: dict[str, dict[str, Any]] = field(default_factory=dict)  # as a policy file stores them
-    rehearsed: float = 0.0  # from 0 to 1
-    twin_decisions: int = 0
+    rehearsed: float = 0.0  # the share of pre-training that is done
+    twin_decisions: int = 0  # made in the simulator
     live_decisions: int = 0
     live_updates: int = 0
     candidates: list[dict[str, Any]] = field(default_factory=list)  # each rule and checkpoint, with its score
@@ -39,7 +39,7 @@ class Checkpoint:
     network: Arrays = field(default_factory=dict)  # the latest actor and critic
 
     def set_budget(self, name: str, amount: float) -> None:
-        """`minutes` or `decisions`. With more than before, the stages that learn run again."""
+        """Sets `minutes` or `decisions`. If it grows, pre-training and live training run again."""
         if self.finished_stages:
             self.options.setdefault("first_minutes", self.options["minutes"])
         if amount > self.options.get(name, 0):
@@ -50,7 +50,7 @@ class Checkpoint:
 
 
 def _from_version_1(state: dict[str, Any]) -> Checkpoint:
-    """Its network has another shape, so it learns anew from its recordings. Its policy stays a candidate."""
+    """Keeps the profile and the recordings, and drops the network, which has another shape."""
     kept = (
         "options",
         "spent_seconds",
@@ -65,6 +65,8 @@ def _from_version_1(state: dict[str, Any]) -> Checkpoint:
 
 
 class RunFolder:
+    """The paths of a training run's files."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.policy = path / "policy.safetensors"
@@ -94,7 +96,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """For one training at a time. A run that fails before its first save leaves no folder."""
+        """Locks the folder to one training. A run that fails before its first save leaves no folder."""
         is_new, lock = not self.path.exists(), FileLock(self.path / LOCK, blocking=False)
         try:
             lock.acquire()

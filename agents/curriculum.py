@@ -1,6 +1,5 @@
-"""The loads that a training learns on, and those that it holds out."""
+"""The loads to train on, and those held out for evaluation."""
 
-import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,11 +16,8 @@ from specrl.engine.requests import Request
 from specrl.envs.simulator.engine import Machine, replay_request
 from specrl.envs.workload.capacity import ATTAINMENT, first_guess
 from specrl.envs.workload.randomisation import PROMPT_FACTORS
-from specrl.envs.workload.requests import answer_length, is_held_out, resized
+from specrl.envs.workload.requests import answer_length, is_held_out, resized, too_little_text
 from specrl.envs.workload.scenario import EPISODE_ARRIVALS, Scenario
-from specrl.evaluation.verdict import too_little_text
-
-logger = logging.getLogger(__name__)
 
 TRAINING_ROWS = 0.7  # of a trace; the rest is held out
 MOST_LENGTHS = 2000  # rows, where a trace gives only lengths
@@ -31,7 +27,7 @@ LOADS_AROUND_CAPACITY = (0.95, 1.2)
 
 
 def _with_longer_prompts(texts: list[Request], cache_tokens: float) -> list[Request]:
-    """Every third one. A rule that has met only short prompts never learns what catching up costs."""
+    """Lengthens every third prompt, so that tuning sees what the draft model's catch-up prefill costs."""
 
     def longer(text: Request) -> Request:
         own, room = len(text.prompt_ids), min(LONG_PROMPT, cache_tokens - answer_length(text))
@@ -41,10 +37,10 @@ def _with_longer_prompts(texts: list[Request], cache_tokens: float) -> list[Requ
 
 
 class Curriculum:
-    """Goodput is learned under arrivals: those of the trace, or else Poisson ones.
+    """Splits the texts and the trace into a training `task` and a `held_out` one.
 
-    `task` and `held_out` exist once there is a twin. Their sizes follow the first budget, so that
-    all of its scores can be compared.
+    Both exist after `build_simulator`. Their sizes follow the run's first budget, so that its scores stay
+    comparable after --resume. Goodput is learned under the trace's arrivals, or else Poisson ones.
     """
 
     def __init__(self, run: TrainingRun, costs: Costs, requests: Sequence[Request]) -> None:
@@ -58,10 +54,11 @@ class Curriculum:
             self.scenario = replace(scenario, targets=targets, pattern=None if scenario.trace else "poisson")
 
     def scaled(self, per_minute: float, least: int, most: int) -> int:
+        """An amount in proportion to the time budget."""
         return int(np.clip(per_minute * self.minutes, least, most))
 
-    def build_twin(self) -> Machine:
-        # With very few texts one side may be empty; the verdict then says that none was held out.
+    def build_simulator(self) -> Machine:
+        # With very few texts one split may be empty; the verdict then says that none was held out.
         recipe, folder = self._run.recipe, self._run.folder
         files = [path for path in (folder.recordings, folder.held_out) if path.exists()]
         training, held_out = RecordingSet.load(files[0]), RecordingSet.load(files[-1])
@@ -72,30 +69,30 @@ class Curriculum:
         machine = Machine.of(training, *limits)
 
         def task(recorded: RecordingSet, effort: int, *, held_out: bool) -> Task:
-            scenario, texts = self._side([replay_request(r) for r in recorded.recordings], held_out=held_out)
+            scenario, texts = self._split([replay_request(r) for r in recorded.recordings], held_out=held_out)
             if scenario.is_open:
                 return Task(machine, texts, scenario, effort, ATTAINMENT)
             if not self.scenario.trace:
                 texts = _with_longer_prompts(texts, machine.capacity)
-            return Task(machine, texts, scenario, max(effort, effort_for(texts)))  # held loads are cheap
+            return Task(machine, texts, scenario, max(effort, effort_for(texts)))  # these runs are cheap
 
         self.task = task(training, self.scaled(1000, 60, 8000), held_out=False).within_reach()
         self.held_out = task(held_out, self.scaled(300, 60, 8000), held_out=True)
         return machine
 
     def centre_on(self, rule: Controller) -> None:
-        """Under arrivals, learning and selection both happen around this rule's capacity."""
+        """Sets the arrival rates of both tasks to around this rule's capacity."""
         capacity = self.task.capacity(rule) if self.task.attainment else self.task.scenario.rates[0]
         rates = [capacity * share for share in LOADS_AROUND_CAPACITY]
         self.task = self.task.at_rates(rates, self.scaled(100, 30, EPISODE_ARRIVALS))
         self.held_out = self.held_out.at_rates([capacity, 1.1 * capacity], self.scaled(300, 30, 3000))
 
     def live(self, *, held_out: bool) -> tuple[Scenario, list[Request]]:
-        """Prompts already recorded come first: their prefill may still be cached."""
+        """The load for the live engine. Recorded prompts come first: their prefill may still be cached."""
         recorded = set(self._run.state.recorded)
         order = sorted(range(len(self._requests)), key=lambda index: index not in recorded)
         prompts = [self._requests[index] for index in order if is_held_out(index) == held_out]
-        scenario, prompts = self._side(prompts or list(self._requests), held_out=held_out)
+        scenario, prompts = self._split(prompts or list(self._requests), held_out=held_out)
         if not scenario.is_open:
             return scenario, prompts
         if not self._run.recipe.live_only:
@@ -103,8 +100,8 @@ class Curriculum:
         guess = first_guess(self._costs, scenario.open_load(prompts, 1.0, 100).requests)
         return replace(scenario, rates=[0.7 * guess, 1.2 * guess]), prompts
 
-    def _side(self, texts: list[Request], *, held_out: bool) -> tuple[Scenario, list[Request]]:
-        """With its rows of the trace. For objectives other than goodput, a trace gives only lengths."""
+    def _split(self, texts: list[Request], *, held_out: bool) -> tuple[Scenario, list[Request]]:
+        """One split's scenario and texts. Unless the objective is goodput, a trace gives only lengths."""
         scenario, split = self.scenario, math.ceil(TRAINING_ROWS * len(self.scenario.trace))
         rows = (scenario.trace[split:] if held_out else scenario.trace[:split]) or scenario.trace
         if scenario.objective == "goodput" or not rows:

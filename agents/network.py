@@ -17,7 +17,7 @@ CRITIC_WIDTH = 64
 
 
 class _Networks(nn.Module):
-    """An observation is the batch's features and then one sequence's, as SequenceCredit shows them."""
+    """The actor and the critic. Their input is the batch's features, then one sequence's."""
 
     def __init__(self, actions: Actions) -> None:
         super().__init__()
@@ -50,8 +50,8 @@ class _Networks(nn.Module):
         return self.forward_actor(features), self.forward_critic(features)
 
 
-class _Choices(MultiCategoricalDistribution):
-    """All parts in one padded array. An object for each would take longer than the twin's step."""
+class _PaddedMultiCategorical(MultiCategoricalDistribution):
+    """A multi-categorical in one padded tensor. SB3's object for each part is slower than an env step."""
 
     def __init__(self, sizes: list[int]) -> None:
         super().__init__(sizes)
@@ -77,7 +77,10 @@ class _Choices(MultiCategoricalDistribution):
 
 
 class TwoHeadPolicy(ActorCriticPolicy):
-    """The warm start: it begins by leaving each part to the rule with the chance `rule_share`."""
+    """A head for the batch's actions and one for a sequence's.
+
+    As a warm start, each part of an action is at first left to the rule with probability `rule_share`.
+    """
 
     mlp_extractor: Any
 
@@ -85,7 +88,7 @@ class TwoHeadPolicy(ActorCriticPolicy):
         self._actions = actions
         super().__init__(*arguments, **settings)
         self.action_net = nn.Identity()  # the heads give the logits
-        self.action_dist = _Choices(actions.sizes(1).tolist())
+        self.action_dist = _PaddedMultiCategorical(actions.sizes(1).tolist())
         for name, sizes in (("batch_head", actions.batch_sizes), ("sequence_head", actions.sequence_sizes)):
             head = self.mlp_extractor.actor[name]
             self.init_weights(head, gain=0.01)

@@ -1,4 +1,4 @@
-"""stable-baselines3's PPO on specrl's envs, and the way in and out of its network."""
+"""stable-baselines3's PPO on specrl's envs, with loading and saving of its weights."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -31,7 +31,7 @@ Watcher = Callable[[float, dict[str, Any]], None]
 
 @dataclass(frozen=True)
 class Settings:
-    hold: int = 16  # steps, for each action
+    hold: int = 16  # action repeat: engine steps for each action
     rollout_steps: int = 24  # actions, for each env
     minibatches: int = 4
     learning_rate: float = 1e-3
@@ -40,44 +40,44 @@ class Settings:
     rule_share: float | None = 0.75  # None for no warm start
 
 
-TWIN_ENVS = 64
-# A step's throughput is paid at once; a missed target shows hundreds of steps after its cause.
-IN_TWIN = {
+SIMULATED_ENVS = 64
+# Throughput is rewarded in the same step; a missed target shows hundreds of steps after its cause.
+IN_SIMULATION = {
     "throughput": Settings(hold=4, rollout_steps=32, discount=0.9, gae_lambda=0.5),
     "makespan": Settings(hold=4, rollout_steps=32),
     "goodput": Settings(),
 }
-AFTER_REHEARSAL = 1e-4  # the learning rate live: a few noisy steps should adjust, not undo
+FINE_TUNING_RATE = 1e-4  # live, after pre-training: a few noisy updates must not undo it
 FEWEST_UPDATES = 8
 
 
 def live_setup(
-    world: Episode, prompts: Sequence[Request], scenario: Scenario, seconds: float, is_blank: bool
+    episode: Episode, prompts: Sequence[Request], scenario: Scenario, seconds: float, from_scratch: bool
 ) -> tuple[StepEnv, Settings]:
-    """Episodes, rollouts and batch sizes that fit the time: a GPU makes a hundred steps to a CPU's one."""
-    target = world.priors.costs.target
-    steps = seconds / float(target.curve(min(8, world.slots)))
+    """A live env and PPO settings sized to `seconds`. A GPU makes about 100 times a CPU's steps."""
+    target = episode.priors.costs.target
+    steps = seconds / float(target.curve(min(8, episode.slots)))
     if not scenario.is_open:
         prefill = float(np.mean([len(prompt.prompt_ids) for prompt in prompts])) * target.per_prompt_token
-        sizes = [size for size in batch_sizes(world.slots) if size * prefill < seconds / FEWEST_UPDATES]
+        sizes = [size for size in batch_sizes(episode.slots) if size * prefill < seconds / FEWEST_UPDATES]
         scenario = replace(scenario, concurrency=sizes or [1])
-    settings, per_update = IN_TWIN[scenario.objective], steps / FEWEST_UPDATES
+    settings, per_update = IN_SIMULATION[scenario.objective], steps / FEWEST_UPDATES
     hold = int(np.clip(per_update / 16, 1, settings.hold))
     settings = replace(
         settings,
         hold=hold,
         rollout_steps=int(np.clip(per_update / hold, 4, 256)),
         minibatches=1,
-        learning_rate=settings.learning_rate if is_blank else AFTER_REHEARSAL,
+        learning_rate=settings.learning_rate if from_scratch else FINE_TUNING_RATE,
     )
     return StepEnv(
-        world, prompts, scenario, max_steps=None if scenario.is_open else int(max(per_update, 8))
+        episode, prompts, scenario, max_steps=None if scenario.is_open else int(max(per_update, 8))
     ), settings
 
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """The network is too small to gain from more, and a busy core would stall it."""
+    """Limits torch to one thread: the network is too small to gain from more."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -86,7 +86,7 @@ def one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-class _Watched(gymnasium.Wrapper[Any, Any, Any, Any]):
+class _Monitored(gymnasium.Wrapper[Any, Any, Any, Any]):
     def __init__(self, env: gymnasium.Env[Any, Any], watcher: Watcher | None) -> None:
         super().__init__(env)
         self._watcher, self.decisions = watcher, 0
@@ -99,21 +99,21 @@ class _Watched(gymnasium.Wrapper[Any, Any, Any, Any]):
         return observation, reward, terminated, truncated, info
 
 
-class _Silent(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """A vector env deep-copies every `info`, which takes longer than the twin's step."""
+class _WithoutInfo(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Scales the reward and drops `info`, whose deep copy in a vector env is slower than a step."""
 
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, _ = self.env.step(action)
         return observation, REWARD_SCALE * float(reward), terminated, truncated, {}
 
 
-def _wrapped(env: _Watched, objective: str, hold: int) -> gymnasium.Env[Any, Any]:
+def _wrapped(env: _Monitored, objective: str, hold: int) -> gymnasium.Env[Any, Any]:
     seconds = OBJECTIVE_SECONDS.get(objective)
-    return _Silent(HeldAction(DifferentialReward(env, seconds) if seconds else env, hold))
+    return _WithoutInfo(HeldAction(DifferentialReward(env, seconds) if seconds else env, hold))
 
 
 class Learner:
-    """`watcher` gets each reward and `info` of the first env."""
+    """PPO over a vector of envs. `watcher` gets each reward and `info` of the first env."""
 
     def __init__(
         self,
@@ -125,7 +125,7 @@ class Learner:
     ) -> None:
         self.settings, self._actions = settings, envs[0].episode.actions
         objective = envs[0].scenario.objective
-        self._envs = [_Watched(SequenceCredit(env), watcher if env is envs[0] else None) for env in envs]
+        self._envs = [_Monitored(SequenceCredit(env), watcher if env is envs[0] else None) for env in envs]
         self.ppo = PPO(
             TwoHeadPolicy,
             DummyVecEnv([partial(_wrapped, env, objective, settings.hold) for env in self._envs]),
@@ -159,7 +159,7 @@ class Learner:
         self.ppo.learn(1, reset_num_timesteps=False, log_interval=10**9)  # the caller dumps the log
 
     def state(self) -> Arrays:
-        """The actor and the critic."""
+        """The weights of the actor and the critic."""
         return {name: value.numpy().copy() for name, value in self.ppo.policy.state_dict().items()}
 
     def load_state(self, state: Arrays) -> None:

@@ -1,4 +1,4 @@
-"""Before controllers are scored: measure the engine, and tune the rules on other texts and other arrivals."""
+"""Sets up rule tuning outside a training run, on texts and arrivals that are not scored."""
 
 import logging
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ def targets_in_plain_steps(costs: Costs, tpot_steps: Sequence[float]) -> Targets
 
 
 def effort_for(texts: Sequence[Request]) -> int:
-    """Replaying the same few texts for longer teaches nothing more."""
+    """A task's `effort`: two passes over the texts, since more replays add no information."""
     return min(MOST_EFFORT, 2 * sum(len(text.recording or ()) for text in texts))
 
 
@@ -50,7 +50,7 @@ def measure_for_tuning(engine: LiveEngine, requests: Sequence[Request], seconds:
 
 
 def tune_on_the_spot(engine: LiveEngine, spec: RuleSpec, scenario: Scenario | None = None) -> Controller:
-    """For a rule with parameters left out, where there is no run."""
+    """Measures the engine briefly, and tunes the parameters that the rule leaves out."""
     logger.info("Tuning the rule %s for this machine. `auto` and a trained policy start at once.", spec.name)
     room = engine.max_model_len // 2
     requests = [Request(engine.tokenizer.encode_prompt(text)[-room:]) for text in bundled_prompts()[:12]]
@@ -60,7 +60,7 @@ def tune_on_the_spot(engine: LiveEngine, spec: RuleSpec, scenario: Scenario | No
     machine = Machine.of(recorded, engine.max_batch_size, engine.max_depth)
     texts = [replay_request(recording) for recording in recorded.recordings]
     task = Task(machine, texts, scenario or Scenario(max_batch_size=engine.max_batch_size), effort_for(texts))
-    if not scenario and spec.name in SCHEDULING_RULES:  # a held load has no prompts to schedule
+    if not scenario and spec.name in SCHEDULING_RULES:  # these need arrivals to schedule
         targets = targets_in_plain_steps(recorded.costs, USUAL_TPOT_STEPS)
         arrivals = replace(task.scenario, pattern="poisson", objective="goodput", targets=targets)
         task = replace(task, scenario=arrivals, attainment=ATTAINMENT).within_reach()
@@ -77,7 +77,7 @@ class _Row(NamedTuple):
     slo_tpot: float | None
 
 
-def _dealt_anew(trace: Sequence[TraceRow], rng: np.random.Generator) -> list[TraceRow]:
+def _shuffled(trace: Sequence[TraceRow], rng: np.random.Generator) -> list[TraceRow]:
     """The trace's gaps and lengths in a new order, so that no rule is fitted to the bursts that score it."""
     times = [0.0, *rng.permutation(np.diff([row.time for row in trace])).cumsum().tolist()]
     rows = (trace[index] for index in rng.permutation(len(trace)).tolist())
@@ -95,9 +95,9 @@ def tuning_task(
     scored_rows: int = 0,
     attainment: float | None = None,
 ) -> Task:
-    """Of `scored`, tuning sees only how long the prompts and answers may be, as an operator would know.
+    """The `tuning` texts, with only the lengths and latency targets of the `scored` requests.
 
-    Of a trace it gets the rows after the `scored_rows`, or where those are few, a likeness of the trace.
+    Of a trace it takes the rows after the first `scored_rows`, or a shuffled copy if those are too few.
     """
     count = max(len(tuning), min(len(scored), 500))
     shaped = [
@@ -111,7 +111,7 @@ def tuning_task(
     ]
     rows = scenario.trace[scored_rows:]
     if scored_rows and scenario.trace and len(rows) < FEWEST_TUNING_ROWS:
-        rows = _dealt_anew(scenario.trace, np.random.default_rng(scenario.seed))
+        rows = _shuffled(scenario.trace, np.random.default_rng(scenario.seed))
     return Task(
         machine, shaped, replace(scenario, trace=rows, num_requests=None), effort_for(tuning), attainment
     )

@@ -1,4 +1,4 @@
-"""The stage of training that records how well the drafters guess."""
+"""The stage of training that generates texts and records which draft tokens would be accepted."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -15,14 +15,14 @@ def recording_keeper(run: TrainingRun, empty: RecordingSet) -> Callable[[Mapping
     paths = {False: run.folder.recordings, True: run.folder.held_out}
     done_before = set(run.state.recorded)
     earlier = {
-        held: RecordingSet.load(path).recordings if done_before and path.exists() else []
-        for held, path in paths.items()
+        held_out: RecordingSet.load(path).recordings if done_before and path.exists() else []
+        for held_out, path in paths.items()
     }
 
     def keep(new: Mapping[int, Recording]) -> None:
-        for held, path in paths.items():
-            added = [new[i] for i in sorted(new.keys() - done_before) if is_held_out(i) == held]
-            if recordings := earlier[held] + added:
+        for held_out, path in paths.items():
+            added = [new[i] for i in sorted(new.keys() - done_before) if is_held_out(i) == held_out]
+            if recordings := earlier[held_out] + added:
                 replace(empty, recordings=recordings).save(path)
         run.state.recorded = sorted(done_before | set(new))
         run.save()

@@ -15,20 +15,22 @@ RECORDED_BY = 0.45  # of the budget
 
 @dataclass(frozen=True)
 class Recipe:
+    """A training run's settings."""
+
     minutes: float = 5.0
     first_minutes: float | None = None  # if the budget has changed since the run began
     seed: int = 0
     live_only: bool = False
-    decisions: int | None = None  # rehearse this many, whatever the clock says
+    decisions: int | None = None  # pre-train for this many, however long it takes
     max_depth: int = 8
     scenario: Scenario = field(default_factory=Scenario)  # the objective, targets, batch limit and any trace
-    cache_tokens: int | None = None  # these two are for the twin
+    cache_tokens: int | None = None  # these two are for the simulator
     ragged_charge: float | None = None
     start: Policy | None = None  # a candidate; and PPO's start, if it is a network
 
 
 class TrainingRun:
-    """`state` says what is already done. Moments are on time.monotonic, and the budget runs from now."""
+    """Keeps the time budget and saves checkpoints. Times are on time.monotonic."""
 
     def __init__(
         self,
@@ -46,7 +48,7 @@ class TrainingRun:
         self._saved_at = 0.0
 
     def at(self, share: float) -> float:
-        """The moment when this share of the budget is spent.
+        """The time when this share of the budget is spent.
 
         Once the budget has changed, what is left of it goes to the stages that learn and check.
         """

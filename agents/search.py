@@ -1,4 +1,4 @@
-"""Tunes the slack rule's constants by the cross-entropy method, in their logs."""
+"""Tunes the slack rule's constants by the cross-entropy method, on a log scale."""
 
 import math
 import os
@@ -44,7 +44,7 @@ def tune_constants(task: Task, generations: int, deadline: float = math.inf) -> 
             def score(logs: Floats) -> float:
                 return geometric_mean([task.score_at(_rule(logs), load) for load in loads])  # noqa: B023
 
-            score(mean)  # lays the loads out, which only one thread may do
+            score(mean)  # caches the loads' arrays, which only one thread may do
             tried = np.clip(mean + spread * rng.standard_normal((POPULATION, len(mean))), _LOWS, _HIGHS)
             scores = np.array(list(threads.map(score, tried)))
             best = scores.argsort()[-ELITE:]

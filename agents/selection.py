@@ -1,4 +1,4 @@
-"""Which candidate is exported: the best on held-out texts, of the rules and the checkpoints alike."""
+"""Model selection: the rule or PPO checkpoint that scores best on held-out texts is exported."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,7 +16,7 @@ DEFAULTS = (EARLIER, GIVEN, "auto")
 
 
 class Selection:
-    """The run's policy file always holds the best so far. Of equals, the first stays.
+    """Keeps the best candidate so far in the run's policy file. A tie goes to the earlier one.
 
     With `doubts`, the held-out texts are too few to choose by. The file then holds what would have run with
     no training: the first of DEFAULTS that is offered.
@@ -27,10 +27,10 @@ class Selection:
         self._plain = held_out.scores(OFF)
 
     def consider(self, label: str, policy: Policy) -> list[float]:
-        """Returns its own scores.
+        """Scores a candidate, saves it if it is the best, and returns its score at each load.
 
         At a batch size where it loses to plain decoding, it is made to decode plainly. Under a load whose
-        batch size varies that cannot be done, and it is out.
+        batch size varies that cannot be done, and it is not eligible.
         """
         task, state = self.task, self._run.state
         scores = task.scores(policy if isinstance(policy.controller, DepthNetwork) else policy.controller)

@@ -1,4 +1,4 @@
-"""The loads in the twin on which rules are tuned and candidates are scored."""
+"""The loads in the simulator on which rules are tuned and candidates are scored."""
 
 import logging
 import math
@@ -26,7 +26,7 @@ EFFORT_PER_ARRIVAL = 6
 
 @dataclass(frozen=True)
 class Task:
-    """Every controller meets the same texts on the same clock, so small differences are real.
+    """A machine, texts and a scenario. Runs are deterministic, so small differences in score are real.
 
     `effort` is the tokens behind a score at batch 1; larger batches get more. With an `attainment`,
     a score under arrivals is a capacity.
@@ -45,7 +45,7 @@ class Task:
 
     @cached_property
     def by_size(self) -> dict[int, Load]:
-        """Held loads, or jobs."""
+        """By batch size, a load of fixed concurrency; for makespan, batch jobs."""
         scenario, texts, rng = self.scenario, self.texts, np.random.default_rng(0)
         sizes = set(scenario.concurrency) or set(batch_sizes(scenario.max_batch_size))
         if self.objective == "makespan":  # a job drains through every smaller batch
@@ -68,13 +68,13 @@ class Task:
         return loads
 
     def for_throughput(self) -> "Task":
-        """Held loads with its lengths."""
+        """A throughput task at fixed concurrency, with this task's lengths."""
         scenario = self.scenario
         texts = (
             scenario.as_traced(self.texts, scenario.trace[: self.arrivals]) if scenario.trace else self.texts
         )
-        held = Scenario(scenario.concurrency, max_batch_size=scenario.max_batch_size)
-        return Task(self.machine, texts, held, self.effort)
+        fixed = Scenario(scenario.concurrency, max_batch_size=scenario.max_batch_size)
+        return Task(self.machine, texts, fixed, self.effort)
 
     @property
     def arrivals(self) -> int:
@@ -82,7 +82,7 @@ class Task:
         return min(count, len(self.scenario.trace) or count)
 
     def arriving(self, rate: float | None, seed: int = 0) -> Load:
-        """Each seed has its own rows of the trace, texts and targets."""
+        """An open-loop load at this rate. Each seed draws its own trace rows, texts and targets."""
         rng = np.random.default_rng(seed)
         first_row = int(rng.integers(max(len(self.scenario.trace) - self.arrivals, 0) + 1))
         texts = cycled(self.texts, len(self.texts), int(rng.integers(len(self.texts))))
@@ -94,16 +94,16 @@ class Task:
 
     def capacity(self, controller: Controller) -> float:
         assert self.attainment
-        world, load = simulated_episode(self.machine), self._at_rate_1
+        episode, load = simulated_episode(self.machine), self._at_rate_1
         first_rate = first_guess(self.machine.priors.costs, load.requests)
         return find_capacity(
-            lambda rate: world.play(controller, replace(load, speed=rate), self.drift).share_met,
+            lambda rate: episode.play(controller, replace(load, speed=rate), self.drift).share_met,
             first_rate,
             self.attainment,
         )
 
     def within_reach(self) -> "Task":
-        """Targets that even an idle engine misses leave no capacity to learn at. Then it asks for less."""
+        """This task, with a lower attainment if even an idle engine misses too many targets."""
         if not self.attainment:
             return self
         load, guess = self._at_rate_1, first_guess(self.machine.priors.costs, self._at_rate_1.requests)
@@ -119,7 +119,7 @@ class Task:
 
     @cached_property
     def loads(self) -> list[Load]:
-        """Those that the scenario names."""
+        """The loads at the scenario's concurrencies or rates."""
         if not self.scenario.is_open:
             return [self.by_size[size] for size in sorted(set(self.scenario.concurrency) or self.by_size)]
         rates: Sequence[float | None] = self.scenario.rates
@@ -129,7 +129,7 @@ class Task:
         return simulated_episode(self.machine).play(controller, load, self.drift).score(self.objective)
 
     def scores(self, controller: Controller) -> list[float]:
-        """At each load; or the capacity alone."""
+        """The score at each load; or with an attainment, the capacity alone."""
         if self.attainment:
             return [self.capacity(controller)]
         return [self.score_at(controller, load) for load in self.loads]

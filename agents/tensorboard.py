@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.logger import Logger, TensorBoardOutputFormat
 
-from specrl.evaluation.runs import size_class
+from specrl.envs.workload.requests import size_class
 
 _AVERAGED = ("step_seconds", "draft_seconds", "verify_seconds", "flops", "wasted_flops")
 
 
 class Board:
-    """The x axis is decisions: one for each sequence in each step."""
+    """The TensorBoard log. Its x axis is decisions: one for each sequence in each step."""
 
     def __init__(self, folder: Path) -> None:
         self._output = TensorBoardOutputFormat(str(folder))
@@ -24,7 +24,7 @@ class Board:
         self._steps.append((reward, info))
 
     def write_steps(self, stage: str, decisions: int) -> None:
-        """The steps since the last call, under `twin/` (simulated) or `live/`."""
+        """Logs the steps since the last call, under `twin/` (simulated) or `live/`."""
         if self._steps:
             self._record_steps(stage, *zip(*self._steps, strict=True))
         self.logger.dump(decisions)
@@ -66,7 +66,7 @@ class Board:
             self.logger.record(f"{group}/{name}", float(value))
 
     def compare(self, group: str, scores: Mapping[str, float], decisions: int) -> None:
-        """A tag for each controller; and one for all, where each is a run, so that they share a chart."""
+        """Logs each controller's score under its own tag, and all of them in one shared chart."""
         self.record(group, scores)
         self._output.writer.add_scalars(f"compared/{group}", dict(scores), decisions)
 

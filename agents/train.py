@@ -1,9 +1,13 @@
-"""`specrl train`, from top to bottom: profile, record, tune the rules, PPO in the twin, PPO live, check."""
+"""The stages of `specrl train`: profile, record, tune the rules, PPO in the simulator, PPO live.
+
+The command then runs the final check and writes the policy: see specrl/export/trained.py.
+"""
 
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from statistics import geometric_mean
 
@@ -28,15 +32,15 @@ from specrl.envs.env import StepEnv
 from specrl.envs.episode import EngineEpisode
 from specrl.envs.simulator.engine import Machine
 from specrl.envs.simulator.episode import simulated_episode
-from specrl.export.trained import FOR_OTHER_ENGINES, Export, Result
 
 logger = logging.getLogger(__name__)
 
-CHECKPOINTS = (0.25, 0.5, 0.75, 1.0)  # where in the rehearsal the network is scored
+CHECKPOINTS = (0.25, 0.5, 0.75, 1.0)  # shares of pre-training at which the network is scored
+FOR_OTHER_ENGINES = ("lookup", "confidence")  # rules that are tuned so that `specrl export` can offer them
 
 
 class Training:
-    """Give it a live engine and requests, or recordings, or both."""
+    """Trains from a live engine and requests, from recordings, or from both."""
 
     def __init__(
         self,
@@ -45,7 +49,7 @@ class Training:
         requests: Sequence[Request] = (),
         given: RecordingSet | None = None,
     ) -> None:
-        self._run, self._status, self.engine = run, run.status, engine
+        self.run, self._status, self.engine = run, run.status, engine
         self.recipe, self.folder, self.state = run.recipe, run.folder, run.state
         self._requests, self._given, self.objective = requests, given, run.recipe.scenario.objective
         if engine:
@@ -53,33 +57,38 @@ class Training:
         elif given:
             self.about = given.about
 
-    def run(self) -> Result:
-        self._run.save()
+    @contextmanager
+    def started(self) -> Iterator[None]:
+        """Keeps the TensorBoard log open, and saves a checkpoint at the start and on Ctrl-C."""
+        self.run.save()
         self.board = Board(self.folder.tensorboard)
         try:
-            self._run.stage("profile", self._profile)
-            self._adopt_profile()
-            if not self.recipe.live_only:
-                self._run.stage("record", self._record)
-                self.machine = self.curriculum.build_twin()
-                self._run.stage("tune", self._tune)
-                self._score_rules()
-                with ppo.one_thread():
-                    self._run.stage("rehearse", self._rehearse)
-            if self.engine:
-                self._run.stage("live", self._train_live)
-            export = Export(self._run, self.curriculum, self.engine, self.rules, self.board)
-            if not self.recipe.live_only:
-                return export.of_selected()
-            network = Network(ppo.actor_in(self.state.network), self.actions)
-            return export.of_best_live(self._as_policy(network), self._inherited(with_earlier=True))
+            yield
         except KeyboardInterrupt:
-            self._run.save()
+            self.run.save()
             raise
         finally:
             self.board.close()
 
-    # Measure the machine, and how well the drafters guess.
+    def learn(self) -> None:
+        """Runs each stage that is not finished yet. Call it inside `started`."""
+        self.run.stage("profile", self._profile)
+        self._adopt_profile()
+        if not self.recipe.live_only:
+            self.run.stage("record", self._record)
+            self.machine = self.curriculum.build_simulator()
+            self.run.stage("tune", self._tune)
+            self._score_rules()
+            with ppo.one_thread():
+                self.run.stage("rehearse", self._pretrain)
+        if self.engine:
+            self.run.stage("live", self._train_live)
+
+    def latest_policy(self) -> Policy:
+        """The network of the last checkpoint."""
+        return self._as_policy(Network(ppo.actor_in(self.state.network), self.actions))
+
+    # Measure the machine, and the drafters' acceptance.
 
     def _profile(self) -> None:
         self._status("Profiling the engine")
@@ -90,7 +99,7 @@ class Training:
 
     def _adopt_profile(self) -> None:
         self.costs = Costs.from_json(self.state.costs or {})
-        self.curriculum = Curriculum(self._run, self.costs, self._requests)
+        self.curriculum = Curriculum(self.run, self.costs, self._requests)
         if engine := self.engine:
             engine.adopt(Priors(self.costs))
             self.machine = Machine(engine.priors, engine.max_batch_size, engine.max_depth, engine.traits)
@@ -98,31 +107,31 @@ class Training:
     def _record(self) -> None:
         empty = RecordingSet([], self.costs, self.about)
         if self._given:
-            recording_keeper(self._run, empty)(dict(enumerate(self._given.recordings)))
+            recording_keeper(self.run, empty)(dict(enumerate(self._given.recordings)))
         elif self.engine:
-            record(self._run, self.engine, self._requests, empty, self._run.until(RECORDED_BY))
+            record(self.run, self.engine, self._requests, empty, self.run.until(RECORDED_BY))
 
-    # The rules: they are rivals, candidates, and where PPO starts.
+    # The rules are baselines, candidates for export, and where PPO starts.
 
     def _tune(self) -> None:
         names = ["off", "fixed", "table", "auto"]
         if self.machine.traits.sees_logits:
             names += ["best-rule", *FOR_OTHER_ENGINES]
-        deadline = math.inf if self.recipe.decisions else self._run.at(0.6 if self.engine else 0.4)
+        deadline = math.inf if self.recipe.decisions else self.run.at(0.6 if self.engine else 0.4)
         task = self.curriculum.task
         tuners = dict.fromkeys(names, Tuner(task, deadline))
         if task.scenario.is_open:  # the rules that choose only depths are tuned for throughput
             tuners = dict.fromkeys(names, Tuner(task.for_throughput(), deadline))
             tuners |= dict.fromkeys(SCHEDULING_RULES, Tuner(task, deadline))
         for name, tuner in tuners.items():
-            self._status(f"Tuning the rule {name} in the twin")
+            self._status(f"Tuning the rule {name} in the simulator")
             self.state.rules[name] = stored_form(tuner.tune(RuleSpec(name)))[0]
         if time.monotonic() > deadline:
             logger.warning("Time ran out while tuning, so the rules may be weak. Raise --minutes.")
 
     @property
     def rules(self) -> dict[str, Exported]:
-        if self.recipe.live_only:  # there is no twin to tune in
+        if self.recipe.live_only:  # there is no simulator to tune in
             depths = sorted({min(depth, self.recipe.max_depth) for depth in (2, 4)})
             return {
                 "off": OFF,
@@ -133,7 +142,7 @@ class Training:
 
     @property
     def actions(self) -> Actions:
-        """What the agent's choices are relative to: the strongest rule of its kind."""
+        """The action space, whose choices are relative to the tuned `slack` rule, or else to `auto`."""
         start, rule = self.recipe.start and self.recipe.start.controller, self.rules.get("slack", AUTO)
         assert isinstance(rule, SlackRule)
         return start.actions if isinstance(start, Network) else Actions(self.recipe.max_depth, rule.constants)
@@ -148,16 +157,16 @@ class Training:
         self._status("Scoring the rules on held-out texts")
         if self.curriculum.task.scenario.is_open:
             self.curriculum.centre_on(self.rules["slack"])
-        self.selection = Selection(self._run, self.curriculum.held_out, self.curriculum.doubts)
+        self.selection = Selection(self.run, self.curriculum.held_out, self.curriculum.doubts)
         scored = {candidate["label"] for candidate in self.state.candidates}
         # The earlier policy goes first, since a better candidate takes its file.
-        candidates = self._inherited(with_earlier=not scored)
+        candidates = self.inherited(with_earlier=not scored)
         candidates |= {name: self._as_policy(rule) for name, rule in self.rules.items()}
         for label, policy in candidates.items():
             if label not in scored:
                 self.selection.consider(label, policy)
 
-    def _inherited(self, *, with_earlier: bool) -> dict[str, Policy]:
+    def inherited(self, *, with_earlier: bool) -> dict[str, Policy]:
         """The policy that a resumed run already has, and that of `--from`."""
         earlier = Policy.load(self.folder.policy) if with_earlier and self.folder.policy.exists() else None
         return {
@@ -172,9 +181,9 @@ class Training:
     # PPO, on specrl/Twin-v1 and then on specrl/Live-v1.
 
     def _learner(self, envs: Sequence[StepEnv], settings: ppo.Settings) -> ppo.Learner:
-        seed, start = self.recipe.seed + self._run.decisions, self.recipe.start
-        self._run.save()  # with the last learner's network
-        learner = self._run.learner = ppo.Learner(envs, settings, seed, self.board.logger, self.board.notice)
+        seed, start = self.recipe.seed + self.run.decisions, self.recipe.start
+        self.run.save()  # with the last learner's network
+        learner = self.run.learner = ppo.Learner(envs, settings, seed, self.board.logger, self.board.notice)
         if self.state.network:
             learner.load_state(self.state.network)
         elif start and isinstance(start.controller, Network):
@@ -185,60 +194,60 @@ class Training:
         scores = self.selection.consider(label, self._as_policy(network))
         means = {c["label"]: c["score"] for c in self.state.candidates if c["label"] in self.rules}
         group = f"twin_{'tokens_per_second' if self.objective == 'throughput' else self.objective}"
-        self.board.compare(group, means | {"policy": geometric_mean(scores)}, self._run.decisions)
+        self.board.compare(group, means | {"policy": geometric_mean(scores)}, self.run.decisions)
         task = self.curriculum.held_out
         if task.scenario.is_open:
             scores = (task := task.for_throughput()).scores(network)
         sizes = [load.concurrency for load in task.loads]
         self.board.record("twin_score_by_batch_size", dict(zip(sizes, scores, strict=True)))
-        self.board.write_steps("twin", self._run.decisions)
+        self.board.write_steps("twin", self.run.decisions)
 
-    def _rehearse(self) -> None:
+    def _pretrain(self) -> None:
         recipe, state, task = self.recipe, self.state, self.curriculum.task
         envs = [
             StepEnv(simulated_episode(self.machine, self.actions), task.texts, task.scenario, randomise=True)
-            for _ in range(self.curriculum.scaled(32, 4, ppo.TWIN_ENVS))
+            for _ in range(self.curriculum.scaled(32, 4, ppo.SIMULATED_ENVS))
         ]
-        learner = self._learner(envs, ppo.IN_TWIN[self.objective])
-        begin, end = time.monotonic(), self._run.at(0.76 if self.engine else 0.88)
-        decided_before, rehearsed_before = state.twin_decisions, state.rehearsed
+        learner = self._learner(envs, ppo.IN_SIMULATION[self.objective])
+        begin, end = time.monotonic(), self.run.at(0.76 if self.engine else 0.88)
+        decided_before, done_before = state.twin_decisions, state.rehearsed
         while state.rehearsed < 1:
-            self._status(f"Rehearsing in the twin: {state.twin_decisions:,} decisions")
+            self._status(f"Pre-training in the simulator: {state.twin_decisions:,} decisions")
             learner.update(progress := state.rehearsed)
             state.twin_decisions = decided_before + learner.decisions
-            self.board.write_steps("twin", self._run.decisions)
+            self.board.write_steps("twin", self.run.decisions)
             if recipe.decisions:
                 reached = state.twin_decisions / recipe.decisions
             else:
-                reached = rehearsed_before + (1 - rehearsed_before) * _share_gone(begin, end)
+                reached = done_before + (1 - done_before) * _share_gone(begin, end)
             if any(progress < point <= reached for point in CHECKPOINTS):
                 self._consider(learner.network, f"PPO, {state.twin_decisions:,} decisions")
             state.rehearsed = min(1, reached)
-            self._run.save_if_due()
+            self.run.save_if_due()
 
     def _train_live(self) -> None:
-        """At least one update."""
+        """PPO on the live engine, for at least one update."""
         assert self.engine is not None
-        state, is_blank = self.state, self.recipe.live_only
+        state, from_scratch = self.state, self.recipe.live_only
         begin, end, decided_before = (
             time.monotonic(),
-            self._run.at(0.8 if is_blank else 0.82),
+            self.run.at(0.8 if from_scratch else 0.82),
             state.live_decisions,
         )
         self.engine.adopt(self.machine.priors)
         scenario, prompts = self.curriculum.live(held_out=False)
-        world = EngineEpisode(self.engine, self.actions)
-        env, settings = ppo.live_setup(world, prompts, scenario, end - begin, is_blank)
+        episode = EngineEpisode(self.engine, self.actions)
+        env, settings = ppo.live_setup(episode, prompts, scenario, end - begin, from_scratch)
         learner = self._learner([env], settings)
         while not learner.decisions or time.monotonic() < end:
             self._status(f"Training live: {state.live_decisions:,} decisions")
             learner.update(_share_gone(begin, end))
             state.live_decisions = decided_before + learner.decisions
             state.live_updates += 1
-            self.board.write_steps("live", self._run.decisions)
-            self._run.save_if_due()
+            self.board.write_steps("live", self.run.decisions)
+            self.run.save_if_due()
         env.close()
-        if not is_blank:
+        if not from_scratch:
             self._consider(learner.network, "live")
 
 

@@ -1,4 +1,4 @@
-"""Tunes the hand-made rules in the twin, as well as we can: they are the bar to clear."""
+"""Tunes the hand-written rules in the simulator. They are the baselines that a policy must beat."""
 
 import math
 import time
@@ -18,7 +18,7 @@ from specrl.envs.simulator.engine import OracleSetting
 NEED_LOGITS = ("confidence", "dspark", "best-rule", "lookup")
 OF_ONE_DEPTH = ("fixed", "disable-above")  # the same at every batch size that drafts
 PATIENCE = 2  # steps along an axis that may fail to improve before the search turns back
-FLOORS = (0.0, 0.05, 0.1, 0.15, 0.2, 0.3, 0.45, 0.6)
+CONFIDENCE_THRESHOLDS = (0.0, 0.05, 0.1, 0.15, 0.2, 0.3, 0.45, 0.6)
 CATCH_UP_LIMITS = (0.003, 0.01, 0.03, 0.06, 0.1, 0.2, 0.4, 0.8, 0.0)
 STEP_TOKENS = tuple(round(base * 2**power) for power in range(12) for base in (4, 5, 6, 7))
 EFFORT_PER_GENERATION = 200
@@ -26,11 +26,11 @@ Axes = dict[str, Sequence[Any]]
 
 
 class Tuner:
-    """Past the `deadline`, on time.monotonic, a search keeps the best so far."""
+    """Searches rules' parameters. At the `deadline`, on time.monotonic, it keeps the best so far."""
 
     def __init__(self, task: Task, deadline: float = math.inf) -> None:
         self.task, self.machine, self.deadline = task, task.machine, deadline
-        self._held = task.for_throughput() if task.scenario.is_open else task
+        self._closed_loop = task.for_throughput() if task.scenario.is_open else task
         self._scores: dict[tuple[int, tuple[tuple[int, Setting], ...]], float] = {}
 
     def tune(self, spec: RuleSpec) -> Rule | SlackRule:
@@ -53,14 +53,14 @@ class Tuner:
 
     @cached_property
     def sizes(self) -> list[int]:
-        return sorted(self._held.by_size)
+        return sorted(self._closed_loop.by_size)
 
     def _score_at(self, size: int, setting: Setting, smaller: Mapping[int, Setting]) -> float:
-        load = self._held.by_size[size]
-        # A held load only ever runs at its own size; a draining one passes through the smaller.
+        load = self._closed_loop.by_size[size]
+        # Fixed concurrency runs only at its own batch size; a job drains through the smaller ones.
         settings = {size: setting} if load.has_fixed_concurrency else {**smaller, size: setting}
         if (key := (size, tuple(settings.items()))) not in self._scores:
-            self._scores[key] = self._held.score_at(Rule(settings), load)
+            self._scores[key] = self._closed_loop.score_at(Rule(settings), load)
         return self._scores[key]
 
     def _space(self, spec: RuleSpec) -> tuple[Setting, Axes]:
@@ -83,7 +83,7 @@ class Tuner:
                 Setting(deepest, floor=0.2, trim=True, lookup_from=4, lookup_depth=deepest),
                 {
                     "lookup_from": matches,
-                    "floor": FLOORS,
+                    "floor": CONFIDENCE_THRESHOLDS,
                     "catch_up_limit": CATCH_UP_LIMITS,
                     "depth": depths,
                     "lookup_depth": depths,
@@ -101,7 +101,7 @@ class Tuner:
         }
 
     def _climb(self, starts: Iterable[Setting], axes: Axes, score: Callable[[Setting], float]) -> Setting:
-        """From the best start, walk each axis both ways, until no walk improves."""
+        """Coordinate ascent from the best start, until no axis improves the score."""
         first, *others = starts
         best, before = max([first, *(s for s in others if time.monotonic() < self.deadline)], key=score), None
         while best != before:
@@ -130,11 +130,13 @@ class Tuner:
         settings: dict[int, Setting] = {}
         for size in self.sizes:
             starts = [start, *list(settings.values())[-1:]]
-            if "depth" in axes:  # under load the best depth is often 0, beyond a valley
+            if "depth" in axes:  # under load the best depth is often 0, past a local optimum
                 starts += [replace(setting, depth=0) for setting in starts]
             for rule in simpler:  # it must never lose to a rule that it contains
                 starts += [rule[size], replace(rule[size], trim=True, lookup_depth=start.lookup_depth)]
-            if simpler:  # both drafters together: long matches are rare, so a walk from none finds no slope
+            if (
+                simpler
+            ):  # both drafters together: long matches are rare, so the score is flat around no lookup
                 starts += [replace(simpler[1][size], lookup_from=n, lookup_depth=start.depth) for n in (2, 4)]
                 starts += [replace(setting, catch_up_limit=x) for setting in starts for x in (0.03, 0.2)]
             settings[size] = self._climb(starts, axes, lambda s, size=size: self._score_at(size, s, settings))  # type: ignore[misc]
@@ -158,7 +160,7 @@ class Tuner:
         return {1: best} if limit == math.inf else {1: best, int(limit) + 1: Setting()}
 
     def _chunked(self, spec: RuleSpec) -> Rule:
-        """One budget and one depth for all loads."""
+        """One token budget and one depth for all loads."""
 
         @cache
         def score(setting: Setting) -> float:

@@ -64,7 +64,7 @@ def _scenario(
 
 
 def _batch_limit(settings: dict[str, Any]) -> int:
-    """Unless it is given, large enough for the concurrency."""
+    """Pops max_batch_size from the settings. Its default is large enough for the concurrency."""
     return int(
         settings.pop(
             "max_batch_size", max((EngineConfig.max_batch_size, *_listed(settings.get("concurrency"))))
@@ -109,6 +109,7 @@ def live_env(
     render_mode: str | None = None,
     **settings: Any,
 ) -> StepEnv:
+    """Builds specrl/Live-v1."""
     _refuse_rendering(render_mode)
     config = _take_config(settings)
     if settings.get("hide_lengths"):
@@ -132,9 +133,10 @@ def twin_env(
     render_mode: str | None = None,
     **settings: Any,
 ) -> StepEnv:
+    """Builds specrl/Twin-v1."""
     _refuse_rendering(render_mode)
     if recordings is None:
-        raise InputError("The twin needs recordings: a run folder, or one from `specrl serve --record`.")
+        raise InputError("The simulator needs recordings: a run folder, or one from `specrl serve --record`.")
     config = EngineConfig(
         max_batch_size=_batch_limit(settings), max_depth=max_depth, kv_cache_tokens=kv_cache_tokens
     )
@@ -154,22 +156,24 @@ def baseline(controller: Place | Policy, env: gymnasium.Env[Any, Any]) -> Callab
     """
     if not isinstance(inner := env.unwrapped, StepEnv):
         raise InputError("A baseline runs in one env made as specrl/Live-v1 or specrl/Twin-v1.")
-    world = inner.episode
+    episode = inner.episode
     named = (
-        controller if isinstance(controller, Policy) else read_controller(controller, world.actions.max_depth)
+        controller
+        if isinstance(controller, Policy)
+        else read_controller(controller, episode.actions.max_depth)
     )
     chosen: Controller
     if not isinstance(named, RuleSpec):
         chosen = named
     elif rule := named.complete():
         chosen = rule
-    elif world.machine:
-        chosen = Tuner(Task(world.machine, inner.requests, inner.scenario, effort_for(inner.requests))).tune(
-            named
-        )
+    elif episode.machine:
+        chosen = Tuner(
+            Task(episode.machine, inner.requests, inner.scenario, effort_for(inner.requests))
+        ).tune(named)
     else:
-        assert isinstance(world, EngineEpisode) and isinstance(world.engine, LiveEngine)
+        assert isinstance(episode, EngineEpisode) and isinstance(episode.engine, LiveEngine)
         inner.close()
-        chosen = tune_on_the_spot(world.engine, named, inner.scenario)
-        world.engine.adopt(world.priors)
-    return lambda observation: chosen.decide(world.observe())
+        chosen = tune_on_the_spot(episode.engine, named, inner.scenario)
+        episode.engine.adopt(episode.priors)
+    return lambda observation: chosen.decide(episode.observe())

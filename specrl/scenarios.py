@@ -1,4 +1,4 @@
-"""From what a user gives as `arrivals`, and says of that file, to a scenario."""
+"""Builds a scenario from `--arrivals` and the flags that say how to read a trace file."""
 
 import os
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
 
 def scenario_for(arrivals: Place | None, *, sheet: str | None = None, **fields: Any) -> Scenario:
-    """`arrivals` is a pattern's name, a trace file, or None for a held load.
+    """`arrivals` is a pattern's name, a trace file, or None for fixed concurrency.
 
     `fields` are the scenario's, and the flags that name a trace's columns and unit.
     """

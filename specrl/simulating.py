@@ -1,4 +1,4 @@
-"""When no model is loaded: which flags mean something, and what the twin then assumes."""
+"""When no model is loaded: which flags mean something, and what the simulator then assumes."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -18,6 +18,13 @@ def flag_of(name: str) -> str:
     return "--engine-arg" if name == "engine_args" else "--" + name.replace("_", "-")
 
 
+def refuse_simulator_flags(flags: Mapping[str, Any]) -> None:
+    """For a live run: raises if `flags`, by name, set one that only the simulator reads."""
+    for name in ("hardware", "acceptance", "hide_lengths", "ragged_charge"):
+        if flags.get(name) is not None:
+            raise InputError(f"{flag_of(name)} changes the simulator. Add --simulate.")
+
+
 def given_flags(settings: Mapping[str, Any], params: SamplingParams) -> dict[str, Any]:
     """The engine and sampling settings that the user changed."""
     usual = asdict(SamplingParams())
@@ -26,7 +33,7 @@ def given_flags(settings: Mapping[str, Any], params: SamplingParams) -> dict[str
 
 
 def require_simulable(recorded: RecordingSet, settings: Mapping[str, Any], params: SamplingParams) -> None:
-    """The recordings fix the models and the texts. A flag that only repeats what they say is harmless."""
+    """Raises for an engine or sampling flag that differs from what the recordings were made with."""
     temperatures = {recording.temperature for recording in recorded.recordings}
     facts = recorded.about | {"temperature": temperatures.pop() if len(temperatures) == 1 else None}
     for name, value in given_flags(settings, params).items():
@@ -43,7 +50,7 @@ def require_simulable(recorded: RecordingSet, settings: Mapping[str, Any], param
 def simulation_of(
     recorded: RecordingSet, hardware: str | None, acceptance: float | None, cache_tokens: int | None
 ) -> RecordingSet:
-    """The recordings as the flags change them, with all that this assumes in `about`."""
+    """The recordings as the flags change them, with every assumption listed in `about`."""
     recorded = at_acceptance(on_hardware(recorded, hardware), acceptance)
     about, texts = recorded.about, recorded.recordings
     if not assumed(about, "costs"):

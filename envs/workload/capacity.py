@@ -16,7 +16,7 @@ REACH = 64  # the search gives up this many times above or below where it began
 
 
 def first_guess(costs: Costs, requests: Sequence[Request]) -> float:
-    """Somewhat under the rate whose tokens would keep the target's arithmetic busy."""
+    """Where a search starts: somewhat under the rate at which the target is compute-bound."""
     tokens = np.mean([len(request.prompt_ids) + answer_length(request) for request in requests])
     return 1 / float(BRACKET_STEP * tokens * costs.target.per_prompt_token)
 
@@ -63,7 +63,7 @@ class CapacitySearch:
 
 
 def find_capacity(share_met_at: Callable[[float], float], first_rate: float, attainment: float) -> float:
-    """In the twin, from `first_guess`, and bounded so that it can serve as a rate or a score.
+    """Searches from `first_rate`. The result is finite and above 0, so it can be a rate or a score.
 
     With no target for the first token, a queue costs nothing and every rate may pass.
     """

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from importlib import resources
 from typing import TypeVar
@@ -13,6 +13,7 @@ from specrl.engine.costs.model import Floats
 from specrl.engine.requests import Request
 
 HELD_OUT_EVERY = 5  # coprime with the six kinds of bundled prompt
+FEWEST_TEXTS, FEWEST_TOKENS = 3, 200  # distinct ones that a verdict needs; replays do not count
 Item = TypeVar("Item")
 
 
@@ -21,9 +22,16 @@ def is_held_out(index: int) -> bool:
 
 
 def split_held_out(items: Sequence[Item]) -> tuple[list[Item], list[Item]]:
-    """Those to learn from, and those held out."""
+    """The items to learn from, and those held out."""
     kept = [item for index, item in enumerate(items) if not is_held_out(index)]
     return kept, [item for index, item in enumerate(items) if is_held_out(index)]
+
+
+def too_little_text(lengths: Collection[int]) -> list[str]:
+    """Why distinct texts of these lengths, in tokens, are too few for a verdict; empty if they suffice."""
+    if len(lengths) >= FEWEST_TEXTS and sum(lengths) >= FEWEST_TOKENS:
+        return []
+    return [f"the figures rest on only {sum(lengths)} different tokens, of {len(lengths)} texts"]
 
 
 def bundled_prompts() -> list[str]:
@@ -36,12 +44,17 @@ def batch_sizes(max_batch_size: int) -> list[int]:
     return sorted({min(2**power, max_batch_size) for power in range(11)})
 
 
+def size_class(batch_size: int) -> int:
+    """The batch size rounded up to a power of two."""
+    return 1 << (batch_size - 1).bit_length()
+
+
 def cycled(requests: Sequence[Request], count: int, first: int = 0) -> list[Request]:
     return [requests[index % len(requests)] for index in range(first, first + count)]
 
 
 def answer_length(request: Request) -> int:
-    """In the twin, where the text really ends; live, the most that is known."""
+    """The answer's tokens: the true count in the simulator, and an upper bound live."""
     params, recording = request.params, request.recording
     ends_after = request.ends_after or (len(recording) if recording and not params.ignore_eos else None)
     return min(params.max_tokens, ends_after or params.max_tokens)

@@ -36,17 +36,17 @@ class TraceRow(Protocol):
 
 @dataclass(frozen=True)
 class Scenario:
-    """Held concurrencies (batch jobs, for makespan), unless there is a `pattern` or a `trace`."""
+    """Open-loop arrivals from a `pattern` or a `trace`; else fixed concurrency (jobs, for makespan)."""
 
     concurrency: Sequence[int] = ()
     pattern: str | None = None
     trace: Sequence[TraceRow] = ()
-    rates: Sequence[float] = ()  # requests a second; a trace keeps its own pace without them
+    rates: Sequence[float] = ()  # requests a second; a trace keeps its own times without them
     num_requests: int | None = None
     time_scale: float = 1.0
     input_scale: float = 1.0
     output_scale: float = 1.0
-    hide_lengths: bool = False  # of a trace's answers, behind one cap
+    hide_lengths: bool = False  # controllers see one max_tokens, not a trace's answer lengths
     objective: str = "throughput"
     targets: Targets = field(default_factory=Targets)
     rounds: int = 2
@@ -78,7 +78,7 @@ class Scenario:
             "--rate goes with --arrivals poisson, bursty or a trace file.": self.rates and not self.is_open,
             "--time-scale, --input-scale, --output-scale and --hide-lengths act on a trace. "
             "Give one in --arrivals.": not self.trace and (scales != (1, 1, 1) or self.hide_lengths),
-            "--rate sets the pace of a trace, and so does --time-scale. Choose one.": (
+            "--rate rescales a trace's times, and so does --time-scale. Choose one.": (
                 self.rates and self.time_scale != 1
             ),
         }
@@ -87,7 +87,7 @@ class Scenario:
                 raise InputError(message)
 
     def within(self, max_model_len: int) -> "Scenario":
-        """For a model with this context, which no request can outgrow."""
+        """This scenario with requests cut to the model's context length."""
         if too_long := sum(sum(self._scaled(row)) > max_model_len for row in self.trace):
             logger.warning(
                 f"{too_long:,} of the trace's {len(self.trace):,} requests outgrow the model's context of "
@@ -104,12 +104,12 @@ class Scenario:
         )
 
     def arrivals_for(self, simulated: bool) -> int:
-        """How many requests an open load has. The twin can afford more."""
+        """How many requests an open load has. The simulator can afford more."""
         count = self.num_requests or (500 if simulated else 24)
         return min(count, len(self.trace) or count)
 
     def loads(self, requests: Sequence[Request], simulated: bool) -> dict[str, list[Load]]:
-        """The rounds of each load, by label. The twin needs only one round."""
+        """The rounds of each load, by label. The simulator needs only one round."""
         rounds = 1 if simulated else self.rounds
         if self.is_open:
             count = self.arrivals_for(simulated)
@@ -146,7 +146,7 @@ class Scenario:
     def closed_load(
         self, requests: Sequence[Request], size: int, jobs: int, rng: np.random.Generator
     ) -> Load:
-        """A job is twice the batch size in requests, with answers of very unequal length."""
+        """A load of fixed concurrency; or for makespan, `jobs` of 2 * `size` requests of unequal length."""
         chosen = [self.targets.assign(request, rng) for request in requests]
         if self.objective != "makespan":
             return Load(chosen, size, sum(map(answer_length, chosen)))
@@ -179,7 +179,7 @@ class Scenario:
         )
 
     def as_traced(self, requests: Sequence[Request], rows: Sequence[TraceRow]) -> list[Request]:
-        """A trace has no text: a prompt is cut or repeated to its length, within the model's context."""
+        """The requests, cut or repeated to the rows' lengths within the model's context."""
         limit, lengths = self.max_model_len, map(self._scaled, rows)
         outputs = [min(output, max(limit // 2, limit - prompt)) for prompt, output in lengths]
         cap, traced = 1 << max(outputs).bit_length(), []

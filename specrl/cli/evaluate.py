@@ -40,7 +40,7 @@ def evaluate(
     controller: Annotated[
         list[str] | None, Option(help=f"A policy file, or {RULE_FORMS}. Repeatable.".replace("[", "\\["))
     ] = None,
-    concurrency: Annotated[str | None, Option(help="Batch sizes to hold. Default: 1,4.")] = None,
+    concurrency: Annotated[str | None, Option(help="Fixed concurrencies to run. Default: 1,4.")] = None,
     arrivals: Annotated[
         str | None, Option(help="poisson, bursty, or a trace file (Azure CSV, Mooncake JSONL).")
     ] = None,
@@ -66,7 +66,7 @@ def evaluate(
     prompt_field: PromptField = None,
     sheet: Sheets = None,
     simulate: Annotated[
-        bool, Option("--simulate", help="Load no model: replay recordings in the twin.")
+        bool, Option("--simulate", help="Load no model: replay recordings in the simulator.")
     ] = False,
     recordings: Recordings = None,
     hardware: Hardware = None,

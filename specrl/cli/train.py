@@ -72,16 +72,16 @@ def train(
     start: Annotated[
         Path | None, typer.Option("--from", help="Adapt this policy to the pair or machine.")
     ] = None,
-    live_only: Annotated[bool, typer.Option("--live-only", help="Skip recording and the twin.")] = False,
+    live_only: Annotated[bool, typer.Option("--live-only", help="Skip recording and the simulator.")] = False,
     simulate: Annotated[
-        bool, typer.Option("--simulate", help="Load no model: only the twin, on recordings.")
+        bool, typer.Option("--simulate", help="Load no model: train only in the simulator, on recordings.")
     ] = False,
     hardware: Hardware = None,
     acceptance: Acceptance = None,
     hide_lengths: HideLengths = False,
     ragged_charge: RaggedCharge = None,
     decisions: Annotated[
-        int | None, typer.Option(min=1, help="Rehearse this many, whatever the clock says.")
+        int | None, typer.Option(min=1, help="Pre-train for this many decisions, however long it takes.")
     ] = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on with the run in --out, or the latest.")
@@ -121,9 +121,8 @@ def train(
     with folder.locked():
         if resume:
             state = folder.load_checkpoint()
-            state.options["engine"] = with_whole_paths(
-                state.options["engine"]
-            )  # older runs kept them as typed
+            # Some stored runs hold relative model paths.
+            state.options["engine"] = with_whole_paths(state.options["engine"])
             _require_same_options(options, state.options, folder.path)
         else:
             state = Checkpoint(options | {"minutes": DEFAULT_MINUTES})
@@ -155,7 +154,7 @@ def _require_same_options(given: dict[str, Any], stored: dict[str, Any], path: P
 
 
 def _given_recordings(folder: "RunFolder", state: "Checkpoint") -> RecordingSet | None:
-    """None for a run that makes its own."""
+    """The recordings that the flags name, or None for a run that makes its own."""
     from specrl.envs.simulator.recordings import bundled_recordings, is_redrawn
     from specrl.simulating import require_simulable, simulation_of
 
@@ -184,16 +183,19 @@ def _run(folder: "RunFolder", state: "Checkpoint") -> "Result":
     from specrl.agents.train import Training
     from specrl.envs.workload.requests import Targets
     from specrl.evaluation.final_check import LIVE_CONTROLLERS
+    from specrl.export.trained import check_and_export
     from specrl.scenarios import COLUMN_FLAGS, scenario_for, sheets_for
+    from specrl.simulating import refuse_simulator_flags
 
     options, flags = state.options, state.options["flags"]
     if not 0 < options["minutes"] < 1e6:
         raise InputError(f"--minutes must be a number above 0, not {options['minutes']}.")
-    for flag in ("hardware", "acceptance", "hide_lengths", "ragged_charge"):
-        if flag in flags and "simulate" not in flags:
-            raise InputError(f"--{flag.replace('_', '-')} changes the twin. Add --simulate.")
+    if "simulate" not in flags:
+        refuse_simulator_flags(flags)
     if "live_only" in flags and (flags.keys() & {"recordings", "simulate"} or "decisions" in options):
-        raise InputError("--live-only skips the twin. Leave out --recordings, --simulate and --decisions.")
+        raise InputError(
+            "--live-only skips the simulator. Leave out --recordings, --simulate and --decisions."
+        )
     start = Policy.load(flags["from"]) if "from" in flags else None
     objective = flags.get("objective") or (
         "goodput" if "arrivals" in flags else start.objective if start else "throughput"
@@ -255,14 +257,17 @@ def _run(folder: "RunFolder", state: "Checkpoint") -> "Result":
                     f"The recordings are of {given.about.get('target')} with {given.about.get('draft')}, "
                     "and hold for no other pair. Leave out --target and --draft, or --recordings."
                 )
-        return Training(TrainingRun(recipe, folder, state, status), engine, requests, given).run()
+        training = Training(TrainingRun(recipe, folder, state, status), engine, requests, given)
+        with training.started():
+            training.learn()
+            return check_and_export(training)
 
 
 def _report(result: "Result", folder: "RunFolder") -> None:
     from specrl.reports.evaluation import evaluation_page
     from specrl.reports.tables import print_evaluation
 
-    checks = [check for check in (result.twin, result.live) if check]
+    checks = [check for check in (result.simulated, result.live) if check]
     write_atomically(folder.report, evaluation_page(checks, result.burst))
     for check in checks:
         print_evaluation(check, brief=True)

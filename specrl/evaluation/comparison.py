@@ -20,20 +20,20 @@ from specrl.envs.workload.loads import Load
 from specrl.envs.workload.requests import resized
 from specrl.evaluation.runs import Details, Run, Runner, run_alone, take_turns
 
-MIN_BLOCKS = 16  # paired stretches of work that the bootstrap draws from
+MIN_BLOCKS = 16  # for the paired block bootstrap
 RESAMPLES = 2000
 LEAST_SCORE = 1e-4  # so that every ratio exists
 
 
 def interval_of(resampled: Floats) -> list[float]:
-    """95%."""
+    """The 95% interval of bootstrap samples."""
     interval: list[float] = np.quantile(resampled, [0.025, 0.975]).tolist()
     return interval
 
 
 @dataclass
 class Comparison:
-    """One load. `rounds` are its parts; each controller ran every one."""
+    """Every controller's runs under one load, one run for each of its `rounds`."""
 
     label: str
     rounds: Sequence[Load]
@@ -41,8 +41,8 @@ class Comparison:
     runs: dict[str, list[Run]] = field(default_factory=dict)
     details: dict[str, Details] = field(default_factory=dict)
     seconds_per_prompt_token: float = 0.0  # where prompts were prefilled once for all
-    is_in_turns: bool = False  # of a few steps; else of whole runs
-    capacities: dict[str, float] = field(default_factory=dict)  # each controller's run is at its own
+    is_in_turns: bool = False  # controllers alternated every few steps, not run by run
+    capacities: dict[str, float] = field(default_factory=dict)  # if set, each ran at its own capacity
 
     @property
     def has_fixed_concurrency(self) -> bool:
@@ -71,7 +71,7 @@ class Comparison:
         )
 
     def resampled(self, name: str, objective: str = "throughput", seed: int = 0) -> Floats:
-        """Its `score`. The same seed draws the same blocks for every controller, which pairs them."""
+        """Bootstrap samples of `score`. One seed draws the same blocks for all, which pairs them."""
         if self.capacities or objective == "makespan":  # these come as one figure
             return np.full(RESAMPLES, self.score(name, objective))
         blocks = self.met_blocks(name) if objective == "goodput" else self.blocks(name)
@@ -96,14 +96,14 @@ class Comparison:
 
     @property
     def unsteadiness(self) -> float:
-        """The slowest run's verify time against the profile, over the fastest's."""
+        """How much the machine's speed varied: measured over profiled verify time, slowest run to fastest."""
         if self.is_in_turns:
             return 1.0
         ratios = [r.verify_seconds / r.profiled_verify_seconds for runs in self.runs.values() for r in runs]
         return max(ratios) / min(ratios) if min(ratios) > 0 else 1.0
 
     def differing_texts(self, name: str, baseline: str) -> int:
-        """Texts cut off by the end of a run are compared as far as both go."""
+        """How many texts differ from the baseline's. Unfinished ones are compared as far as both go."""
         pairs = [
             (text, theirs.texts.get(index, []))
             for ours, theirs in zip(self.runs[name], self.runs[baseline], strict=True)
@@ -168,12 +168,12 @@ def _run_all(
     deadline: float = math.inf,
     on_run: Callable[[int | None], None] = lambda _: None,
 ) -> tuple[list[Run], bool]:
-    """In turns where the engine has lanes for them, which it also returns; else one after another."""
-    lanes = engine.lanes(len(entries))
-    if lanes and lanes[0].max_batch_size >= max(load.concurrency for _, load, _ in entries):
+    """Runs in turns if the engine has room, else one after another. Also returns whether in turns."""
+    views = engine.lanes(len(entries))
+    if views and views[0].max_batch_size >= max(load.concurrency for _, load, _ in entries):
         on_run(None)
         return take_turns(
-            [Runner(lane, *entry) for lane, entry in zip(lanes, entries, strict=True)], deadline
+            [Runner(view, *entry) for view, entry in zip(views, entries, strict=True)], deadline
         ), True
     runs = []
     for index, entry in enumerate(entries):
@@ -183,6 +183,7 @@ def _run_all(
 
 
 def share_of(deadline: float, parts: int) -> float:
+    """The deadline of the first of `parts` equal shares of the time left."""
     return time.monotonic() + (deadline - time.monotonic()) / parts
 
 
@@ -198,7 +199,7 @@ def compare(
     result = Comparison(label, rounds, engine.simulated)
     result.runs = {name: [] for name in controllers}
     result.details = {name: Details() for name in controllers}
-    # Prefill is dear and, under a held load, outside the figure: so it is done once for everyone.
+    # At fixed concurrency prefill is not part of the score, so it is done once for all controllers.
     shared = result.has_fixed_concurrency and not engine.simulated
     if shared:
         result.seconds_per_prompt_token = engine.priors.costs.target.per_prefill_token
@@ -224,21 +225,24 @@ def compare_capacities(
     controllers: Mapping[str, Controller],
     load: Load,
     attainment: float,
-    scout: Episode | None = None,
+    fast_episode: Episode | None = None,
     on_run: Callable[[str], None] = lambda _: None,
 ) -> Comparison:
-    """`load` has one request a second. A `scout`, a faster copy of the twin, searches first."""
+    """Finds each controller's capacity. `load` has one request a second.
+
+    If given, `fast_episode` searches first, keeping no details, and `engine` only confirms its result.
+    """
     result, guess = (
         Comparison("capacity", [load], engine.simulated),
         first_guess(engine.priors.costs, load.requests),
     )
     precision = SIMULATED_PRECISION if engine.simulated else LIVE_PRECISION
     searches = {name: CapacitySearch(guess, attainment, precision) for name in controllers}
-    for name, search in searches.items() if scout else ():
-        assert scout
+    for name, search in searches.items() if fast_episode else ():
+        assert fast_episode
         on_run(f"capacity: {name}")
         while not search.is_done:
-            search.report(scout.play(controllers[name], replace(load, speed=search.rate)).share_met)
+            search.report(fast_episode.play(controllers[name], replace(load, speed=search.rate)).share_met)
         search.reopen()
     with _sharing_prompts(engine, False):
         while names := [name for name, search in searches.items() if not search.is_done]:

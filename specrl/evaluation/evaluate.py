@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from specrl.agents.checkpoint import RunFolder
 from specrl.agents.preparation import measure_for_tuning, tuning_task
@@ -20,7 +20,7 @@ from specrl.engine.files import write_atomically
 from specrl.engine.interface import Engine, LiveEngine
 from specrl.engine.policy.agent import agent_for
 from specrl.engine.policy.file import Policy
-from specrl.engine.policy.rules import is_rule, parse_rule
+from specrl.engine.policy.rules import RuleSpec, is_rule, parse_rule
 from specrl.engine.recording.recordings import Recording, RecordingSet
 from specrl.engine.requests import Request, SamplingParams
 from specrl.envs.simulator.engine import Machine, Simulator, replay_request
@@ -29,19 +29,31 @@ from specrl.envs.simulator.recordings import BUNDLED, bundled_recordings, is_red
 from specrl.envs.workload.capacity import ATTAINMENT
 from specrl.envs.workload.requests import Targets, split_held_out
 from specrl.envs.workload.scenario import Scenario
-from specrl.evaluation.comparison import compare, compare_capacities
+from specrl.evaluation.comparison import Comparison, compare, compare_capacities
 from specrl.evaluation.verdict import Evaluation
 from specrl.inputs.prompts import Prompt
 from specrl.inputs.requests import prompts_or_bundled, usable_requests
 from specrl.reports.evaluation import evaluation_page
 from specrl.scenarios import Place, scenario_for, sheets_for
-from specrl.simulating import require_simulable, simulation_of
+from specrl.simulating import refuse_simulator_flags, require_simulable, simulation_of
 
 logger = logging.getLogger(__name__)
 
 MEASURING_SECONDS = 60.0  # for tuning, when no run has recordings of this pair
 MAX_PROMPTS = 2000
-EARLIER_ANSWERS = 50
+EARLIER_ANSWERS = 50  # that fill the suffix drafter's cache before scoring
+Entry = Controller | RuleSpec  # a controller, or a rule that may still need tuning
+
+
+class _Setup(NamedTuple):
+    """What controllers are scored on, and what rules are tuned on."""
+
+    engine: Engine
+    about: dict[str, Any]
+    scenario: Scenario
+    scored: list[Request]
+    machine: Machine  # the simulator's model of `engine`
+    tuning: Sequence[Recording]
 
 
 def evaluate(controllers: Sequence[Any], **options: Any) -> dict[str, Any]:
@@ -83,42 +95,18 @@ def run_evaluation(
     on_status: Callable[[str], None] = lambda _: None,
     **settings: Any,
 ) -> Evaluation:
-    """`settings` are the engine flags. The first controller is the one on trial."""
+    """Compares the first controller with the others. `settings` are the engine flags."""
     params = params or SamplingParams()
     if prompt_field and not prompts:
         raise InputError("--prompt-field names a field of --prompts. Give that file, or leave it out.")
     given = _by_name(controllers)
-    policies = {
-        name: p
-        for name, c in given.items()
-        if isinstance(
-            p := read_controller(c, DEPTH_LIMIT) if isinstance(c, str) and not is_rule(c) else c, Policy
-        )
-    }
-    for controller in given.values():
-        settings = agent_limits(controller) | settings
-    folder = (
-        Path(recordings)
-        if recordings
-        else _folder_with_recordings([n for n in policies if isinstance(given[n], str)])
-    )
+    policies = _policies_among(given)
+    folder = Path(recordings) if recordings else _folder_with_recordings([given[name] for name in policies])
     recorded = RecordingSet.load(folder) if folder else bundled_recordings() if simulate else None
-    trained_on = next((policy.about for policy in policies.values()), recorded.about if recorded else None)
-    if simulate and "max_batch_size" not in settings:
-        settings["max_batch_size"] = max([EngineConfig.max_batch_size, *concurrency])
-    config = config_for(settings, trained_on)
-    specs = {
-        name: parse_rule(c, config.max_depth)
-        for name, c in given.items()
-        if isinstance(c, str) and is_rule(c)
-    }
-    ready: dict[str, Controller] = {
-        name: agent_for(controller, config.max_batch_size, config.max_depth)
-        for name, controller in given.items()
-        if name not in policies and name not in specs
-    }
+    config = _engine_config(settings, given, policies, recorded, concurrency if simulate else ())
+    entries = {name: policies.get(name) or _rule_or_agent(each, config) for name, each in given.items()}
+
     arrivals = arrivals or ("poisson" if capacity else None)
-    needs_tuning = any(spec.complete() is None for spec in specs.values())
     prompt_sheet, trace_sheet = sheets_for(sheet, prompts, arrivals)
     scenario = scenario_for(
         arrivals,
@@ -140,91 +128,35 @@ def run_evaluation(
         seed=(params.seed or 0) % 2**63,
         max_batch_size=config.max_batch_size,
     )
-    twin_flags = {
-        "hardware": hardware,
-        "acceptance": acceptance is not None,
-        "hide-lengths": hide_lengths,
-        "ragged-charge": ragged_charge is not None,
-    }
-    _check(scenario, given, twin_flags, simulate=simulate, capacity=capacity, attainment=attainment)
-    scenario.check(needs_rate=not capacity)
+    if not simulate:
+        flags = {"hardware": hardware, "acceptance": acceptance, "ragged_charge": ragged_charge}
+        refuse_simulator_flags(flags | {"hide_lengths": hide_lengths or None})
+    _check(scenario, given, simulate=simulate, capacity=capacity, attainment=attainment)
     attainment = (attainment or ATTAINMENT) if capacity else None
 
-    engine: Engine
     if simulate:
         assert recorded is not None
         if prompts:
             raise InputError("--simulate replays recordings, not --prompts. Leave one of them out.")
         require_simulable(recorded, with_whole_paths(settings), params)
-        tuned_on, held_out = _split_recordings(recorded, RunFolder(folder or BUNDLED))
-        # Changed as one set, so that the calibration fitted to one part holds for the other.
-        recorded = simulation_of(
-            replace(recorded, recordings=tuned_on + held_out), hardware, acceptance, config.kv_cache_tokens
-        )
-        scored = [replay_request(recording) for recording in recorded.recordings[len(tuned_on) :]]
-        recorded = replace(recorded, recordings=recorded.recordings[: len(tuned_on)])
-        machine = Machine.of(
-            recorded, config.max_batch_size, config.max_depth, config.kv_cache_tokens, ragged_charge
-        )
-        engine, about = Simulator(machine), recorded.about
+        setup = _simulated_setup(recorded, folder, config, scenario, hardware, acceptance, ragged_charge)
     else:
-        scored_prompts, tuning_prompts = _split_prompts(
-            Path(prompts) if prompts else None, prompt_field, prompt_sheet
-        )
-        from specrl.engine.load import open_engine
-
-        on_status("Loading the models")
-        engine = open_engine(
-            config, slots=len(given) * max(scenario.concurrency, default=config.max_batch_size)
-        )
-        about, seeded = engine.describe(), replace(params, seed=params.seed or 0)
-        for policy in policies.values():
-            check_fit(policy, engine)
-        scored = usable_requests(scored_prompts, engine, seeded)
-        scenario = scenario.within(engine.max_model_len)
-        on_status("Measuring the engine")
-        tuning = usable_requests(tuning_prompts, engine, seeded) if needs_tuning else scored[:1]
-        recorded = _live_measurements(engine, recorded, tuning, needs_tuning)
-        if config.draft == SUFFIX and config.engine == "builtin":
-            on_status("Giving suffix earlier answers")
-            engine.record(
-                usable_requests(tuning_prompts, engine, seeded)[:EARLIER_ANSWERS], MEASURING_SECONDS
-            )
-        machine = Machine.of(recorded, config.max_batch_size, config.max_depth)
-        engine.adopt(machine.priors)
-    if scenario.objective == "goodput" and not scenario.has_targets(scored):
+        split = _split_prompts(Path(prompts) if prompts else None, prompt_field, prompt_sheet)
+        setup = _live_setup(recorded, config, scenario, entries, *split, params, on_status)
+    if scenario.objective == "goodput" and not scenario.has_targets(setup.scored):
         flag = "--capacity" if capacity else "--objective goodput"
         raise InputError(f"{flag} needs latency targets. Give --slo-tpot or --slo-ttft.")
 
-    # Every controller knows the same profile. A policy keeps its own calibration, unless hits were redrawn.
-    for name, policy in policies.items():
-        calibration = (policy if acceptance is None else machine).priors.calibration
-        ready[name] = replace(policy, priors=Priors(machine.priors.costs, calibration))
-    count, texts = scenario.arrivals_for(simulate), [replay_request(r) for r in recorded.recordings]
-    scored_rows = count if needs_tuning else 0
-    tuner = Tuner(tuning_task(machine, texts, scored, scenario, scored_rows, attainment))
-    for name, spec in specs.items():
-        on_status(f"Tuning in the twin: {name}")
-        ready[name] = tuner.tune(spec)
-    ready = {name: ready[name] for name in given}
-
-    def on_run(run: str) -> None:
-        on_status(f"Scoring {run}")
-
-    if attainment:
-        load, scout = scenario.open_load(scored, 1.0, count), simulated_episode(machine) if simulate else None
-        comparisons = [compare_capacities(engine, ready, load, attainment, scout, on_run)]
-    else:
-        loads = scenario.loads(scored, simulate)
-        comparisons = [compare(engine, ready, label, parts, on_run=on_run) for label, parts in loads.items()]
-    result = Evaluation(comparisons, ready, about, scenario.objective)
+    ready = _ready_to_run(entries, setup, attainment, on_status, recalibrate=acceptance is not None)
+    comparisons = _compare(ready, setup, attainment, lambda run: on_status(f"Scoring {run}"))
+    result = Evaluation(comparisons, ready, setup.about, scenario.objective)
     if html:
         write_atomically(Path(html), evaluation_page([result]))
     return result
 
 
 def _by_name(controllers: Sequence[Any]) -> dict[str, Any]:
-    """A rule or a file goes by what was written, a function by its name, and a model by its class."""
+    """Names each controller: a rule or a file as it was given, a function by name, a model by class."""
     named: dict[str, Any] = {}
     for controller in controllers:
         if isinstance(controller, str | os.PathLike):
@@ -235,10 +167,44 @@ def _by_name(controllers: Sequence[Any]) -> dict[str, Any]:
     return named
 
 
+def _policies_among(given: Mapping[str, Any]) -> dict[str, Policy]:
+    """The controllers that are policies, with policy files loaded."""
+    loaded = {
+        name: read_controller(each, DEPTH_LIMIT) if isinstance(each, str) and not is_rule(each) else each
+        for name, each in given.items()
+    }
+    return {name: each for name, each in loaded.items() if isinstance(each, Policy)}
+
+
+def _engine_config(
+    settings: Mapping[str, Any],
+    given: Mapping[str, Any],
+    policies: Mapping[str, Policy],
+    recorded: RecordingSet | None,
+    simulated_concurrency: Sequence[int],
+) -> EngineConfig:
+    """The flags, with defaults from the user's models, and from the first policy or else the recordings."""
+    for controller in given.values():
+        settings = {**agent_limits(controller), **settings}
+    if simulated_concurrency:
+        settings = {"max_batch_size": max(EngineConfig.max_batch_size, *simulated_concurrency), **settings}
+    trained_on = next((policy.about for policy in policies.values()), recorded.about if recorded else None)
+    return config_for(settings, trained_on)
+
+
+def _rule_or_agent(controller: Any, config: EngineConfig) -> Entry:
+    if isinstance(controller, str):
+        return parse_rule(controller, config.max_depth)
+    return agent_for(controller, config.max_batch_size, config.max_depth)
+
+
+def _needs_tuning(entries: Mapping[str, Entry]) -> bool:
+    return any(isinstance(entry, RuleSpec) and entry.complete() is None for entry in entries.values())
+
+
 def _check(
     scenario: Scenario,
     given: Mapping[str, Any],
-    twin_flags: Mapping[str, object],
     *,
     simulate: bool,
     capacity: bool,
@@ -246,14 +212,10 @@ def _check(
 ) -> None:
     faults = {
         "Name at least one --controller: a policy file or a rule.": not given,
-        "The twin has no slow spells to take turns against. Leave out --rounds.": (
+        "Every round in the simulator gives the same result. Leave out --rounds.": (
             simulate and scenario.rounds > Scenario.rounds
         ),
-        "The oracle exists only in the twin. Add --simulate.": "oracle" in given and not simulate,
-        **{
-            f"--{flag} changes the twin. Add --simulate.": value and not simulate
-            for flag, value in twin_flags.items()
-        },
+        "The oracle exists only in the simulator. Add --simulate.": "oracle" in given and not simulate,
         "--attainment goes with --capacity.": attainment is not None and not capacity,
         "--attainment is a share of requests, above 0 and at most 1.": attainment is not None
         and not 0 < attainment <= 1,
@@ -274,15 +236,113 @@ def _check(
     for message, applies in faults.items():
         if applies:
             raise InputError(message)
+    scenario.check(needs_rate=not capacity)
 
 
-def _folder_with_recordings(policy_names: Sequence[str]) -> Path | None:
-    folders = (path if path.is_dir() else path.parent for path in map(Path, policy_names))
+def _simulated_setup(
+    recorded: RecordingSet,
+    folder: Path | None,
+    config: EngineConfig,
+    scenario: Scenario,
+    hardware: str | None,
+    acceptance: float | None,
+    ragged_charge: float | None,
+) -> _Setup:
+    """Builds the simulator, and holds out the recordings to score."""
+    tuning, held_out = _split_recordings(recorded, RunFolder(folder or BUNDLED))
+    # Changed as one set, so that the calibration fitted to one part holds for the other.
+    recorded = simulation_of(
+        replace(recorded, recordings=tuning + held_out), hardware, acceptance, config.kv_cache_tokens
+    )
+    scored = [replay_request(recording) for recording in recorded.recordings[len(tuning) :]]
+    recorded = replace(recorded, recordings=recorded.recordings[: len(tuning)])
+    machine = Machine.of(
+        recorded, config.max_batch_size, config.max_depth, config.kv_cache_tokens, ragged_charge
+    )
+    return _Setup(Simulator(machine), recorded.about, scenario, scored, machine, recorded.recordings)
+
+
+def _live_setup(
+    recorded: RecordingSet | None,
+    config: EngineConfig,
+    scenario: Scenario,
+    entries: Mapping[str, Entry],
+    scored_prompts: Sequence[Prompt],
+    tuning_prompts: Sequence[Prompt],
+    params: SamplingParams,
+    on_status: Callable[[str], None],
+) -> _Setup:
+    """Loads the models, and measures what the recordings do not already give."""
+    from specrl.engine.load import open_engine
+
+    on_status("Loading the models")
+    slots = len(entries) * max(scenario.concurrency, default=config.max_batch_size)
+    engine, needs_tuning = open_engine(config, slots=slots), _needs_tuning(entries)
+    about, seeded = engine.describe(), replace(params, seed=params.seed or 0)
+    for entry in entries.values():
+        if isinstance(entry, Policy):
+            check_fit(entry, engine)
+    scored = usable_requests(scored_prompts, engine, seeded)
+    scenario = scenario.within(engine.max_model_len)
+    on_status("Measuring the engine")
+    tuning = usable_requests(tuning_prompts, engine, seeded) if needs_tuning else scored[:1]
+    recorded = _live_measurements(engine, recorded, tuning, needs_tuning)
+    if config.draft == SUFFIX and config.engine == "builtin":
+        on_status("Giving suffix earlier answers")
+        engine.record(usable_requests(tuning_prompts, engine, seeded)[:EARLIER_ANSWERS], MEASURING_SECONDS)
+    machine = Machine.of(recorded, config.max_batch_size, config.max_depth)
+    engine.adopt(machine.priors)
+    return _Setup(engine, about, scenario, scored, machine, recorded.recordings)
+
+
+def _ready_to_run(
+    entries: Mapping[str, Entry],
+    setup: _Setup,
+    attainment: float | None,
+    on_status: Callable[[str], None],
+    *,
+    recalibrate: bool,
+) -> dict[str, Controller]:
+    """Tunes the rules, and gives policies the same cost profile; with `recalibrate`, the calibration too."""
+    machine, scenario = setup.machine, setup.scenario
+    texts = [replay_request(recording) for recording in setup.tuning]
+    scored_rows = scenario.arrivals_for(setup.engine.simulated) if _needs_tuning(entries) else 0
+    tuner = Tuner(tuning_task(machine, texts, setup.scored, scenario, scored_rows, attainment))
+    ready: dict[str, Controller] = {}
+    for name, entry in entries.items():
+        if isinstance(entry, RuleSpec):
+            on_status(f"Tuning in the simulator: {name}")
+            ready[name] = tuner.tune(entry)
+        elif isinstance(entry, Policy):
+            calibration = (machine if recalibrate else entry).priors.calibration
+            ready[name] = replace(entry, priors=Priors(machine.priors.costs, calibration))
+        else:
+            ready[name] = entry
+    return ready
+
+
+def _compare(
+    ready: Mapping[str, Controller], setup: _Setup, attainment: float | None, on_run: Callable[[str], None]
+) -> list[Comparison]:
+    """One comparison for each load; or with an `attainment`, one of capacities."""
+    engine, scenario = setup.engine, setup.scenario
+    if attainment:
+        load = scenario.open_load(setup.scored, 1.0, scenario.arrivals_for(engine.simulated))
+        episode = simulated_episode(setup.machine) if engine.simulated else None
+        return [compare_capacities(engine, ready, load, attainment, episode, on_run)]
+    loads = scenario.loads(setup.scored, engine.simulated)
+    return [compare(engine, ready, label, rounds, on_run=on_run) for label, rounds in loads.items()]
+
+
+def _folder_with_recordings(policies: Sequence[str | Policy]) -> Path | None:
+    """The first run folder, of the policies given as paths, that has recordings."""
+    paths = (Path(policy) for policy in policies if isinstance(policy, str))
+    folders = (path if path.is_dir() else path.parent for path in paths)
     return next((folder for folder in folders if RunFolder(folder).recordings.exists()), None)
 
 
 def _split_recordings(recorded: RecordingSet, folder: RunFolder) -> tuple[list[Recording], list[Recording]]:
-    """Those to tune on, and those to score."""
+    """The recordings to tune on, and those to score."""
     if folder.held_out.exists():
         tuning, scored = recorded.recordings, RecordingSet.load(folder.held_out).recordings
     else:
@@ -295,7 +355,7 @@ def _split_recordings(recorded: RecordingSet, folder: RunFolder) -> tuple[list[R
 def _split_prompts(
     path: Path | None, field: str | None, sheet: str | None
 ) -> tuple[list[Prompt], list[Prompt]]:
-    """Those to score, and those to tune on. A file is scored whole, and tuning uses the bundled prompts."""
+    """The prompts to score, and those to tune on: all of a file, and the bundled prompts."""
     tuning, held_out = split_held_out(prompts_or_bundled(None, None))
     if path is None:
         return held_out, tuning
@@ -313,7 +373,7 @@ def _split_prompts(
 def _live_measurements(
     engine: LiveEngine, recorded: RecordingSet | None, tuning: Sequence[Request], needs_tuning: bool
 ) -> RecordingSet:
-    """A run's recordings hold for its pair on any machine; its profile only on its own."""
+    """Reuses a run's recordings if the models are the same, and its profile if the hardware is too."""
     about = engine.describe()
 
     def same(*keys: str) -> bool:

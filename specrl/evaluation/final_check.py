@@ -1,4 +1,4 @@
-"""The last stage of training: the policy against the rules on held-out texts, in the twin and live."""
+"""A training's final check: the policy against the rules on held-out texts, simulated and live."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -23,10 +23,12 @@ from specrl.evaluation.verdict import Evaluation
 
 BUSY_BATCH = 8  # the second live load: past the knee on a CPU, and still quick to prefill
 MAX_LIVE_TOKENS = 4096  # in one run; more would add nothing to a check
-LIVE_CONTROLLERS = 7  # at most; each has a lane
+LIVE_CONTROLLERS = 7  # at most; each has its own share of the engine's slots
 
 
-def check_in_twin(task: Task, controllers: Mapping[str, Controller], about: dict[str, Any]) -> Evaluation:
+def check_in_simulator(
+    task: Task, controllers: Mapping[str, Controller], about: dict[str, Any]
+) -> Evaluation:
     labels = [label_of(rate) for rate in task.scenario.rates] or [
         f"batch {x.concurrency}" for x in task.loads
     ]
@@ -38,7 +40,7 @@ def check_in_twin(task: Task, controllers: Mapping[str, Controller], about: dict
 
 
 def through_a_burst(machine: Machine, controller: Controller, replays: Sequence[Request]) -> Details:
-    """A trickle of requests, then a batch's worth at once, which drains."""
+    """Simulates a few spaced requests and then a full batch at once, for the report's timeline."""
     size, step = machine.max_batch_size, machine.priors.costs.target.seconds[0]
     times = sorted([30 * step * index for index in range(4)] + [120 * step] * size)
     requests = [
@@ -50,20 +52,20 @@ def through_a_burst(machine: Machine, controller: Controller, replays: Sequence[
     return details
 
 
-def twin_summary(held: Task, controllers: Mapping[str, Controller]) -> dict[str, Any]:
-    """What `specrl export` needs, kept in the policy file: throughput under held loads."""
-    plain = np.array(held.scores(OFF))
+def speedup_summary(task: Task, controllers: Mapping[str, Controller]) -> dict[str, Any]:
+    """What `specrl export` needs, kept in the policy file: speed-ups at fixed concurrency."""
+    plain = np.array(task.scores(OFF))
     return {
-        "loads": [load.concurrency for load in held.loads],
+        "loads": [load.concurrency for load in task.loads],
         "speedup": {
-            name: (held.scores(controller) / plain).tolist() for name, controller in controllers.items()
+            name: (task.scores(controller) / plain).tolist() for name, controller in controllers.items()
         },
         "rules": {name: rule.to_json() for name, rule in controllers.items() if isinstance(rule, Rule)},
     }
 
 
-def habits_summary(check: Evaluation, name: str) -> dict[str, Any]:
-    """How deep it went, by batch size."""
+def depth_summary(check: Evaluation, name: str) -> dict[str, Any]:
+    """That controller's mean verified depth, by batch size."""
     by_size = {size: at for c in check.comparisons for size, at in sorted(c.details[name].by_size.items())}
     depths = {str(size): float(at.verified.sum() / at.sequences) for size, at in by_size.items()}
     return {"depth_by_batch_size": depths}
@@ -90,7 +92,10 @@ def check_live(
         )
         sizes = sorted({1, min(high, engine.max_batch_size)})
         run_seconds = 0.7 * seconds / (2 * len(sizes) * len(controllers))
-        loads = {f"batch {size}": _held_rounds(engine, seeded, size, run_seconds, scenario) for size in sizes}
+        loads = {
+            f"batch {size}": _fixed_concurrency_rounds(engine, seeded, size, run_seconds, scenario)
+            for size in sizes
+        }
     comparisons = []
     for index, (label, rounds) in enumerate(loads.items()):
         deadline = share_of(end, len(loads) - index)
@@ -104,7 +109,7 @@ def check_live(
     )
 
 
-def _held_rounds(
+def _fixed_concurrency_rounds(
     engine: LiveEngine, requests: Sequence[Request], size: int, seconds: float, scenario: Scenario
 ) -> list[Load]:
     rng, steps = np.random.default_rng(0), seconds / float(engine.costs.target.curve(size))
@@ -117,7 +122,10 @@ def _held_rounds(
 
 
 def plain_where_it_lost(policy: Policy, check: Evaluation, name: str, sizes: Sequence[int]) -> Policy:
-    """From such a batch size up to the next that was checked. `sizes` are where it may change its ways."""
+    """Turns speculation off from each batch size where it lost to `off`, up to the next size checked.
+
+    `sizes` are the batch sizes at which the policy stores that choice.
+    """
     losses = check.losses(name, "off") if check.deploy else []  # thin evidence changes nothing
     lost = {
         comparison.rounds[0].concurrency

@@ -14,14 +14,10 @@ from specrl.engine.core.sequences import NUM_DRAFTERS
 from specrl.engine.interface import Engine
 from specrl.engine.requests import Request
 from specrl.envs.workload.loads import Feed, Load, Totals
+from specrl.envs.workload.requests import size_class
 
 TURN_STEPS, TURN_SECONDS = 4, 0.1  # a turn ends after either
 ACCEPTANCE_EDGES = (0.5, 0.65, 0.8, 0.9)  # bands of a sequence's acceptance rate, for the depth map
-
-
-def size_class(batch_size: int) -> int:
-    """Rounded up to a power of two."""
-    return 1 << (batch_size - 1).bit_length()
 
 
 @dataclass
@@ -82,10 +78,12 @@ class Run(Totals):
     coverage: dict[Hashable, int] = field(default_factory=dict)  # tokens seen of each text
     verify_seconds: float = 0.0  # measured
     profiled_verify_seconds: float = 0.0
-    was_cramped: bool = False  # by a full cache
+    was_cramped: bool = False  # a full KV cache held requests back
 
 
 class Runner:
+    """Steps one controller through one load, a turn at a time."""
+
     def __init__(
         self, engine: Engine, controller: Controller, load: Load, details: Details | None = None
     ) -> None:
@@ -101,7 +99,7 @@ class Runner:
         self.run.prompt_tokens += len(request.prompt_ids)
 
     def take_turn(self) -> bool:
-        """Returns whether it could do anything: other lanes may hold the whole cache."""
+        """Returns whether it could do anything: other controllers may hold the whole cache."""
         started = time.monotonic()
         for _ in range(TURN_STEPS):
             with self.engine.turn():
@@ -140,8 +138,11 @@ class Runner:
 
 
 def take_turns(runners: Sequence[Runner], deadline: float = math.inf) -> list[Run]:
-    """Each has an engine of its own. Whoever has made the fewest tokens goes next, so that all write the same
-    stretch of text at the same time, and a slow spell falls on all alike. `deadline` is on time.monotonic."""
+    """Interleaves runners, each on its own view of the engine, until `deadline` (on time.monotonic).
+
+    The one with the fewest tokens goes next, so that all write the same part of the text at the same time
+    and a slowdown of the machine affects all alike.
+    """
     going = list(runners)
     try:
         while going:

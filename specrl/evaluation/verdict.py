@@ -1,7 +1,7 @@
 """Comparisons over several loads, and what follows from them: which controller to deploy."""
 
 import math
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,20 +12,13 @@ from specrl.engine.core.plan import Controller
 from specrl.engine.core.planner import SlackRule
 from specrl.engine.costs.assumptions import assumed
 from specrl.engine.policy.rules import Rule
+from specrl.envs.workload.requests import too_little_text
 from specrl.evaluation.comparison import Comparison, interval_of
 
-FEWEST_TEXTS, FEWEST_TOKENS = 3, 200  # different ones, behind a verdict; replaying them adds nothing
-FEWEST_REQUESTS = 20  # finished, behind a verdict on goodput
-STEADY = 1.25  # the most that the machine's speed may differ between runs, behind a verdict
+FEWEST_REQUESTS = 20  # finished ones that a verdict on goodput needs
+STEADY = 1.25  # the most that the machine's speed may differ between runs, for a verdict
 LEVEL = 1.01  # figures with no interval that are closer than this cannot be told apart
 MEASURES = {"throughput": "throughput", "goodput": "goodput", "makespan": "speed at finishing a job"}
-
-
-def too_little_text(lengths: Collection[int]) -> list[str]:
-    """Why different texts of these lengths, in tokens, are too few for a verdict; empty if they are not."""
-    if len(lengths) >= FEWEST_TEXTS and sum(lengths) >= FEWEST_TOKENS:
-        return []
-    return [f"the figures rest on only {sum(lengths)} different tokens, of {len(lengths)} texts"]
 
 
 class Ratio(NamedTuple):
@@ -61,13 +54,13 @@ def ratio_of(comparisons: Sequence[Comparison], name: str, other: str, objective
 
 @dataclass
 class Evaluation:
-    """Comparisons of the same controllers. The first controller is the one on trial."""
+    """Comparisons of the same controllers. The first controller is the subject of the verdict."""
 
     comparisons: list[Comparison]
     controllers: Mapping[str, Controller]
     about: dict[str, Any]
     objective: str = "throughput"
-    flaws: Sequence[str] = ()  # of how it was set up; any withholds the verdict
+    flaws: Sequence[str] = ()  # faults in the setup; with any, there is no verdict
 
     @property
     def simulated(self) -> bool:
@@ -103,7 +96,7 @@ class Evaluation:
 
     @cached_property
     def ratios(self) -> list[dict[str, Any]]:
-        """Of tokens a second; or of capacity."""
+        """The subject's tokens a second, or its capacity, over each other controller's."""
         ratios = []
         for name in list(self.controllers)[1:]:
             value, interval = ratio_of(self.comparisons, self.subject, name, "throughput")
@@ -123,7 +116,7 @@ class Evaluation:
         return ratio_of(self.comparisons, name, other, self.objective)
 
     def losses(self, name: str, other: str) -> list[tuple[Comparison, float]]:
-        """A mean over loads can hide the very loss that a controller is there to prevent."""
+        """The loads at which `name` loses to `other`, with the ratios. A mean over loads can hide these."""
         ratios = ((c, ratio_of([c], name, other, self.objective)) for c in self.comparisons)
         return [(comparison, ratio.value) for comparison, ratio in ratios if ratio.is_loss]
 
@@ -135,7 +128,7 @@ class Evaluation:
 
     @cached_property
     def deploy(self) -> str | None:
-        """The best that never loses to plain decoding; the subject, unless that one clearly beats it."""
+        """Of those that never lose to plain decoding: the subject, unless the best clearly beats it."""
         if self.doubts or not self._rivals_of(self.subject):
             return None
         safe = [n for n in self._rivals_of("") if "off" not in self.controllers or not self.losses(n, "off")]
@@ -192,10 +185,10 @@ class Evaluation:
     @property
     def doubts(self) -> list[str]:
         """Why there is no verdict."""
-        return [*(self.flaws or self._thinness()), *self._unfairness()]
+        return [*(self.flaws or self._lack_of_evidence()), *self._disturbances()]
 
-    def _unfairness(self) -> list[str]:
-        """The bootstrap cannot see what befalls one controller's whole run."""
+    def _disturbances(self) -> list[str]:
+        """Disturbances that affect one controller's whole run, which the bootstrap cannot detect."""
         reasons = []
         if (worst := max(comparison.unsteadiness for comparison in self.comparisons)) > STEADY:
             reasons.append(f"the machine's speed differed by {worst - 1:.0%} between runs (stop other work)")
@@ -204,7 +197,7 @@ class Evaluation:
             reasons.append("the controllers filled the cache that they share (raise --kv-cache-tokens)")
         return reasons
 
-    def _thinness(self) -> list[str]:
+    def _lack_of_evidence(self) -> list[str]:
         runs = [run for comparison in self.comparisons for run in comparison.runs[self.subject]]
         longest: dict[Hashable, int] = {}
         for run in runs:

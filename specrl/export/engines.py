@@ -222,7 +222,7 @@ def _render_llama_cpp(static: Static, pair: Pair) -> Rendered:
     if not static.is_off:
         flags["draft-n-max"] = draft.depth
     if draft.min_confidence:
-        notes.append("llama.cpp drops the token that falls below p-min, which the twin still verifies.")
+        notes.append("llama.cpp drops the token that falls below p-min, which the simulator still verifies.")
     words = [word for name, value in flags.items() for word in (f"--spec-{name}", str(value))]
     return shlex.join(["llama-server", "-m", target_file, *words]), notes
 
@@ -284,7 +284,7 @@ def _gain_kept(choice: Choice) -> tuple[float | None, str]:
     if choice.speedup is None or choice.policy_speedup is None:
         return (
             None,
-            "This follows the policy's mean depths. The gain kept is unknown: it has no twin results.",
+            "This follows the policy's mean depths. The gain kept is unknown: it has no simulated results.",
         )
     first, last = choice.loads[0], choice.loads[-1]
     sizes = f"batch size {first}" if first == last else f"batch sizes {first} to {last}"

@@ -11,7 +11,7 @@ from specrl.engine.errors import InputError
 from specrl.engine.policy.file import Policy
 from specrl.engine.policy.rules import Rule, Setting, at_batch_size
 
-# Where an engine forces a setting that the twin never ran, this share of the gain counts in the choice.
+# Where an engine forces a setting that the simulator never ran, this share of the gain counts in the choice.
 UNTRIED_CREDIT = 0.5
 
 
@@ -54,7 +54,7 @@ class Static:
 
 @dataclass(frozen=True)
 class Choice:
-    """Speed-ups are simulated: geometric means over `loads`, or None if the policy has no twin results."""
+    """Speed-ups are simulated: geometric means over `loads`, or None if the policy stores no such results."""
 
     rule: str
     static: Static
@@ -67,8 +67,8 @@ class Choice:
 def choose(policy: Policy, express: Callable[[Static], Static], *, batch_1_only: bool) -> Choice:
     """`express` gives the nearest setting that the engine has."""
     try:
-        if twin := policy.summary.get("twin"):
-            ranked = _rank(twin, policy.about["draft"] == NGRAM, express, batch_1_only)
+        if results := policy.summary.get("twin"):
+            ranked = _rank(results, policy.about["draft"] == NGRAM, express, batch_1_only)
             return max(ranked, key=lambda pair: pair[0])[1]
         if means := policy.summary.get("depth_by_batch_size"):
             drafts = {int(size): Draft(int(depth + 0.5)) for size, depth in means.items()}
@@ -79,21 +79,25 @@ def choose(policy: Policy, express: Callable[[Static], Static], *, batch_1_only:
 
 
 def _rank(
-    twin: dict[str, Any], lookup_only: bool, express: Callable[[Static], Static], batch_1_only: bool
+    results: dict[str, Any], lookup_only: bool, express: Callable[[Static], Static], batch_1_only: bool
 ) -> Iterator[tuple[float, Choice]]:
     """Each rule with its merit, the simplest first so that it wins a tie."""
-    loads = tuple(twin["loads"][:1] if batch_1_only else twin["loads"])
-    policy_speedup = geometric_mean(twin["speedup"]["policy"][: len(loads)])
+    loads = tuple(results["loads"][:1] if batch_1_only else results["loads"])
+    policy_speedup = geometric_mean(results["speedup"]["policy"][: len(loads)])
     yield 1.0, Choice("off", Static(False, {1: Draft()}), loads, 1.0, policy_speedup)
     for name in ("fixed", "table", "confidence", "lookup"):
-        if name not in twin["rules"] or name not in twin["speedup"] or (lookup_only and name == "confidence"):
+        if (
+            name not in results["rules"]
+            or name not in results["speedup"]
+            or (lookup_only and name == "confidence")
+        ):
             continue
-        settings = Rule.from_json(twin["rules"][name]).settings
+        settings = Rule.from_json(results["rules"][name]).settings
         drafts = {size: _draft(setting, name) for size, setting in settings.items()}
         tuned = Static(lookup_only or name == "lookup", drafts).changed(lambda draft: draft)
         static = express(tuned)
         speedups, merits = [], []
-        for load, speedup in zip(loads, twin["speedup"][name], strict=False):
+        for load, speedup in zip(loads, results["speedup"][name], strict=False):
             is_tried, is_plain = static.at(load) == tuned.at(load), not static.at(load).depth
             speedups.append(1.0 if is_plain else speedup)
             merits.append(speedups[-1] if is_tried or is_plain else _untried_merit(speedup))

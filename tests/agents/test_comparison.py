@@ -22,14 +22,14 @@ from tests.tiny import Scripted, open_tiny
 
 
 @pytest.mark.parametrize(("slowdown", "is_unfair"), [(1.0, False), (2.0, True)])
-def test_without_lanes_there_is_no_verdict_when_a_neighbour_slows_one_controllers_runs(slowdown, is_unfair):
+def test_without_turns_there_is_no_verdict_when_a_neighbour_slows_one_controllers_runs(slowdown, is_unfair):
     machine, requests = machine_and_requests(1)
-    twin, controllers = Simulator(machine), {"fixed": Rule({1: Setting(2)}), "off": OFF}
+    simulator, controllers = Simulator(machine), {"fixed": Rule({1: Setting(2)}), "off": OFF}
 
     def on_run(label):
-        twin.set_drift(Drift(target=slowdown if label.endswith("off") else 1.0))
+        simulator.set_drift(Drift(target=slowdown if label.endswith("off") else 1.0))
 
-    comparison = compare(twin, controllers, "batch 1", [Load(requests, 1, 200)], on_run=on_run)
+    comparison = compare(simulator, controllers, "batch 1", [Load(requests, 1, 200)], on_run=on_run)
     evaluation = Evaluation([comparison], controllers, ABOUT)
     assert evaluation.deploy == (None if is_unfair else "fixed")
     assert ("speed differed by 100%" if is_unfair else "fixed beats") in evaluation.verdict()
@@ -123,12 +123,12 @@ def test_the_search_finds_the_highest_rate_that_passes(truth, found):
     assert found / 1.01 <= search.capacity <= found
 
 
-@pytest.mark.parametrize("scout_slowdown", [1.0, 0.9])
-def test_capacity_is_a_rate_that_the_twin_itself_passes(scout_slowdown):
+@pytest.mark.parametrize("fast_episode_slowdown", [1.0, 0.9])
+def test_capacity_is_a_rate_that_the_simulator_itself_passes(fast_episode_slowdown):
     machine, requests = machine_and_requests(8)
     scenario = Scenario(pattern="poisson", targets=Targets((1.0,), (0.13,)), max_batch_size=8)
     load = scenario.open_load([resized(r, 30, 6) for r in requests], 1.0, 40)
-    hopeful = replace(machine.priors, costs=machine.priors.costs.scaled(scout_slowdown, 1))
+    hopeful = replace(machine.priors, costs=machine.priors.costs.scaled(fast_episode_slowdown, 1))
     found = compare_capacities(
         Simulator(machine), {"off": OFF}, load, 0.8, simulated_episode(replace(machine, priors=hopeful))
     )
@@ -140,7 +140,7 @@ def test_capacity_is_a_rate_that_the_twin_itself_passes(scout_slowdown):
     )
 
 
-def test_lanes_that_fill_their_shared_cache_finish_and_give_no_verdict(tiny_target):
+def test_controllers_that_fill_their_shared_cache_finish_and_give_no_verdict(tiny_target):
     engine = open_tiny(tiny_target, "ngram", max_batch_size=4, kv_cache_tokens=256)
     requests = [Request([first] * 60, SamplingParams(70, ignore_eos=True)) for first in range(1, 4)]
     controllers = {"first": OFF, "second": OFF, "off": OFF}

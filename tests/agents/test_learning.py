@@ -27,18 +27,18 @@ def trained(task, constants, updates, **changes):
     return learner
 
 
-def held(*sizes):
+def at_concurrency(*sizes):
     machine, requests = machine_and_requests(max(sizes))
     return Task(machine, requests, Scenario(sizes, max_batch_size=max(sizes)), 2000)
 
 
 def test_before_any_update_the_network_is_the_rule():
-    task, constants = held(1, 4), Constants(token_worth=0.5)
+    task, constants = at_concurrency(1, 4), Constants(token_worth=0.5)
     assert task.scores(trained(task, constants, 0).network) == task.scores(SlackRule(constants))
 
 
 def test_ppo_learns_to_draft_when_alone_and_not_under_load():
-    task, timid = held(1, 16), Constants(token_worth=0.01)  # this rule never drafts
+    task, timid = at_concurrency(1, 16), Constants(token_worth=0.01)  # this rule never drafts
     network = trained(task, timid, 25, hold=2, discount=0.5).network
     alone, crowded = np.divide(task.scores(network), task.scores(SlackRule(timid)))
     assert alone > 1.3 and crowded > 0.98
@@ -58,7 +58,7 @@ def test_ppo_learns_a_prefill_budget_that_spares_running_requests():
 @pytest.mark.parametrize("slots", [1, 5])
 def test_the_numpy_runtime_makes_the_trained_networks_decisions(slots):
     learner, rng, parts = (
-        trained(held(2), Constants(), 1, rule_share=None),
+        trained(at_concurrency(2), Constants(), 1, rule_share=None),
         np.random.default_rng(0),
         len(BATCH_PARTS),
     )

@@ -77,7 +77,7 @@ def test_training_runs_every_stage_and_writes_its_files(trained):
         assert {row["concurrency"] for row in rows} == loads
         assert {row["controller"] for row in rows} >= {"policy", "off", "fixed", "table", "best-rule"}
         assert {row["simulated"] for row in rows} == {check == "twin_check"}
-    assert "In the twin (simulated)" in result.out and "Every controller produced the same text" in result.out
+    assert "Replayed (simulated)" in result.out and "Every controller produced the same text" in result.out
     assert "Training live" in result.err and "<svg" in (folder / "report.html").read_text()
 
 
@@ -107,7 +107,7 @@ def test_tensorboard_has_what_the_docs_say(trained):
     }
 
 
-def test_live_only_training_learns_with_no_twin_and_exports_what_the_live_check_favours(
+def test_live_only_training_learns_with_no_simulator_and_exports_what_the_live_check_favours(
     pair, trained, tmp_path
 ):
     flags = ("--live-only", "--from", trained[0] / "policy.safetensors", "--minutes", 0.06)
@@ -278,7 +278,7 @@ def test_an_interrupted_run_resumes(recordings, tmp_path):
     # A child inherits an ignored SIGINT, as in a background job, and Python then leaves it ignored.
     heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as process:
-        next(line for line in process.stderr if "Rehearsing" in line)
+        next(line for line in process.stderr if "Pre-training" in line)
         time.sleep(1)
         process.send_signal(signal.SIGINT)
         rest = process.stderr.read()
@@ -357,12 +357,12 @@ def test_eval_scores_every_rule_offline_and_marks_it(recordings, tmp_path):
     assert "(simulated)" in page and "table: 95% interval" in page and "table: model" in page
 
 
-def test_eval_runs_live_under_held_and_open_loads(trained, tmp_path):
+def test_eval_runs_live_at_fixed_concurrency_and_under_arrivals(trained, tmp_path):
     policy, trace = str(trained[0] / "policy.safetensors"), tmp_path / "trace.csv"
     rows = [f"2023-11-16 18:15:4{second}.0000000,{160 * (second + 1)},40" for second in range(6)]
     trace.write_text("\r\n".join(["TIMESTAMP,ContextTokens,GeneratedTokens", *rows]))
     common = {"params": SamplingParams(8, temperature=1), "rounds": 1, "max_batch_size": 4}
-    held = evaluate([policy, "fixed:2", "off"], concurrency=[2], num_requests=2, **common)
+    fixed = evaluate([policy, "fixed:2", "off"], concurrency=[2], num_requests=2, **common)
     traced = evaluate(
         [policy, "off"], arrivals=trace, time_scale=0.01, input_scale=1 / 16, output_scale=0.25, **common
     )
@@ -375,7 +375,7 @@ def test_eval_runs_live_under_held_and_open_loads(trained, tmp_path):
         recordings=trained[0],
         **common,
     )
-    assert all(row["differing_texts"] == 0 and not row["simulated"] for row in held["rows"] + traced["rows"])
+    assert all(row["differing_texts"] == 0 and not row["simulated"] for row in fixed["rows"] + traced["rows"])
     assert [row["requests"] for row in traced["rows"]] == [6, 6] and traced["rows"][0]["ttft_p99"] > 0
     assert (bursty["rows"][0]["requests"], bursty["rows"][0]["goodput"]) == (5, 0)
 
@@ -411,7 +411,7 @@ def test_evaluation_uses_the_depth_meant(recordings, tmp_path, choice, depth):
         ("generate", "--prompt"),
         ("generate --prompt hi --controller fastest", "neither a policy file nor a rule"),
         ("generate --prompt hi --controller {tmp}/empty.jsonl", "damaged"),
-        ("generate --prompt hi --controller oracle", "only in the twin"),
+        ("generate --prompt hi --controller oracle", "only in the simulator"),
         ("generate --prompt hi --top-p 0", "top_p"),
         ("generate --prompt hi --max-depth 99", "--max-depth"),
         ("eval", "--controller"),

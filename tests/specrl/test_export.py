@@ -33,14 +33,14 @@ GOOD_LOOKUP = ([Setting(lookup_from=3, lookup_depth=depth) for depth in (5, 5, 3
 @pytest.fixture
 def save(tmp_path):
     def save(rules=RULES, policy_speedups=(2.0, 1.5, 1.2, 1.0), summary=None, depth_only=False, **about):
-        twin = {
+        results = {
             "loads": LOADS,
             "speedup": {"policy": policy_speedups} | {name: gains for name, (_, gains) in rules.items()},
             "rules": {n: Rule(dict(zip(LOADS, row, strict=True))).to_json() for n, (row, _) in rules.items()},
         }
         cost, path = PassCost((1, 2), (1.0, 1.1)), tmp_path / "policy.safetensors"
         about = {"target": TARGET, "draft": DRAFT} | about
-        summary = {"twin": twin} if summary is None else summary
+        summary = {"twin": results} if summary is None else summary
         actions = DepthActions(depth_only=depth_only)
         pinned_policy(Priors(Costs(cost, cost)), about, 0, actions, summary=summary).save(path)
         return path
