@@ -13,7 +13,7 @@ from specrl.engine.core.plan import Controller
 from specrl.engine.costs.model import Costs
 from specrl.engine.recording.recordings import RecordingSet
 from specrl.engine.requests import Request
-from specrl.envs.simulator.engine import Machine, replay_request
+from specrl.envs.simulator.machine import Machine, replay_request
 from specrl.envs.workload.capacity import ATTAINMENT, first_guess
 from specrl.envs.workload.randomisation import PROMPT_FACTORS
 from specrl.envs.workload.requests import answer_length, is_held_out, resized, too_little_text

@@ -10,8 +10,8 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import Tensor, nn
 
 from specrl.engine.policy.actions import Actions
-from specrl.engine.policy.agent import layer_shapes
 from specrl.engine.policy.features import BATCH_FEATURES, SEQUENCE_FEATURES
+from specrl.engine.policy.network import layer_shapes
 
 CRITIC_WIDTH = 64
 

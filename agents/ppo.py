@@ -14,7 +14,9 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from specrl.agents.network import TwoHeadPolicy
-from specrl.engine.policy.agent import Network
+from specrl.engine.policy.actions import Actions
+from specrl.engine.policy.features import BATCH_FEATURES, SEQUENCE_FEATURES
+from specrl.engine.policy.network import Network, widened
 from specrl.engine.requests import Request
 from specrl.engine.storage import Arrays
 from specrl.envs.env import StepEnv
@@ -25,7 +27,7 @@ from specrl.envs.wrappers import DifferentialReward, HeldAction, SequenceCredit
 
 REWARD_SCALE = 0.3  # it keeps the critic's targets near 1
 OBJECTIVE_SECONDS = {"throughput": "step_seconds", "makespan": "busy_seconds"}
-ACTOR = "mlp_extractor.actor."
+ACTOR, CRITIC_INPUT = "mlp_extractor.actor.", "mlp_extractor.critic.0.weight"
 Watcher = Callable[[float, dict[str, Any]], None]
 
 
@@ -142,7 +144,7 @@ class Learner:
 
     @property
     def network(self) -> Network:
-        return Network(actor_in(self.state()), self._actions)
+        return network_in(self.state(), self._actions)
 
     @property
     def steps(self) -> int:
@@ -163,11 +165,19 @@ class Learner:
         return {name: value.numpy().copy() for name, value in self.ppo.policy.state_dict().items()}
 
     def load_state(self, state: Arrays) -> None:
+        """Features that were added since it was saved get weights of 0."""
+        network = network_in(state, self._actions)
+        reads, known = network.batch_features + network.sequence_features, BATCH_FEATURES + SEQUENCE_FEATURES
+        state = state | {ACTOR + name: value for name, value in network.wide_weights.items()}
+        state[CRITIC_INPUT] = widened(state[CRITIC_INPUT], reads, known)
         self.ppo.policy.load_state_dict({name: torch.tensor(value) for name, value in state.items()})
 
     def load_actor(self, network: Network) -> None:
-        self.load_state(self.state() | {ACTOR + name: value for name, value in network.weights.items()})
+        self.load_state(self.state() | {ACTOR + name: value for name, value in network.wide_weights.items()})
 
 
-def actor_in(state: Arrays) -> Arrays:
-    return {name.removeprefix(ACTOR): value for name, value in state.items() if name.startswith(ACTOR)}
+def network_in(state: Arrays, actions: Actions) -> Network:
+    """The actor. New features go after the old ones, so its widths say which it reads."""
+    weights = {name.removeprefix(ACTOR): value for name, value in state.items() if name.startswith(ACTOR)}
+    batch, sequence = (weights[f"{layer}.weight"].shape[1] for layer in ("trunk_in", "from_sequence"))
+    return Network(weights, actions, BATCH_FEATURES[:batch], SEQUENCE_FEATURES[:sequence])

@@ -16,7 +16,7 @@ from specrl.engine.interface import LiveEngine
 from specrl.engine.policy.rules import SCHEDULING_RULES, RuleSpec
 from specrl.engine.recording.recordings import RecordingSet
 from specrl.engine.requests import Request
-from specrl.envs.simulator.engine import Machine, replay_request
+from specrl.envs.simulator.machine import Machine, replay_request
 from specrl.envs.workload.capacity import ATTAINMENT
 from specrl.envs.workload.requests import Targets, bundled_prompts, cycled, resized
 from specrl.envs.workload.scenario import Scenario, TraceRow

@@ -10,8 +10,9 @@ from statistics import geometric_mean
 import numpy as np
 
 from specrl.agents.task import Task
-from specrl.engine.core.planner import AUTO, Constants, SlackRule
-from specrl.engine.costs.model import Floats
+from specrl.engine.core.arrays import Floats
+from specrl.engine.core.settings import Constants
+from specrl.engine.policy.rules import AUTO, Rule
 
 POPULATION, ELITE = 40, 8
 SMOOTHING = 0.6  # the elite's weight in the next spread
@@ -19,11 +20,11 @@ RATE_GAIN = 1.0  # of the log rate, on the share met beyond the attainment
 _LOWS, _HIGHS = np.log([field.metadata["range"] for field in fields(Constants)]).T
 
 
-def _rule(logs: Floats) -> SlackRule:
-    return SlackRule(Constants(*np.exp(logs).tolist()))
+def _rule(logs: Floats) -> Rule:
+    return Rule.by_cost(Constants(*np.exp(logs).tolist()))
 
 
-def tune_constants(task: Task, generations: int, deadline: float = math.inf) -> SlackRule:
+def tune_constants(task: Task, generations: int, deadline: float = math.inf) -> Rule:
     """Each generation meets new arrivals; for capacity, at a rate that rises as the rule improves."""
     rng, mean, spread = (
         np.random.default_rng(task.scenario.seed),

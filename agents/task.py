@@ -9,10 +9,11 @@ from functools import cached_property
 import numpy as np
 
 from specrl.engine.core.plan import Controller
-from specrl.engine.core.planner import AUTO
+from specrl.engine.policy.rules import AUTO
 from specrl.engine.requests import Request
-from specrl.envs.simulator.engine import Drift, Machine
-from specrl.envs.simulator.episode import simulated_episode
+from specrl.envs.simulator.episode import SimulatedEpisode
+from specrl.envs.simulator.machine import Machine
+from specrl.envs.simulator.step import Drift
 from specrl.envs.workload.capacity import REACH, find_capacity, first_guess
 from specrl.envs.workload.loads import Load
 from specrl.envs.workload.requests import batch_sizes, cycled, resized
@@ -94,7 +95,7 @@ class Task:
 
     def capacity(self, controller: Controller) -> float:
         assert self.attainment
-        episode, load = simulated_episode(self.machine), self._at_rate_1
+        episode, load = SimulatedEpisode(self.machine), self._at_rate_1
         first_rate = first_guess(self.machine.priors.costs, load.requests)
         return find_capacity(
             lambda rate: episode.play(controller, replace(load, speed=rate), self.drift).share_met,
@@ -107,7 +108,7 @@ class Task:
         if not self.attainment:
             return self
         load, guess = self._at_rate_1, first_guess(self.machine.priors.costs, self._at_rate_1.requests)
-        ceiling = simulated_episode(self.machine).play(AUTO, replace(load, speed=guess / REACH)).share_met
+        ceiling = SimulatedEpisode(self.machine).play(AUTO, replace(load, speed=guess / REACH)).share_met
         if ceiling > self.attainment + (1 - self.attainment) / 2:
             return self
         logger.warning(
@@ -126,7 +127,7 @@ class Task:
         return [self.arriving(rate) for rate in rates or [None]]
 
     def score_at(self, controller: Controller, load: Load) -> float:
-        return simulated_episode(self.machine).play(controller, load, self.drift).score(self.objective)
+        return SimulatedEpisode(self.machine).play(controller, load, self.drift).score(self.objective)
 
     def scores(self, controller: Controller) -> list[float]:
         """The score at each load; or with an attainment, the capacity alone."""

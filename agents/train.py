@@ -19,19 +19,19 @@ from specrl.agents.selection import EARLIER, GIVEN, Selection
 from specrl.agents.tensorboard import Board
 from specrl.agents.tuning import Tuner
 from specrl.engine.core.observation import Priors
-from specrl.engine.core.planner import AUTO, SlackRule
+from specrl.engine.core.settings import Setting
 from specrl.engine.costs.model import Costs
 from specrl.engine.interface import LiveEngine
 from specrl.engine.policy.actions import Actions
-from specrl.engine.policy.agent import Network
 from specrl.engine.policy.file import Exported, Policy, from_stored_form, stored_form
-from specrl.engine.policy.rules import OFF, SCHEDULING_RULES, Rule, RuleSpec, Setting
+from specrl.engine.policy.network import Network
+from specrl.engine.policy.rules import AUTO, OFF, SCHEDULING_RULES, Rule, RuleSpec
 from specrl.engine.recording.recordings import RecordingSet
 from specrl.engine.requests import Request
 from specrl.envs.env import StepEnv
 from specrl.envs.episode import EngineEpisode
-from specrl.envs.simulator.engine import Machine
-from specrl.envs.simulator.episode import simulated_episode
+from specrl.envs.simulator.episode import SimulatedEpisode
+from specrl.envs.simulator.machine import Machine
 
 logger = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ class Training:
 
     def latest_policy(self) -> Policy:
         """The network of the last checkpoint."""
-        return self._as_policy(Network(ppo.actor_in(self.state.network), self.actions))
+        return self._as_policy(ppo.network_in(self.state.network, self.actions))
 
     # Measure the machine, and the drafters' acceptance.
 
@@ -144,7 +144,7 @@ class Training:
     def actions(self) -> Actions:
         """The action space, whose choices are relative to the tuned `slack` rule, or else to `auto`."""
         start, rule = self.recipe.start and self.recipe.start.controller, self.rules.get("slack", AUTO)
-        assert isinstance(rule, SlackRule)
+        assert isinstance(rule, Rule) and rule.constants
         return start.actions if isinstance(start, Network) else Actions(self.recipe.max_depth, rule.constants)
 
     def _as_policy(self, controller: Exported) -> Policy:
@@ -205,7 +205,7 @@ class Training:
     def _pretrain(self) -> None:
         recipe, state, task = self.recipe, self.state, self.curriculum.task
         envs = [
-            StepEnv(simulated_episode(self.machine, self.actions), task.texts, task.scenario, randomise=True)
+            StepEnv(SimulatedEpisode(self.machine, self.actions), task.texts, task.scenario, randomise=True)
             for _ in range(self.curriculum.scaled(32, 4, ppo.SIMULATED_ENVS))
         ]
         learner = self._learner(envs, ppo.IN_SIMULATION[self.objective])

@@ -10,10 +10,9 @@ from typing import Any
 
 from specrl.agents.search import tune_constants
 from specrl.agents.task import Task
-from specrl.engine.core.planner import SlackRule
+from specrl.engine.core.settings import Setting
 from specrl.engine.errors import InputError
-from specrl.engine.policy.rules import Rule, RuleSpec, Setting
-from specrl.envs.simulator.engine import OracleSetting
+from specrl.engine.policy.rules import Rule, RuleSpec
 
 NEED_LOGITS = ("confidence", "dspark", "best-rule", "lookup")
 OF_ONE_DEPTH = ("fixed", "disable-above")  # the same at every batch size that drafts
@@ -33,7 +32,7 @@ class Tuner:
         self._closed_loop = task.for_throughput() if task.scenario.is_open else task
         self._scores: dict[tuple[int, tuple[tuple[int, Setting], ...]], float] = {}
 
-    def tune(self, spec: RuleSpec) -> Rule | SlackRule:
+    def tune(self, spec: RuleSpec) -> Rule:
         """The rule with its missing parameters filled in; for each load, where the rule allows."""
         if spec.name in NEED_LOGITS and not self.machine.traits.sees_logits:
             raise InputError(
@@ -41,7 +40,7 @@ class Tuner:
             )
         return replace(spec.complete() or self._search(spec), priors=self.machine.priors)
 
-    def _search(self, spec: RuleSpec) -> Rule | SlackRule:
+    def _search(self, spec: RuleSpec) -> Rule:
         if spec.name == "slack":
             return tune_constants(self.task, max(2, self.task.effort // EFFORT_PER_GENERATION), self.deadline)
         if spec.name == "chunked":
@@ -73,17 +72,20 @@ class Tuner:
                 Setting(lookup_from=2, lookup_depth=middle),
                 {"lookup_depth": depths, "lookup_from": matches},
             ),
-            "ema": (Setting(middle, ema_lead=1), {"depth": depths, "ema_lead": (-1, 0, 1, 2, 3)}),
+            "ema": (
+                Setting(middle, uses_ema=True, ema_lead=1),
+                {"depth": depths, "ema_lead": (-1, 0, 1, 2, 3)},
+            ),
             "confidence": (
                 Setting(middle, min_confidence=0.3),
                 {"depth": depths, "min_confidence": (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)},
             ),
             "dspark": (Setting(middle, trim=True), {"depth": depths}),
             "best-rule": (
-                Setting(deepest, floor=0.2, trim=True, lookup_from=4, lookup_depth=deepest),
+                Setting(deepest, threshold=0.2, trim=True, lookup_from=4, lookup_depth=deepest),
                 {
                     "lookup_from": matches,
-                    "floor": CONFIDENCE_THRESHOLDS,
+                    "threshold": CONFIDENCE_THRESHOLDS,
                     "catch_up_limit": CATCH_UP_LIMITS,
                     "depth": depths,
                     "lookup_depth": depths,
@@ -91,7 +93,7 @@ class Tuner:
                 },
             ),
             "oracle": (
-                OracleSetting(deepest, lookup_depth=deepest),
+                Setting(deepest, lookup_depth=deepest, is_oracle=True),
                 {"depth": depths, "lookup_depth": depths},
             ),
         }

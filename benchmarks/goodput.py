@@ -9,7 +9,7 @@ from specrl.agents.preparation import tuning_task
 from specrl.agents.tuning import Tuner
 from specrl.engine.policy.rules import Rule, RuleSpec
 from specrl.engine.requests import Request
-from specrl.envs.simulator.engine import Machine
+from specrl.envs.simulator.machine import Machine
 from specrl.envs.workload.requests import Targets
 from specrl.envs.workload.scenario import Scenario
 from specrl.inputs.arrivals import read_arrivals

@@ -22,6 +22,7 @@ from specrl.engine.builtin.pages import pages_for
 from specrl.engine.config import EngineConfig
 from specrl.engine.core.observation import Priors
 from specrl.engine.core.record import StepRecord
+from specrl.engine.core.settings import Setting
 from specrl.engine.load import load_engine
 from specrl.engine.models.checkpoints import load_config, random_model
 from specrl.engine.models.clock import Stopwatch
@@ -31,11 +32,12 @@ from specrl.engine.models.device_state import DeviceState
 from specrl.engine.models.graphs import runner_for
 from specrl.engine.models.runner import Segments
 from specrl.engine.models.texts import Texts
-from specrl.engine.policy.rules import OFF, Rule, Setting
+from specrl.engine.policy.rules import OFF, Rule
 from specrl.engine.requests import Request, SamplingParams
 from specrl.kernels.gpu.backend import TritonBackend
-from specrl.kernels.layout import PAGE_SIZE, RaggedBatch
+from specrl.kernels.layout import RaggedBatch
 from specrl.kernels.noise import noise_keys
+from specrl.kernels.paging import PAGE_SIZE
 from specrl.kernels.reference import Backend
 
 MIN_ROOFLINE_SHARE = 0.75  # the targets, for an H100
@@ -313,8 +315,8 @@ def load(scale: Scale) -> bool:
             ("plain", Setting(), GREEDY),
             (f"depth {depth}", Setting(depth), GREEDY),
             ("with top-p", Setting(depth), NUCLEUS),
-            ("with a threshold", Setting(depth, floor=0.3), GREEDY),
-            ("with threshold and trim", Setting(depth, floor=0.3, trim=True), GREEDY),
+            ("with a threshold", Setting(depth, threshold=0.3), GREEDY),
+            ("with threshold and trim", Setting(depth, threshold=0.3, trim=True), GREEDY),
         ):
             records = run_steps(engine, scale, size, setting, params)
             rate = sum(r.delivered.sum() for r in records) / sum(r.seconds for r in records)

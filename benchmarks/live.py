@@ -24,11 +24,11 @@ from specrl import Policy, SamplingParams
 from specrl.agents.preparation import USUAL_TPOT_STEPS, USUAL_TTFT_STEPS, tuning_task
 from specrl.agents.tuning import Tuner
 from specrl.api import config_for
-from specrl.engine.core.planner import AUTO
 from specrl.engine.load import open_engine
-from specrl.engine.policy.rules import OFF, RuleSpec
+from specrl.engine.policy.rules import AUTO, OFF, RuleSpec
 from specrl.engine.recording.recordings import RecordingSet
-from specrl.envs.simulator.engine import Machine, Simulator, replay_request
+from specrl.envs.simulator.engine import Simulator
+from specrl.envs.simulator.machine import Machine, replay_request
 from specrl.envs.workload.loads import Load
 from specrl.envs.workload.requests import Targets, cycled
 from specrl.envs.workload.scenario import Scenario

@@ -31,18 +31,19 @@ from specrl.agents.preparation import tuning_task
 from specrl.agents.task import Task
 from specrl.agents.tuning import Tuner
 from specrl.api import config_for
-from specrl.engine.core.planner import AUTO
 from specrl.engine.costs.hardware import on_hardware
 from specrl.engine.load import open_engine
 from specrl.engine.policy.actions import Actions
-from specrl.engine.policy.agent import Network
 from specrl.engine.policy.file import from_stored_form
-from specrl.engine.policy.rules import OFF, RuleSpec
+from specrl.engine.policy.network import Network
+from specrl.engine.policy.rules import AUTO, OFF, RuleSpec
 from specrl.engine.recording.recordings import RecordingSet
 from specrl.envs.env import StepEnv
 from specrl.envs.episode import EngineEpisode
-from specrl.envs.simulator.engine import Drift, Machine, Simulator, replay_request
-from specrl.envs.simulator.episode import simulated_episode
+from specrl.envs.simulator.engine import Simulator
+from specrl.envs.simulator.episode import SimulatedEpisode
+from specrl.envs.simulator.machine import Machine, replay_request
+from specrl.envs.simulator.step import Drift
 from specrl.envs.workload.requests import Targets
 from specrl.envs.workload.scenario import Scenario
 from specrl.inputs.arrivals import read_arrivals
@@ -142,7 +143,7 @@ def capacity(args, seed, hide_lengths=False):
         "chunked": rules["chunked"],
     }
     result = {name: study.scored.capacity(controller) for name, controller in controllers.items()}
-    at_once = simulated_episode(study.machine).play(slack, study.scored.arriving(1e6))
+    at_once = SimulatedEpisode(study.machine).play(slack, study.scored.arriving(1e6))
     result |= {"chosen": policy.summary["chosen"], "chunked is": str(controllers["chunked"])}
     result["slack's rate with all requests at once"] = SCORED_ROWS / at_once.busy_seconds
     others = {name: study.under(targets) for name, targets in OTHER_TARGETS.items()}
@@ -189,7 +190,9 @@ def live_only(args, seed):
     for name, changes in (("as trained", {}), ("no warm start", {"rule_share": None})):
         episode = EngineEpisode(Simulator(study.machine), Actions(8))
         seconds = 25_000 * study.machine.priors.costs.target.seconds[0]
-        env, settings = ppo.live_setup(episode, study.tuning.texts, study.scenario, seconds, is_blank=True)
+        env, settings = ppo.live_setup(
+            episode, study.tuning.texts, study.scenario, seconds, from_scratch=True
+        )
         learner = ppo.Learner([env], replace(settings, **changes), seed)
         while learner.steps + settings.hold * settings.rollout_steps <= 25_000:
             learner.update(learner.steps / 25_000)
@@ -203,7 +206,7 @@ def ablations(args, seed):
     study, result = Study(args.run, seed, trace=args.trace), {}
     rate = study.tuning.capacity(AUTO)
     task = study.tuning.at_rates([share * rate for share in LOADS_AROUND_CAPACITY])
-    whole = ppo.IN_TWIN["goodput"]
+    whole = ppo.IN_SIMULATION["goodput"]
     cold = replace(whole, rule_share=None)
     variants = {
         "whole": whole,
@@ -215,8 +218,8 @@ def ablations(args, seed):
     for name in args.only or variants:
         randomise = "no randomisation" not in name
         envs = [
-            StepEnv(simulated_episode(study.machine), task.texts, task.scenario, randomise=randomise)
-            for _ in range(ppo.TWIN_ENVS)
+            StepEnv(SimulatedEpisode(study.machine), task.texts, task.scenario, randomise=randomise)
+            for _ in range(ppo.SIMULATED_ENVS)
         ]
         learner = ppo.Learner(envs, variants[name], seed)
         while learner.steps < args.steps:

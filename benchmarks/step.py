@@ -25,11 +25,14 @@ from benchmarks.releases import RELEASE, ROOT, source_of
 from specrl.cli.main import OPENMP_DEFAULTS
 from specrl.engine.config import DEFAULT_TARGET
 from specrl.engine.core.observation import Priors
+from specrl.engine.core.settings import Setting
 from specrl.engine.costs.hardware import on_hardware
-from specrl.engine.policy.rules import Rule, Setting
+from specrl.engine.policy.rules import Rule
 from specrl.engine.recording.recordings import FORMAT_VERSION, RecordingSet
 from specrl.engine.storage import open_arrays, save_arrays
-from specrl.envs.simulator.engine import Drift, Machine, Simulator, replay_request
+from specrl.envs.simulator.engine import Simulator
+from specrl.envs.simulator.machine import Machine, replay_request
+from specrl.envs.simulator.step import Drift
 from specrl.envs.workload.requests import resized
 
 

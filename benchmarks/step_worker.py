@@ -12,11 +12,13 @@ from pathlib import Path
 from scripted_models import script
 
 from specrl import LLM, SamplingParams
+from specrl.engine.core.settings import Setting
 from specrl.engine.costs.hardware import on_hardware
-from specrl.engine.policy.rules import Rule, Setting
+from specrl.engine.policy.rules import Rule
 from specrl.engine.recording.recordings import RecordingSet
 from specrl.engine.requests import Request
-from specrl.envs.simulator.engine import Machine, Simulator, replay_request
+from specrl.envs.simulator.engine import Simulator
+from specrl.envs.simulator.machine import Machine, replay_request
 from specrl.envs.workload.requests import Targets, bundled_prompts
 from specrl.inputs.arrivals import read_arrivals
 

@@ -16,11 +16,12 @@ os.environ.setdefault("GOMP_SPINCOUNT", "2000")  # as the command line does, bef
 
 from specrl import SamplingParams
 from specrl.engine.config import SUFFIX, EngineConfig
-from specrl.engine.core.planner import AUTO
 from specrl.engine.costs.model import Costs
 from specrl.engine.load import open_engine
+from specrl.engine.policy.rules import AUTO
 from specrl.engine.recording.recordings import RecordingSet
-from specrl.envs.simulator.engine import Machine, Simulator, replay_request
+from specrl.envs.simulator.engine import Simulator
+from specrl.envs.simulator.machine import Machine, replay_request
 from specrl.envs.workload.loads import Load
 from specrl.evaluation.comparison import compare
 from specrl.inputs.requests import prompts_or_bundled, usable_requests

@@ -29,7 +29,7 @@ from specrl.cli.options import numbers
 from specrl.engine.models.checkpoints import load_tokenizer
 from specrl.engine.recording.recordings import RecordingSet
 from specrl.engine.vllm import command
-from specrl.envs.simulator.engine import Machine, replay_request
+from specrl.envs.simulator.machine import Machine, replay_request
 from specrl.envs.workload.requests import Targets
 from specrl.inputs.requests import prompts_or_bundled, usable_requests
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from specrl.engine.core.plan import DEPTH_LIMIT
+from specrl.engine.costs.curve import DEPTH_LIMIT
 from specrl.engine.errors import InputError
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"

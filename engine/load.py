@@ -8,6 +8,7 @@ import torch
 from specrl.engine.builtin.cache_size import cache_pages
 from specrl.engine.builtin.engine import BuiltinEngine
 from specrl.engine.config import NGRAM, EngineConfig
+from specrl.engine.core.compiler import load_compiled
 from specrl.engine.costs.profiling import PROFILED_SEQUENCES
 from specrl.engine.drafters import MAIN_DRAFTERS
 from specrl.engine.errors import InputError
@@ -33,7 +34,9 @@ def open_engine(config: EngineConfig, slots: int = 0) -> LiveEngine:
     if config.engine == "vllm":
         from specrl.engine.vllm.live import VllmEngine
 
+        load_compiled()
         return VllmEngine(config)
+    load_compiled()
     try:
         engine = load_engine(config, slots=slots)
         engine.warm_up()

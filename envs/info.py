@@ -50,17 +50,32 @@ class InfoArrays(NamedTuple):
 @compiled
 def describe_step(info: InfoArrays, step: StepArrays) -> None:
     out, batch = info.step[0], step.batch[0]
-    out.batch_size, out.tokens, out.flops, out.wasted_flops = len(step.sequences), batch.tokens, batch.flops, batch.wasted_flops
-    out.step_seconds, out.draft_seconds, out.verify_seconds = batch.decode_seconds, batch.draft_seconds, batch.verify_seconds
+    out.batch_size, out.tokens, out.flops, out.wasted_flops = (
+        len(step.sequences),
+        batch.tokens,
+        batch.flops,
+        batch.wasted_flops,
+    )
+    out.step_seconds, out.draft_seconds, out.verify_seconds = (
+        batch.decode_seconds,
+        batch.draft_seconds,
+        batch.verify_seconds,
+    )
     for slot in range(len(step.sequences), len(info.luck)):
         info.counts[0, slot] = info.counts[1, slot] = info.counts[2, slot] = info.luck[slot] = 0
     for slot, own in enumerate(step.sequences):
-        info.counts[0, slot], info.counts[1, slot], info.counts[2, slot] = own.used, own.accepted, own.delivered
+        info.counts[0, slot], info.counts[1, slot], info.counts[2, slot] = (
+            own.used,
+            own.accepted,
+            own.delivered,
+        )
         info.luck[slot] = own.luck
 
 
 @compiled
-def describe_progress(info: InfoArrays, totals: Array[Totals], seen: ObservationArrays, plan: PlanArrays) -> None:
+def describe_progress(
+    info: InfoArrays, totals: Array[Totals], seen: ObservationArrays, plan: PlanArrays
+) -> None:
     """At the next observation, for which the planner has made `plan`."""
     out, so_far, total = info.step[0], info.so_far[0], totals[0]
     lost, busy_seconds = total.finished - total.met, total.wall_seconds - total.idle_seconds

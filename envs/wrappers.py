@@ -6,9 +6,9 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from specrl.engine.costs.model import Ints
+from specrl.engine.core.arrays import Float32s, Ints
 from specrl.engine.policy.actions import BATCH_PARTS
-from specrl.engine.policy.features import BATCH_FEATURES, FEATURE_BOUND, SEQUENCE_FEATURES, Arrays, Features
+from specrl.engine.policy.features import BATCH_FEATURES, FEATURE_BOUND, SEQUENCE_FEATURES, Arrays
 from specrl.envs.env import StepEnv
 
 AVERAGE_WEIGHT = 0.02  # of the latest step
@@ -29,15 +29,15 @@ class SequenceCredit(gymnasium.Wrapper[Any, Ints, Any, Ints]):
         width = len(BATCH_FEATURES) + len(SEQUENCE_FEATURES)
         self.observation_space = spaces.Box(-FEATURE_BOUND, FEATURE_BOUND, (width,))
 
-    def _narrowed(self, arrays: Arrays) -> Features:
+    def _narrowed(self, arrays: Arrays) -> Float32s:
         self._slot = int(self.np_random.random() * np.count_nonzero(arrays["mask"]))
         return np.concatenate([arrays["batch"], arrays["sequences"].reshape(self._slots, -1)[self._slot]])
 
-    def reset(self, **options: Any) -> tuple[Features, dict[str, Any]]:
+    def reset(self, **options: Any) -> tuple[Float32s, dict[str, Any]]:
         arrays, info = self.env.reset(**options)
         return self._narrowed(arrays), info
 
-    def step(self, action: Ints) -> tuple[Features, SupportsFloat, bool, bool, dict[str, Any]]:
+    def step(self, action: Ints) -> tuple[Float32s, SupportsFloat, bool, bool, dict[str, Any]]:
         whole, parts = self._all_to_the_rule.copy(), len(BATCH_PARTS)
         whole[:parts], whole[parts + self._slot :: self._slots] = action[:parts], action[parts:]
         arrays, reward, terminated, truncated, info = self.env.step(whole)

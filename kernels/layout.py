@@ -6,7 +6,6 @@ from typing import Protocol
 from torch import Tensor
 
 
-
 @dataclass(frozen=True)
 class RaggedBatch:
     """Where each of T packed tokens belongs among S sequences. All tensors are int32, on the device.

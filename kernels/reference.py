@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from specrl.kernels.invariance import TiledLinear, in_tiles
-from specrl.kernels.layout import PAGE_SIZE, KVCache, Linear, RaggedBatch, Stack, Taps
+from specrl.kernels.layout import KVCache, Linear, RaggedBatch, Stack, Taps
 from specrl.kernels.noise import gumbel
+from specrl.kernels.paging import PAGE_SIZE
 
 
 @dataclass(frozen=True)

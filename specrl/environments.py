@@ -24,8 +24,8 @@ from specrl.engine.recording.recordings import RecordingSet
 from specrl.engine.requests import Request, SamplingParams
 from specrl.envs.env import StepEnv
 from specrl.envs.episode import EngineEpisode
-from specrl.envs.simulator.engine import Machine, replay_request
-from specrl.envs.simulator.episode import simulated_episode
+from specrl.envs.simulator.episode import SimulatedEpisode
+from specrl.envs.simulator.machine import Machine, replay_request
 from specrl.envs.workload.requests import Targets, bundled_prompts
 from specrl.envs.workload.scenario import Scenario
 from specrl.scenarios import Place, scenario_for
@@ -146,7 +146,7 @@ def twin_env(
     )
     machine = Machine.of(recorded, config.max_batch_size, max_depth, kv_cache_tokens, ragged_charge)
     requests = [replay_request(recording) for recording in recorded.recordings]
-    return StepEnv(simulated_episode(machine), requests, scenario, max_steps=max_steps, randomise=randomise)
+    return StepEnv(SimulatedEpisode(machine), requests, scenario, max_steps=max_steps, randomise=randomise)
 
 
 def baseline(controller: Place | Policy, env: gymnasium.Env[Any, Any]) -> Callable[[Any], Plan]:

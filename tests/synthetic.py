@@ -4,7 +4,7 @@ import numpy as np
 
 from specrl.engine.costs.model import Costs, PassCost
 from specrl.engine.recording.recordings import Recording, RecordingSet
-from specrl.envs.simulator.engine import Machine, replay_request
+from specrl.envs.simulator.machine import Machine, replay_request
 
 # Free up to 8 tokens, then compute-bound; a draft round costs 8% of a plain step.
 KNEE = Costs(

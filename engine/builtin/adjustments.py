@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specrl.engine.core.plan import DEPTH_LIMIT
-from specrl.engine.costs.model import Floats, Ints
+from specrl.engine.core.arrays import Floats, Ints
+from specrl.engine.costs.curve import DEPTH_LIMIT
 from specrl.engine.models.device_state import Mirror
 from specrl.engine.models.runner import Rows
 from specrl.engine.models.texts import Texts

@@ -15,7 +15,7 @@ from specrl.engine.core.sequences import LOOKUP, MAIN
 from specrl.engine.errors import InputError
 from specrl.engine.models.device import free_bytes, require_memory
 from specrl.engine.requests import Request, SamplingParams
-from specrl.kernels.layout import PAGE_SIZE
+from specrl.kernels.paging import PAGE_SIZE
 
 # Of the memory left for it. A GPU's allocator fragments; a CPU's passes and neighbours are not measured.
 CACHE_SHARE = {"cpu": 0.6, "cuda": 0.95}

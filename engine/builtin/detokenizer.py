@@ -34,7 +34,7 @@ class TextStream:
     def __init__(
         self, tokenizer: Tokenizer, stop: Sequence[str], prompt_ids: Sequence[int] = (), min_tokens: int = 0
     ) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._known_piece = tokenizer, tokenizer.known_pieces.__getitem__
         self._pending: list[int] = []  # whose text is not yet certain
         self._held = ""
         self._grace = min_tokens  # tokens that cannot yet complete a stop string
@@ -63,10 +63,19 @@ class TextStream:
             else partial(DecodeStream(before, skip_special_tokens=True).step, backend)
         )
 
+    def text_of(self, tokens: Sequence[int], is_last: bool) -> str:
+        """`push`, for a stream with no stop string."""
+        if not self._pending:
+            try:
+                return "".join(map(self._known_piece, tokens))
+            except KeyError:
+                pass
+        return "".join(map(self._decode, tokens)) + (self._pending_text() if is_last else "")
+
     def push(self, tokens: Sequence[int], is_last: bool = False) -> tuple[str, int]:
         """The text that is now certain, and how many tokens it took: fewer if they reach a stop string."""
         if not self._stop:
-            return "".join(map(self._decode, tokens)) + (self._pending_text() if is_last else ""), len(tokens)
+            return self.text_of(tokens, is_last), len(tokens)
         text = self._held
         for count, token in enumerate(tokens, 1):
             searched, self._grace = len(text), self._grace - 1
@@ -90,6 +99,8 @@ class TextStream:
             self._pending.append(token)
             return self._give_up()
         if piece is not None:
+            if self._tokenizer.is_byte_level and not self._pending:
+                self._tokenizer.known_pieces[token] = piece
             self._pending.clear()
             return piece
         self._pending.append(token)

@@ -13,12 +13,14 @@ import torch
 from specrl.engine.builtin.running import RunningSequences
 from specrl.engine.builtin.sampling import Sampler
 from specrl.engine.builtin.verification import Verification
-from specrl.engine.core.observation import DraftEstimate, EngineTraits, Observation, Priors
-from specrl.engine.core.plan import Plan, feasible, trim
-from specrl.engine.core.record import StepRecord
-from specrl.engine.core.scheduler import NO_ROWS, Chunks
+from specrl.engine.core.arrays import Ints
+from specrl.engine.core.observation import EngineTraits, Observation, Priors
+from specrl.engine.core.record import StepRecord, add_survival, count_work, start_drafts
+from specrl.engine.core.scheduler import NO_ROW, next_prompt, pass_over, preempt_newest, take_prompt
 from specrl.engine.core.sequences import LOOKUP, MAIN
-from specrl.engine.costs.model import Costs, Floats, Ints
+from specrl.engine.core.settings import Setting
+from specrl.engine.core.trim import trim
+from specrl.engine.costs.model import Costs
 from specrl.engine.costs.profiling import PassTimer, guess_pass, take_turns
 from specrl.engine.drafters.base import Drafter, MainDrafter, Order, Proposal
 from specrl.engine.drafters.lookup import LookupDrafter
@@ -28,7 +30,7 @@ from specrl.engine.models.clock import Stopwatch, TurnClock
 from specrl.engine.models.device_state import Download
 from specrl.engine.models.runner import Runner, only_rows
 from specrl.engine.models.tokenizer import Tokenizer
-from specrl.engine.policy.rules import Rule, Setting
+from specrl.engine.policy.rules import Rule
 from specrl.engine.recording.recordings import Recording
 from specrl.engine.recording.teacher_forcing import Draft, record_requests
 from specrl.engine.requests import Request, SamplingParams, check_request
@@ -63,10 +65,10 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
             self._drafters[MAIN] = drafter
         self._running = RunningSequences(target, list(self._drafters.values()), self._sampler, tokenizer)
         self._last_record: StepRecord | None = None
-        self._in_step: list[Ints] = []  # rows, until the step is committed
-        self._clock: TurnClock | None = None  # a lane's
+        self._in_step: list[int] = []  # the rows whose prompts a step reads, until it is committed
+        self._clock: TurnClock | None = None  # of one that takes turns
         costs = Costs(guess_pass(target.model), drafter.guess_cost() if drafter else None)
-        super().__init__(Priors(costs), max_batch_size, max_depth, EngineTraits(), self._running)
+        super().__init__(Priors(costs), max_batch_size, max_depth, EngineTraits())
         self.share_prompts(True)
 
     def describe(self) -> dict[str, Any]:
@@ -80,14 +82,19 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
             drafter.warm_up()
         self._sampler.warm_up(self.target.model.shape.vocab_size)
 
-    def lanes(self, count: int) -> list["BuiltinEngine"]:
+    def split_for_turns(self, count: int) -> list["BuiltinEngine"]:
         """Each holds at most an equal share of the slots: `open_engine` can set more aside."""
         size = min(self.max_batch_size, self._running.spare_slot // count)
-        lanes = [copy.copy(self) for _ in range(count if size else 0)]
-        for lane in lanes:
-            lane._running, lane._clock, lane._last_record = self._running.beside(), TurnClock(), None
-            SteppingEngine.__init__(lane, self.priors, size, self.max_depth, self.traits, lane._running)
-        return lanes
+        engines = [copy.copy(self) for _ in range(count if size else 0)]
+        for engine in engines:
+            engine._running, engine._clock, engine._last_record = (
+                self._running.sharing_cache(),
+                TurnClock(),
+                None,
+            )
+            engine._in_step = []
+            SteppingEngine.__init__(engine, self.priors, size, self.max_depth, self.traits)
+        return engines
 
     def turn(self) -> AbstractContextManager[None]:
         return self._clock.running() if self._clock else super().turn()
@@ -133,158 +140,141 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
         try:
             self._running.add(row, request)
         except BaseException:
-            super()._drop([row])
+            self._drop([row])
             raise
         return request_id
 
     def recover(self) -> list[int]:
         """No bookkeeping of the cache is trusted, so the prompts that are left are read from their start."""
-        scheduler, ledger = self.scheduler, self._ledger
-        lost = {*np.concatenate([scheduler.running, *self._in_step]).tolist(), *scheduler.chosen}
-        kept = self._running.clear(set(ledger.row_of.values()) - lost)
-        scheduler.start_over(kept)
-        for request_id, row in list(ledger.row_of.items()):
+        lost = {*self.scheduler.running.tolist(), *self._in_step}
+        kept = self._running.clear(set(self._table.row_of.values()) - lost)
+        self.scheduler.start_over(kept, self.scheduler.max_batch_size)
+        for request_id, row in list(self._table.row_of.items()):
             if row not in kept:
-                ledger.remove(request_id)
+                self._table.remove(request_id)
         self._in_step, self._last_record = [], None
         self._monitor.forget()
-        return list(ledger.row_of)
+        return list(self._table.row_of)
 
     def self_test(self) -> None:
         gc.collect()  # a traceback's frames hold the failed pass's tensors
         torch.cuda.empty_cache()
-        waiting, self.scheduler.waiting = self.scheduler.waiting, NO_ROWS
+        waiting = set(self.scheduler.waiting.tolist())
+        self.scheduler.start_over([], self.scheduler.max_batch_size)
         try:
             probe = self.submit(Request([0, 0], SamplingParams(4, ignore_eos=True)))
-            while probe in self._ledger.row_of:
+            while probe in self._table.row_of:
                 self.advance(Rule({1: Setting(1)}))
         finally:
-            self._in_step = [np.setdiff1d(np.fromiter(self._ledger.row_of.values(), np.int64), waiting)]
+            self._in_step = list(set(self._table.row_of.values()) - waiting)
             self.recover()
 
-    def _commit(self, record: StepRecord, ended: list[int], chunks: Chunks, started: float) -> StepRecord:
-        super()._commit(record, ended, chunks, started)
-        self._in_step = []
-        return record
-
-    def _drop(self, rows: list[int]) -> None:
-        super()._drop(rows)
-        for row in rows:
-            self._running.forget(row)
+    def _release(self, row: int, *, was_admitted: bool) -> None:
+        if was_admitted:
+            self._running.release(row)
+        self._running.forget(row)
 
     def _token_ids(self, row: int) -> list[int]:
         token_ids: list[int] = self._texts.of(self._running.slot_of[row]).tolist()
         return token_ids
 
-    def _observe(self, rows: Ints) -> Observation:
-        slots, outlook = self._running.slot_of[rows], DraftEstimate.blank(len(rows))
-        for index, drafter in self._drafters.items():
-            outlook.room[index], outlook.lag[index], outlook.match[index] = drafter.outlook(slots)
-        pool = self.target.pages.pool
-        return self._snapshot(rows, outlook, 1 - pool.num_free / pool.num_pages)
+    def _estimate(self, observation: Observation) -> None:
+        slots, pool = self._running.slot_of[observation.rows], self.target.pages.pool
+        for drafter in self._drafters.values():
+            drafter.estimate(slots, observation)
+        observation.kv_use = 1 - pool.num_free / pool.num_pages
 
-    @torch.inference_mode()
-    def _run(
-        self, observation: Observation, plan: Plan, chunks: Chunks, meanwhile: Chore
-    ) -> tuple[StepRecord, list[int]]:
-        self._in_step = [observation.rows, chunks.rows]
-        slots, device_state = self._running.slot_of[observation.rows], self.target.device_state
-        reading = self._running.slot_of[chunks.rows]
+    def _admit_prompts(self, record: StepRecord) -> None:
+        queues, table, cache = self.scheduler.queues, self._table.states, self._running
+        while (row := next_prompt(queues, table, cache.vacancy)) != NO_ROW:
+            self._in_step.append(row)  # first, so that a failure to admit it is put down to it
+            if (cached := 0 if self._table["is_admitted"][row] else cache.admit(row)) is None:
+                self._in_step.pop()
+                pass_over(queues, table, row, cache.capacity, record.observation.arrays, record.plan.arrays)
+            else:
+                take_prompt(queues, table, row, cached, record.arrays)
+
+    def _run(self, record: StepRecord, reading: Ints, meanwhile: Chore) -> list[int]:
+        seen, plan, device_state = record.observation, record.plan, self.target.device_state
+        slots, streams = self._running.slot_of[seen.rows], self._running.streams
         if device_state.is_shared:  # a CPU runs its passes on this thread, so there is nothing to wait for
             self._do_chores(meanwhile)
-        depths, drafters = feasible(plan, observation)
-        watch = Stopwatch(device_state.device)
-        proposals = self._draft(observation, plan, slots, depths, drafters)
-        watch.mark()
-
-        drafted: Ints = np.zeros(len(slots), np.int64)
-        for index, proposal in proposals:
-            drafted[index] = proposal.drafted
-        used, signals = drafted, None
-        if plan.worths is not None and proposals:
-            signals = self._signals(proposals, len(slots))
-            survival = observation.chances.survival(observation.sequences["band"], drafters, signals)
-            used = trim(survival, drafted, plan.worths, observation, chunks.prefill.tokens)
-
-        watch.mark()
-        streams = self._running.streams
-        verification = Verification(self.target, self._sampler, streams, slots, used, reading, chunks.counts)
-        watch.mark()
+        with torch.inference_mode():
+            watch = Stopwatch(device_state.device)
+            proposals = (
+                self._draft(record, slots) if start_drafts(seen.arrays, plan.arrays, record.arrays) else []
+            )
+            watch.mark()
+            if is_trimmed := plan.weights is not None and proposals:
+                self._add_signals(record, proposals)
+                trim(seen.arrays, plan.arrays, record.arrays)
+            watch.mark()
+            chunks = (
+                (self._running.slot_of[reading], self._table["chunk_tokens"][reading])
+                if len(reading)
+                else None
+            )
+            verification = Verification(self.target, self._sampler, streams, slots, record.used, chunks)
+            watch.mark()
         if not device_state.is_shared:
             self._do_chores(meanwhile)
-        for slot in reading.tolist():
+        for slot in chunks[0].tolist() if chunks else ():
             self.target.pages.publish(slot)
-        verified, confidences = verification.wait()
-        draft_seconds, _, pass_seconds = watch.laps()
+        verified = verification.wait()
+        draft_seconds, _, record.pass_seconds = watch.laps()
+        if proposals:
+            record.draft_seconds = draft_seconds
+            if not is_trimmed:  # on a GPU, reading the signals any earlier would make the host wait
+                self._add_signals(record, proposals)
 
-        delivered, has_ended, make_outputs = streams.deliver(
-            observation.ids, slots, verified, observation.tokens_left
-        )
-        self._texts.extend(slots, verified.tokens, delivered)
-        if self.drafter and np.count_nonzero(has_ended):
-            prompt_lengths = observation.context - observation.sequences["generated"]
-            for slot, length in zip(
-                slots[has_ended].tolist(), prompt_lengths[has_ended].tolist(), strict=True
-            ):
-                self.drafter.remember(self._texts.of(slot), length, slot)
-        self._last_record = StepRecord(
-            observation,
-            asked=plan.depths,
-            drafters=drafters,
-            drafted=drafted,
-            used=used,
-            accepted=np.minimum(verified.accepted, delivered),
-            delivered=delivered,
-            draft_seconds=draft_seconds if proposals else 0.0,
-            pass_seconds=pass_seconds,
-            prefill=chunks.prefill,
-            signals=self._signals(proposals, len(slots)) if signals is None and proposals else signals,
-            target_confidence=confidences[verified.first_rows + delivered - 1],
-            make_outputs=make_outputs,
-        )
-        return self._last_record, observation.rows[has_ended].tolist()
+        ended = streams.deliver(record, slots, verified)
+        self._texts.extend(slots, verified.tokens, record.delivered)
+        count_work(seen.arrays, record.arrays)
+        self._last_record = record
+        for index in ended if self.drafter else ():
+            slot, prompt_length = int(slots[index]), int(seen.context[index] - seen.generated[index])
+            self.drafter.remember(self._texts.of(slot), prompt_length, slot)  # type: ignore[union-attr]
+        return [int(seen.rows[index]) for index in ended]
 
     def _do_chores(self, meanwhile: Chore) -> None:
         """What the last step left, since this one does not need it."""
         if self._last_record:
             self._last_record.outputs  # noqa: B018 (streams must get their tokens in order)
-        self._monitor.fit_costs()
         meanwhile()
 
-    def _draft(
-        self, observation: Observation, plan: Plan, slots: Ints, depths: Ints, drafters: Ints
-    ) -> Proposals:
-        if not np.count_nonzero(depths):
-            return []
+    def _draft(self, record: StepRecord, slots: Ints) -> Proposals:
+        """The record has each sequence's drafter and depth, and gets what was really drafted."""
+        seen, plan, drafted, proposals = record.observation, record.plan, record.drafted, []
         # A draft never preempts: it takes the room there is.
-        room = self.target.pages.reserve(slots, observation.context + depths) - observation.context
-        depths, proposals = np.minimum(depths, room), []
+        depths = np.minimum(drafted, self.target.pages.reserve(slots, seen.context + drafted) - seen.context)
+        drafted[:] = 0
         for kind, drafter in self._drafters.items():
-            if len(index := (depths * (drafters == kind)).nonzero()[0]):
-                bands, floors = observation.sequences["band"][index], plan.floors[index]
-                order = Order(
-                    slots[index], depths[index], floors, plan.min_confidence, bands, observation.chances
-                )
-                proposals.append((index, drafter.propose(order)))
+            if len(index := (depths * (record.drafters == kind)).nonzero()[0]):
+                own = slots[index], depths[index], plan.thresholds[index], seen.bands[index]
+                proposal = drafter.propose(Order(*own, plan.min_confidence, seen.arrays.acceptance))
+                drafted[index] = proposal.drafted
+                proposals.append((index, proposal))
+        record.used = drafted
         return proposals
 
-    def _signals(self, proposals: Proposals, size: int) -> Floats:
-        signals = np.zeros((size, self.max_depth))
+    def _add_signals(self, record: StepRecord, proposals: Proposals) -> None:
         for index, proposal in proposals:
-            own = proposal.signals()
-            signals[index, : own.shape[1]] = own
-        return signals
+            signals = proposal.signals()
+            record.signals[index, : signals.shape[1]] = signals
+        add_survival(record.observation.arrays, record.arrays)
 
     def _prepare(self) -> None:
         """Every sequence gets room for its next token: from rejected drafts first, then from the newest."""
         pages, slot_of, lengths = self.target.pages, self._running.slot_of, self._texts.lengths
         slots = slot_of[self.scheduler.running]
+        self._in_step.clear()
         pages.roll_back(slots)
         for drafter in self._drafters.values():
             drafter.keep(slots)
-        while np.count_nonzero(pages.reserve(slots, lengths[slots]) < lengths[slots]):
+        while not pages.fit_texts(slots):
             if not sum(pages.shrink(slot, lengths[slot]) for slot in slots.tolist()):
-                self.scheduler.preempt_newest()
+                self._running.release(preempt_newest(self.scheduler.queues, self._table.states))
+                self.scheduler.refresh()
                 slots = slot_of[self.scheduler.running]
 
     @torch.inference_mode()
@@ -312,15 +302,14 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
     def _peek(self) -> dict[int, Draft]:
         """By request id: the main drafter's whole draft from where the text is now. None is verified."""
         seen = self.observe()
-        index = seen.outlook.room[MAIN].nonzero()[0]
+        index = seen.main_room.nonzero()[0]
         if not (self.drafter and len(index)):
             return {}
         slots = self._running.slot_of[seen.rows[index]]
-        depths, bands = (
-            np.minimum(seen.outlook.room[MAIN, index], self.max_depth),
-            seen.sequences["band"][index],
+        depths, thresholds = np.minimum(seen.main_room[index], self.max_depth), np.zeros(len(index))
+        proposal = self.drafter.propose(
+            Order(slots, depths, thresholds, seen.bands[index], 0.0, seen.arrays.acceptance)
         )
-        proposal = self.drafter.propose(Order(slots, depths, np.zeros(len(index)), 0.0, bands, seen.chances))
         places = map(self.target.device_state.upload, self._texts.after_ends(slots, self.max_depth))
         tokens = Download(self.target.device_state, self._texts.tokens.device[tuple(places)]).wait()
         drafts = zip(seen.ids[index].tolist(), proposal.drafted, tokens, proposal.signals(), strict=True)

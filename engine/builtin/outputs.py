@@ -1,21 +1,28 @@
 """From a step's accepted tokens to what each request receives."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Collection
+from functools import partial
+from itertools import compress
+from typing import Annotated, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from specrl.engine.builtin.detokenizer import TextStream
-from specrl.engine.costs.model import Bools, Ints
+from specrl.engine.core.arrays import Float32s, Ints
+from specrl.engine.core.compiler import compiled
+from specrl.engine.core.monitor import NO_ROWS
+from specrl.engine.core.observation import ObservationArrays
+from specrl.engine.core.record import StepArrays, StepRecord
 from specrl.engine.models.device_state import DeviceState, Download
-from specrl.engine.models.tokenizer import Tokenizer
 from specrl.engine.requests import FinishReason, Output, SamplingParams, TokenLogprobs
 
-NO_LOGPROBS = -1
+NO_LOGPROBS = NO_TOKEN = -1
 LOGPROB_ROWS = 256  # at once: each takes two copies of the vocabulary
 _REASONS: tuple[FinishReason | None, ...] = (None, "length", "stop")
+
+_new_output = partial(tuple.__new__, Output)  # three times as fast as calling the class
 
 LogprobsReader = Callable[[], list[TokenLogprobs] | None]
 
@@ -50,80 +57,134 @@ class Verified(NamedTuple):
     tokens: Ints  # [N, widest]: its own tokens, which are the draft's as far as that was accepted
     accepted: Ints
     first_rows: Ints  # in the pass's logits
+    confidences: Float32s  # in the token of each row
     logprobs: Logprobs | None
 
 
-class Delivery(NamedTuple):
-    delivered: Ints
-    has_ended: Bools
-    make_outputs: Callable[[], list[Output]]  # to call once, and before that of any later step
+@compiled
+def _cut_at_endings(
+    seen: ObservationArrays,
+    step: StepArrays,
+    slots: Ints,
+    tokens: Annotated[Ints, 2],
+    accepted: Ints,
+    first_rows: Ints,
+    confidences: Float32s,
+    ending_ids: Annotated[Ints, 2],
+    limits: Ints,
+) -> Ints:
+    """Deliver up to the first ending token, and at most `limits` tokens if there are any limits.
+
+    Returns [how many tokens have text, the index of the finish reason][N].
+    """
+    endings = np.zeros((2, len(slots)), np.int64)
+    for index, own in enumerate(step.sequences):
+        most, spoken, is_stopped = limits[index] if len(limits) else accepted[index] + 1, 0, False
+        while spoken < most and not is_stopped:
+            for ending_id in ending_ids[slots[index]]:
+                is_stopped |= tokens[index, spoken] == ending_id
+            spoken += not is_stopped
+        own.delivered = spoken + is_stopped
+        own.accepted = min(accepted[index], own.delivered)
+        own.has_ended = is_stopped or own.delivered == seen.sequences[index].tokens_left
+        own.target_confidence = confidences[first_rows[index] + own.delivered - 1]
+        endings[0, index], endings[1, index] = spoken, own.has_ended + is_stopped
+    return endings
 
 
 class Streams:
     """Each slot's text stream, and the rules that end it."""
 
-    def __init__(self, tokenizer: Tokenizer, num_slots: int) -> None:
+    def __init__(self, num_slots: int) -> None:
         self.alternatives = np.full(num_slots, NO_LOGPROBS)
-        self._tokenizer = tokenizer
         self._streams = np.empty(num_slots, object)
-        self._stop_ids: list[tuple[int, ...]] = [()] * num_slots
-        self._obeys_eos, self._has_stops, self._has_stop_ids = np.zeros((3, num_slots), bool)
+        self._ending_ids = np.full((num_slots, 0), NO_TOKEN)  # widened for the request that has the most
+        self._with_stop_strings: set[int] = set()  # slots, like the next
+        self._with_logprobs: set[int] = set()
         self.scores_prompt = np.zeros(num_slots, bool)  # until its first token is delivered
         self._prompt_scores: dict[int, list[LogprobsReader]] = {}  # by slot, one for each chunk
 
-    def admit(self, slot: int, params: SamplingParams, stream: TextStream, scores_prompt: bool) -> None:
+    @property
+    def wants_logprobs(self) -> bool:
+        """Whether any slot may."""
+        return bool(self._with_logprobs)
+
+    def admit(
+        self,
+        slot: int,
+        params: SamplingParams,
+        stream: TextStream,
+        ending_ids: Collection[int],
+        scores_prompt: bool,
+    ) -> None:
         self.alternatives[slot] = NO_LOGPROBS if params.logprobs is None else params.logprobs
-        self._streams[slot], self._obeys_eos[slot] = stream, not params.ignore_eos
-        self._has_stops[slot] = bool(params.stop)
-        self._stop_ids[slot], self._has_stop_ids[slot] = params.stop_token_ids, bool(params.stop_token_ids)
-        self.scores_prompt[slot], self._prompt_scores[slot] = scores_prompt, []
+        self._streams[slot], self.scores_prompt[slot] = stream, scores_prompt
+        if (more := len(ending_ids) - self._ending_ids.shape[1]) > 0:
+            self._ending_ids = np.hstack([self._ending_ids, np.full((len(self._ending_ids), more), NO_TOKEN)])
+        self._ending_ids[slot] = [*ending_ids, *[NO_TOKEN] * -more]
+        for slots, is_in in (
+            (self._with_stop_strings, params.stop),
+            (self._with_logprobs, params.logprobs is not None),
+        ):
+            (slots.add if is_in else slots.discard)(slot)
+        self._prompt_scores.pop(slot, None)
+        if scores_prompt:
+            self._prompt_scores[slot] = []
 
     def add_prompt_scores(self, slot: int, read: LogprobsReader) -> None:
         self._prompt_scores[slot].append(read)
 
-    def deliver(self, ids: Ints, slots: Ints, verified: Verified, tokens_left: Ints) -> Delivery:
-        """Cut each sequence's tokens where plain decoding would have stopped.
+    def deliver(self, record: StepRecord, slots: Ints, verified: Verified) -> list[int]:
+        """Cut each sequence's tokens where plain decoding would have stopped, and put that in the record.
 
         Only a stop string needs the text for that, so the other sequences are detokenised later.
+        Returns the indices of the sequences that have ended.
         """
-        tokens, streams = verified.tokens, self._streams[slots]
-        eos_ids = np.fromiter(self._tokenizer.eos_ids, np.int64)
-        is_ending = (tokens[..., None] == eos_ids).any(2) & self._obeys_eos[slots, None]
-        for index in self._has_stop_ids[slots].nonzero()[0].tolist():
-            is_ending[index] |= np.isin(tokens[index], self._stop_ids[slots[index]])
-        before_eos = (~is_ending).cumprod(1).sum(1)
-        delivered = np.minimum(verified.accepted, before_eos) + 1
-        spoken, is_stopped = np.minimum(delivered, before_eos), before_eos < delivered
-        has_ended = is_stopped | (delivered == tokens_left)
-        texts = {}
-        for index in self._has_stops[slots].nonzero()[0].tolist():
-            stream = streams[index]
-            texts[index], taken = stream.push(tokens[index, : spoken[index]].tolist(), has_ended[index])
-            if stream.stopped:
-                is_stopped[index] = has_ended[index] = True
-                delivered[index] = taken
-        scored = self.scores_prompt[slots].nonzero()[0].tolist()
-        prompt_scores = {index: self._prompt_scores.pop(slots[index]) for index in scored}
-        self.scores_prompt[slots] = False
-
-        has_begun = False
+        seen, streams, texts = record.observation, self._streams[slots], {}
+        cut = partial(_cut_at_endings, seen.arrays, record.arrays, slots, *verified[:4], self._ending_ids)
+        spoken, reasons = cut(NO_ROWS).tolist()
+        if stopping := _places(slots, self._with_stop_strings):
+            limits = record.delivered.copy()
+            for index in stopping:
+                tokens = verified.tokens[index, : spoken[index]].tolist()
+                texts[index], taken = streams[index].push(tokens, reasons[index] > 0)
+                if streams[index].stopped:
+                    limits[index], reasons[index] = taken, _REASONS.index("stop")
+            cut(limits)
+            record.has_ended = reasons
+        prompt_scores = {}
+        for index in _places(slots, self._prompt_scores):
+            prompt_scores[index], self.scores_prompt[slots[index]] = (
+                self._prompt_scores.pop(slots[index]),
+                False,
+            )
+        ids, delivered = seen.ids, record.delivered
 
         def make_outputs() -> list[Output]:
-            nonlocal has_begun
-            if has_begun:  # a second try would repeat the text that the first had pushed
-                raise RuntimeError("This step's text was lost in an earlier failure.")
-            has_begun = True
-            outputs, logprobs = [], verified.logprobs
-            columns = (ids, tokens, delivered, spoken, has_ended * 1 + is_stopped, verified.first_rows)
-            for index, (request_id, row, count, words, end, first_row) in enumerate(
-                zip(*(column.tolist() for column in columns), strict=True)
+            outputs, counts = [], delivered.tolist()
+            columns = ids.tolist(), verified.tokens.tolist(), counts, spoken, reasons, streams.tolist()
+            for index, (request_id, row, count, words, reason, stream) in enumerate(
+                zip(*columns, strict=True)
             ):
-                text = texts[index] if index in texts else streams[index].push(row[:words], end > 0)[0]
-                entries = logprobs.of(first_row, count) if logprobs else None
-                outputs.append(Output(request_id, row[:count], text, entries, _REASONS[end]))
+                del row[count:]
+                text = (
+                    texts[index]
+                    if index in texts
+                    else stream.text_of(row if words == count else row[:words], reason > 0)
+                )
+                outputs.append(_new_output((request_id, row, text, None, _REASONS[reason], None)))
+            if logprobs := verified.logprobs:
+                for index, first_row in enumerate(verified.first_rows.tolist()):
+                    outputs[index] = outputs[index]._replace(logprobs=logprobs.of(first_row, counts[index]))
             for index, chunks in prompt_scores.items():
                 entries = [entry for read in chunks for entry in read() or ()]
                 outputs[index] = outputs[index]._replace(prompt_logprobs=entries)
             return outputs
 
-        return Delivery(delivered, has_ended, make_outputs)
+        record.make_outputs = make_outputs  # to call once, and before that of any later step
+        return list(compress(range(len(reasons)), reasons))
+
+
+def _places(slots: Ints, among: Collection[int]) -> list[int]:
+    """The indices of those slots that are among the others."""
+    return [index for index, slot in enumerate(slots.tolist()) if slot in among] if among else []

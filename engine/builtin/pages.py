@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from specrl.engine.costs.model import Ints
+from specrl.engine.core.arrays import Int32s, Ints
+from specrl.engine.core.compiler import compiled
 from specrl.engine.models.device_state import Mirror
 from specrl.engine.models.texts import Texts
-from specrl.kernels.layout import PAGE_SIZE
+from specrl.kernels.paging import PAGE_SIZE
 
 
 def pages_for(tokens: Any) -> Any:
@@ -25,6 +26,24 @@ def _next_prefix(before: Sequence[bytes], tokens: Ints, salt: str) -> bytes:
     page = tokens[len(before) * PAGE_SIZE : (len(before) + 1) * PAGE_SIZE]
     parent = before[-1] if before else hashlib.sha256(salt.encode()).digest()
     return hashlib.blake2b(parent + page.tobytes(), digest_size=16).digest()
+
+
+@compiled
+def _outgrows(lengths: Ints, room: Ints, slots: Ints) -> bool:
+    outgrows = False
+    for slot in slots:
+        outgrows |= lengths[slot] > room[slot]
+    return outgrows
+
+
+@compiled
+def _roll_back(cached: Int32s, lengths: Ints, slots: Ints) -> bool:
+    """Returns whether any cache held more than its text, less the last token."""
+    was_ahead = False
+    for slot in slots:
+        was_ahead |= cached[slot] >= lengths[slot]
+        cached[slot] = min(cached[slot], lengths[slot] - 1)
+    return was_ahead
 
 
 class PagePool:
@@ -133,6 +152,14 @@ class PageTables:
         self._room[slots] = room
         return room
 
+    def fit_texts(self, slots: Ints) -> bool:
+        """Reserve room for these slots' whole texts. Returns whether all have it."""
+        lengths = self._texts.lengths
+        if not _outgrows(lengths, self._room, slots):
+            return True
+        self.reserve(slots, lengths[slots])
+        return not _outgrows(lengths, self._room, slots)
+
     def could_reserve(self, slots: Ints, lengths: Ints) -> NDArray[np.bool_]:
         """Which slots can all have room for their `lengths` at once, the first slots first."""
         wanted = pages_for(np.maximum(lengths - self._room[slots], 0))
@@ -143,9 +170,8 @@ class PageTables:
 
     def roll_back(self, slots: Ints) -> None:
         """Forget rejected drafts. Their pages are kept for the next."""
-        read = self._texts.lengths[slots] - 1
-        if len(ahead := (self.cached.host[slots] > read).nonzero()[0]):
-            self.cached.put(slots[ahead], read[ahead])
+        if _roll_back(self.cached.host, self._texts.lengths, slots):
+            self.cached.send(slots)
 
     def shrink(self, slot: int, length: int) -> int:
         """Give back the pages after the first `length` tokens; returns how many."""

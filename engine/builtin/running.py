@@ -4,21 +4,19 @@ import copy
 import secrets
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from specrl.engine.builtin.detokenizer import TextStream
 from specrl.engine.builtin.outputs import Streams
-from specrl.engine.builtin.pages import pages_for
 from specrl.engine.builtin.sampling import Sampler
-from specrl.engine.core.sequences import with_row
-from specrl.engine.costs.model import Ints
+from specrl.engine.core.arrays import Ints, with_row
+from specrl.engine.core.scheduler import footprint
 from specrl.engine.drafters.base import Drafter
 from specrl.engine.models.runner import Runner
 from specrl.engine.models.tokenizer import Tokenizer
 from specrl.engine.requests import Request
-from specrl.kernels.layout import PAGE_SIZE
+from specrl.kernels.paging import PAGE_SIZE
 
 
 @dataclass(slots=True)
@@ -30,21 +28,21 @@ class _Entry:
 
 
 class RunningSequences:
-    """The scheduler's `Memory`. The target's cache always lacks a text's last token: a step feeds it."""
+    """Admits requests to slots and to the cache. The target's cache always lacks a text's last token: a step feeds it."""
 
     def __init__(
         self, target: Runner, drafters: Sequence[Drafter], sampler: Sampler, tokenizer: Tokenizer
     ) -> None:
-        self.streams = Streams(tokenizer, target.texts.num_slots)
-        self.slot_of = np.zeros(0, np.int64)  # by ledger row
+        self.streams = Streams(target.texts.num_slots)
+        self.slot_of = np.zeros(0, np.int64)  # by row of the sequence table
         self._texts, self._pages = target.texts, target.pages
         self._drafters, self._sampler, self._tokenizer = drafters, sampler, tokenizer
-        self._entries: dict[int, _Entry] = {}  # by ledger row
+        self._entries: dict[int, _Entry] = {}  # by row of the sequence table
         self.spare_slot = self._texts.num_slots - 1  # for texts that are not being generated
         self._free_slots = list(reversed(range(self.spare_slot)))
 
-    def beside(self) -> "RunningSequences":
-        """For another ledger's requests, which share the slots and the cache with these."""
+    def sharing_cache(self) -> "RunningSequences":
+        """An empty one for another sequence table, which shares the slots and the cache with this."""
         others = copy.copy(self)
         others.slot_of, others._entries = np.zeros(0, np.int64), {}
         return others
@@ -57,7 +55,7 @@ class RunningSequences:
         self.slot_of = with_row(self.slot_of, row)
 
     def forget(self, row: int) -> None:
-        del self._entries[row]
+        self._entries.pop(row, None)
 
     def clear(self, keeping: Collection[int]) -> list[int]:
         """Empty every slot and cache. Returns those of the rows in `keeping` whose requests it has."""
@@ -74,14 +72,12 @@ class RunningSequences:
 
     @property
     def vacancy(self) -> int:
-        """Each resident keeps a spare page, or a newcomer would be preempted at once."""
-        residents = self.spare_slot - len(self._free_slots)
-        return (self._pages.pool.num_free - residents + 1) * PAGE_SIZE
-
-    def footprint(self, context: Any) -> Any:
-        return (pages_for(context) + 1) * PAGE_SIZE
+        """The largest footprint that fits. Each sequence keeps a spare page, lest a newcomer be preempted at once."""
+        admitted = self.spare_slot - len(self._free_slots)
+        return (self._pages.pool.num_free - admitted + 1) * PAGE_SIZE
 
     def admit(self, row: int) -> int | None:
+        """How many of its tokens are cached already; None if there is no room."""
         entry, pages = self._entries[row], self._pages
         salt = entry.request.cache_salt
         # The cache keeps no logits, so a prompt that is to be scored is read whole.
@@ -89,11 +85,13 @@ class RunningSequences:
             entry.request.prompt_ids
         )
         prefix = [] if is_scored else pages.find_prefix(entry.tokens, salt)
-        if self.footprint(len(entry.tokens)) - PAGE_SIZE * pages.pool.num_held(prefix) > self.vacancy:
+        if footprint(len(entry.tokens)) - PAGE_SIZE * pages.pool.num_held(prefix) > self.vacancy:
             return None
         slot = self.slot_of[row] = self._free_slots.pop()
         self.seat(slot, entry.request, entry.seed, entry.tokens)
-        self.streams.admit(slot, entry.request.params, entry.stream, is_scored)
+        self.streams.admit(
+            slot, entry.request.params, entry.stream, self._ending_ids(entry.request), is_scored
+        )
         pages.start(slot, prefix, salt)
         pages.reserve(np.array([slot]), np.array([len(entry.tokens)]))
         for drafter in self._drafters:
@@ -103,9 +101,14 @@ class RunningSequences:
     def seat(self, slot: int, request: Request, seed: int, tokens: Ints) -> None:
         """Give a slot its text and its sampling settings."""
         self._texts.start(slot, tokens)
+        prompt_length = len(request.prompt_ids)
+        self._sampler.admit(
+            slot, request.params, seed, request.choice, prompt_length, self._ending_ids(request)
+        )
+
+    def _ending_ids(self, request: Request) -> set[int]:
         params = request.params
-        ending_ids = {*params.stop_token_ids, *(() if params.ignore_eos else self._tokenizer.eos_ids)}
-        self._sampler.admit(slot, params, seed, request.choice, len(request.prompt_ids), ending_ids)
+        return {*params.stop_token_ids, *(() if params.ignore_eos else self._tokenizer.eos_ids)}
 
     def release(self, row: int) -> None:
         slot = int(self.slot_of[row])

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from specrl.engine.builtin.adjustments import Adjustments
-from specrl.engine.costs.model import Ints
+from specrl.engine.core.arrays import Ints
 from specrl.engine.models.device_state import Mirror
 from specrl.engine.models.runner import Rows
 from specrl.engine.models.texts import Texts

@@ -6,7 +6,8 @@ import numpy as np
 
 from specrl.engine.builtin.outputs import NO_LOGPROBS, Logprobs, Streams, Verified
 from specrl.engine.builtin.sampling import Sampler
-from specrl.engine.costs.model import Floats, Ints
+from specrl.engine.core.arrays import Int32s, Ints
+from specrl.engine.core.compiler import compiled
 from specrl.engine.models.device_state import Download
 from specrl.engine.models.runner import Rows, Runner, Segments
 
@@ -32,16 +33,16 @@ class Verification:
         streams: Streams,
         slots: Ints,
         used: Ints,
-        reading: Ints,
-        chunk_sizes: Ints,
+        chunks: tuple[Ints, Ints] | None,
     ) -> None:
+        """`chunks` has the slots of the prompts that the pass also reads, and how many tokens of each."""
         self._device_state, self._widths = target.device_state, used + 1
         self._downloads: list[Download] = []
         self._logprobs: Logprobs | None = None
         segments = Segments(slots, self._widths, self._widths)
         riders = None
-        if len(reading) and len(chunks := chunk_sizes.nonzero()[0]):
-            reading, chunk_sizes = reading[chunks], chunk_sizes[chunks]
+        if chunks and len(nonempty := chunks[1].nonzero()[0]):
+            reading, chunk_sizes = chunks[0][nonempty], chunks[1][nonempty]
             riders = Segments(reading, chunk_sizes, chunk_sizes * streams.scores_prompt[reading])
             segments = Segments(*map(np.concatenate, zip(segments, riders, strict=True)))
         if not len(segments.slots):
@@ -57,19 +58,38 @@ class Verification:
         # Up to the first miss this is the draft again, and then its correction.
         target.texts.write_after(rows.slots, rows.positions, sampled)
         self._downloads = [Download(self._device_state, x) for x in (rows.fed, sampled, confidence)]
-        if np.count_nonzero((alternatives := streams.alternatives[row_slots]) != NO_LOGPROBS):
+        if streams.wants_logprobs and np.count_nonzero(
+            (alternatives := streams.alternatives[row_slots]) != NO_LOGPROBS
+        ):
             self._logprobs = Logprobs(self._device_state, rows.logits, sampled, alternatives)
 
-    def wait(self) -> tuple[Verified, Floats]:
-        """The step's read-back. Also gives the target's confidence in each row's token."""
-        widths = self._widths
+    def wait(self) -> Verified:
+        """The step's read-back."""
         if not self._downloads:
             self._device_state.wait()
-            return Verified(widths[:, None], widths, widths, None), np.zeros(0)
+            return Verified(
+                *_accept(self._widths, np.zeros(0, np.int32), self._widths), np.zeros(0, np.float32), None
+            )
         fed, sampled, confidence = (download.wait() for download in self._downloads)
-        first_rows, steps = widths.cumsum() - widths, np.arange(widths.max())
-        rows = first_rows[:, None] + steps
-        tokens = sampled.take(rows, mode="clip")
-        # A draft token is accepted if the target, after the token before it, chose the same.
-        agrees = (tokens == fed.take(rows + 1, mode="clip")) & (steps < widths[:, None] - 1)
-        return Verified(tokens, agrees.argmin(1), first_rows, self._logprobs), confidence
+        return Verified(*_accept(self._widths, fed, sampled), confidence, self._logprobs)
+
+
+@compiled
+def _accept(widths: Ints, fed: Int32s, sampled: Ints) -> tuple[Ints, Ints, Ints]:
+    """A draft token is accepted if the target, after the token before it, chose the same."""
+    widest = 1
+    for width in widths:
+        widest = max(widest, width)
+    tokens = np.zeros((len(widths), widest), np.int64)
+    accepted, first_rows, first = np.zeros(len(widths), np.int64), np.empty(len(widths), np.int64), 0
+    for index, width in enumerate(widths):
+        for position in range(width):
+            tokens[index, position] = sampled[first + position]
+        while (
+            accepted[index] < width - 1
+            and sampled[first + accepted[index]] == fed[first + accepted[index] + 1]
+        ):
+            accepted[index] += 1
+        first_rows[index] = first
+        first += width
+    return tokens, accepted, first_rows

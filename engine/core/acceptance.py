@@ -38,7 +38,10 @@ class AcceptanceModel:
 
 def acceptance_models(calibration: Calibration) -> Array[AcceptanceModel]:
     """Indexed by band."""
-    models, curves = zeros(AcceptanceModel, NUM_BANDS), [calibration.at(band / 10) for band in range(NUM_BANDS)]
+    models, curves = (
+        zeros(AcceptanceModel, NUM_BANDS),
+        [calibration.at(band / 10) for band in range(NUM_BANDS)],
+    )
     models["fitted"] = models["recorded"] = [band.model + band.lookup for band in curves]
     return models
 
@@ -60,7 +63,9 @@ def probability(model: AcceptanceModel, drafter: int, signal: float) -> float:
 
 
 @compiled
-def survival(models: Array[AcceptanceModel], bands: Ints, drafter: int, signals: Annotated[Floats, 2]) -> Floats:
+def survival(
+    models: Array[AcceptanceModel], bands: Ints, drafter: int, signals: Annotated[Floats, 2]
+) -> Floats:
     """For `signals` [N, depth]: the probability that a draft is accepted up to and including each token."""
     result = np.empty(signals.shape)
     for row in range(len(bands)):

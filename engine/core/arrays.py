@@ -52,7 +52,7 @@ def dtype_of(hint: Any) -> np.dtype[Any]:
     if hint in _NUMBERS:
         return np.dtype(_NUMBERS[hint])
     if get_origin(hint) is Annotated:
-        return np.dtype((element_of(get_args(hint)[0]), get_args(hint)[1:]))  # type: ignore[arg-type]
+        return np.dtype((element_of(get_args(hint)[0]), get_args(hint)[1:]))
     fields = [(name, dtype_of(field)) for name, field in get_type_hints(hint, include_extras=True).items()]
     return np.dtype((np.record, np.dtype(fields, align=True)))
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from specrl.engine.core.ngram import MAX_MATCH
 from specrl.engine.core.arrays import Floats, Ints
+from specrl.engine.core.ngram import MAX_MATCH
 from specrl.engine.recording.recordings import UNKNOWN, WHOLE_DRAFT, Recording
 
 KNOTS = np.array([0, 0.15, 0.3, 0.45, 0.6, 0.75, 0.88, 0.96, 1])

@@ -106,7 +106,9 @@ class _Compiled:
         # numba reads its cache's place as it decorates. vLLM uses numba too, so the setting is put back.
         theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
         try:
-            dispatcher = numba.njit(error_model="numpy", no_cfunc_wrapper=True, **self._options)(self._function)
+            dispatcher = numba.njit(error_model="numpy", no_cfunc_wrapper=True, **self._options)(
+                self._function
+            )
         finally:
             numba.config.CACHE_DIR = theirs
         dispatcher.compile(tuple(signature))

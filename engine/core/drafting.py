@@ -68,12 +68,19 @@ def _later_hit_rate(hit_rate: float, constants: Constants) -> float:
 
 
 @subroutine
-def _expect_main(seen: ObservationArrays, constants: Constants, price: float, grid: Grid, column: int) -> None:
+def _expect_main(
+    seen: ObservationArrays, constants: Constants, price: float, grid: Grid, column: int
+) -> None:
     """Fill in one cutoff's column.
 
     A drafted token's survival is taken as Beta(shape, 1): its mean is known, and its CDF is a power.
     """
-    engine, draft, size, cutoff = seen.batch[0].engine, seen.costs[DRAFT], len(seen.sequences), CUTOFFS[column]
+    engine, draft, size, cutoff = (
+        seen.batch[0].engine,
+        seen.costs[DRAFT],
+        len(seen.sequences),
+        CUTOFFS[column],
+    )
     attention = draft.per_sequence + draft.per_context * seen.batch[0].context / size
     stops, threshold = engine.traits.sees_logits and column > 0, 0.0
     if stops:
@@ -90,7 +97,9 @@ def _expect_main(seen: ObservationArrays, constants: Constants, price: float, gr
             runs = 1 - stopped**size  # the probability that the round runs at all
             in_round = max(size * (1 - stopped) / max(runs, 1e-12), 1)
             shared_seconds += runs * draft.seconds[1]
-            own_seconds += runs * (pass_seconds(draft, in_round) - draft.seconds[1]) / size + (1 - stopped) * attention
+            own_seconds += (
+                runs * (pass_seconds(draft, in_round) - draft.seconds[1]) / size + (1 - stopped) * attention
+            )
         if stops:
             shape = mean / (1 - mean)
             trimmed = math.exp(shape * log_cutoff)
@@ -101,8 +110,14 @@ def _expect_main(seen: ObservationArrays, constants: Constants, price: float, gr
             verified += 1
             accepted += mean
         mean *= later
-        grid.verified[position + 1, column], grid.gain[position + 1, column] = verified, accepted - price * own_seconds
-        grid.own_seconds[position + 1, column], grid.shared_seconds[position + 1, column] = own_seconds, shared_seconds
+        grid.verified[position + 1, column], grid.gain[position + 1, column] = (
+            verified,
+            accepted - price * own_seconds,
+        )
+        grid.own_seconds[position + 1, column], grid.shared_seconds[position + 1, column] = (
+            own_seconds,
+            shared_seconds,
+        )
 
 
 @subroutine
@@ -139,7 +154,11 @@ def _expect_lookup(
 @subroutine
 def _edge(grid: Grid, rounds: int, column: int) -> float:
     """The main drafter's gain for one sequence, with its verified tokens priced at the cutoff."""
-    return float(grid.gain[rounds, column] - CUTOFFS[column] * grid.verified[rounds, column]) if rounds else -math.inf
+    return (
+        float(grid.gain[rounds, column] - CUTOFFS[column] * grid.verified[rounds, column])
+        if rounds
+        else -math.inf
+    )
 
 
 @vectorised
@@ -156,7 +175,13 @@ def _share_out(alternatives: Alternatives, column: int, edge: float) -> tuple[fl
 
 @subroutine
 def _surplus(
-    seen: ObservationArrays, grid: Grid, alternatives: Alternatives, rounds: int, column: int, price: float, prompt_tokens: int
+    seen: ObservationArrays,
+    grid: Grid,
+    alternatives: Alternatives,
+    rounds: int,
+    column: int,
+    price: float,
+    prompt_tokens: int,
 ) -> float:
     """The batch's expected tokens less the price of the step's time, but for what no choice changes."""
     batch, target, size = seen.batch[0], seen.costs[TARGET], len(seen.sequences)
@@ -165,7 +190,9 @@ def _surplus(
         return -math.inf
     users, tokens, gain = _share_out(alternatives, column, _edge(grid, rounds, column))
     tokens += users * grid.verified[rounds, column]
-    seconds = pass_seconds(target, size + prompt_tokens + tokens) + tokens * target.per_pair * batch.context / size
+    seconds = (
+        pass_seconds(target, size + prompt_tokens + tokens) + tokens * target.per_pair * batch.context / size
+    )
     seconds += grid.shared_seconds[rounds, column] * (users > 0)
     if column:
         seconds += charge * (seconds + batch.attention_seconds + users * grid.own_seconds[rounds, column])
@@ -187,7 +214,9 @@ def _first_best(grid: Grid, first_rounds: int, last_rounds: int) -> tuple[int, i
 
 
 @subroutine
-def _depth_by_history(sequence: SequenceState, hit_rate: float, constants: Constants, cutoff: float, rounds: int) -> int:
+def _depth_by_history(
+    sequence: SequenceState, hit_rate: float, constants: Constants, cutoff: float, rounds: int
+) -> int:
     """Without logits there is no trim, so a sequence's own record stands in for it."""
     history, depth = sequence.history[MAIN], 0
     survival = (history.hits + OWN_RATE_TRIALS * hit_rate) / (history.trials + OWN_RATE_TRIALS)
@@ -220,7 +249,9 @@ def _choose(
         first = last = min(batch.max_rounds, last)
     for rounds in range(first, last + 1):
         for column in range(NUM_CUTOFFS):
-            grid.surplus[rounds, column] = _surplus(seen, grid, alternatives, rounds, column, price, prompt_tokens)
+            grid.surplus[rounds, column] = _surplus(
+                seen, grid, alternatives, rounds, column, price, prompt_tokens
+            )
     rounds, column = _first_best(grid, first, last)
 
     batch.has_rounds, batch.max_rounds, batch.threshold = has_main, rounds, grid.thresholds[column]
@@ -232,7 +263,9 @@ def _choose(
             own.lookup_depth = engine.max_depth
         elif column:
             sequence = seen.sequences[index]
-            own.main_depth = _depth_by_history(sequence, engine.averages.hit_rate, constants, CUTOFFS[column], rounds)
+            own.main_depth = _depth_by_history(
+                sequence, engine.averages.hit_rate, constants, CUTOFFS[column], rounds
+            )
 
 
 @compiled
@@ -241,4 +274,12 @@ def choose_drafts(
 ) -> None:
     """Once the plan has its weights. The pass will also read `prompt_tokens`."""
     grids: Any = np.zeros(1, _GRID)
-    _choose(seen, plan, constants, prompt_tokens, keeps_rounds, grids, np.empty((NUM_CUTOFFS, 3, len(seen.sequences))))
+    _choose(
+        seen,
+        plan,
+        constants,
+        prompt_tokens,
+        keeps_rounds,
+        grids,
+        np.empty((NUM_CUTOFFS, 3, len(seen.sequences))),
+    )

@@ -52,7 +52,9 @@ class MonitorArrays(NamedTuple):
 
 
 @subroutine
-def _follow_sequences(table: Array[SequenceState], seen: ObservationArrays, step: StepArrays, now: float) -> None:
+def _follow_sequences(
+    table: Array[SequenceState], seen: ObservationArrays, step: StepArrays, now: float
+) -> None:
     traits, has_signals = seen.batch[0].engine.traits, step.batch[0].has_signals
     for index, own in enumerate(step.sequences):
         sequence = table[seen.sequences[index].row]
@@ -103,10 +105,14 @@ def _follow_latency(engine: EngineState, seen: ObservationArrays, step: StepArra
     averages.verify_ratio = _follow(averages.verify_ratio, verify_ratio)
     averages.last_verify_seconds, averages.last_draft_seconds = batch.verify_seconds, batch.draft_seconds
 
-    seconds = batch.decode_seconds - _share_out_catching_up(seen, step, draft_ratio)  # it serves later steps too
+    seconds = batch.decode_seconds - _share_out_catching_up(
+        seen, step, draft_ratio
+    )  # it serves later steps too
     stretch = seconds / (seen.batch[0].profiled_plain_seconds * averages.verify_ratio)
     averages.stretch += STEP_WEIGHT * (min(stretch, 4 * averages.stretch) - averages.stretch)
-    averages.tokens_per_sequence += STEP_WEIGHT * (batch.tokens / len(step.sequences) - averages.tokens_per_sequence)
+    averages.tokens_per_sequence += STEP_WEIGHT * (
+        batch.tokens / len(step.sequences) - averages.tokens_per_sequence
+    )
     averages.speedup = averages.tokens_per_sequence / averages.stretch
 
 

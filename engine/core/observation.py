@@ -169,7 +169,13 @@ class Observation:
         self, arrays: ObservationArrays, rows: Ints, priors: Priors, traits: EngineTraits, max_depth: int
     ) -> None:
         """`rows` are the sequences' in the engine's table."""
-        self.arrays, self.rows, self.priors, self.traits, self.max_depth = arrays, rows, priors, traits, max_depth
+        self.arrays, self.rows, self.priors, self.traits, self.max_depth = (
+            arrays,
+            rows,
+            priors,
+            traits,
+            max_depth,
+        )
 
     def __len__(self) -> int:
         return len(self.rows)

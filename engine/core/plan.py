@@ -80,7 +80,9 @@ class Plan:
     @classmethod
     def unpack(cls, arrays: PlanArrays) -> "Plan":
         rows = arrays.sequences
-        trims, confidence, has_budget, budget, has_rounds, rounds, by_deadline, penalty, *_ = arrays.batch.item()
+        trims, confidence, has_budget, budget, has_rounds, rounds, by_deadline, penalty, *_ = (
+            arrays.batch.item()
+        )
         plan = cls(
             rows["depth"],
             rows["drafter"],

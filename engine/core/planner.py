@@ -37,7 +37,9 @@ def _weigh_sequences(seen: ObservationArrays, plan: PlanArrays, constants: Const
         allowed = sequence.slo_tpot * max(sequence.generated + tokens - 1, 1) - spent
         own.needed_seconds = tokens * (size / batch.rate)
         own.slack_ratio = allowed / own.needed_seconds
-        own.is_lost = (sequence.deadline - batch.now) * BEST_SPEEDUP < sequence.tokens_left * batch.plain_seconds
+        own.is_lost = (
+            sequence.deadline - batch.now
+        ) * BEST_SPEEDUP < sequence.tokens_left * batch.plain_seconds
         unless_lost = constants.pressed_weight if own.slack_ratio < constants.pressed_below else 1
         own.weight = constants.token_weight * (constants.lost_weight if own.is_lost else unless_lost) * factor
         total += own.weight
@@ -49,7 +51,11 @@ def _is_rushed(seen: ObservationArrays, constants: Constants) -> bool:
     """Whether a short prompt's first token is close to late, if such prompts are read by deadline."""
     dues, tokens, count = np.empty(len(seen.waiting)), np.empty(len(seen.waiting)), 0
     for prompt in seen.waiting:
-        if prompt.has_target and not prompt.is_hopeless and prompt.unread <= constants.rush_knees * knee_of(seen):
+        if (
+            prompt.has_target
+            and not prompt.is_hopeless
+            and prompt.unread <= constants.rush_knees * knee_of(seen)
+        ):
             place = count  # they come nearly in order
             while place and dues[place - 1] > prompt.due:
                 dues[place], tokens[place] = dues[place - 1], tokens[place - 1]
@@ -77,7 +83,9 @@ def _budget(seen: ObservationArrays, plan: PlanArrays, constants: Constants) -> 
     for own in plan.sequences:
         if not own.is_lost and constants.shield_from < own.slack_ratio < math.inf:
             steps = max(own.needed_seconds / batch.plain_seconds, 1)
-            spare_seconds = min(spare_seconds, (own.slack_ratio - 1) * own.needed_seconds / steps**constants.patience)
+            spare_seconds = min(
+                spare_seconds, (own.slack_ratio - 1) * own.needed_seconds / steps**constants.patience
+            )
     for prompt in seen.waiting:
         share = share if prompt.is_hopeless else 1
     bearable = constants.spend * spare_seconds / seen.costs[TARGET].per_prompt_token
@@ -101,7 +109,9 @@ def plan_by_cost(
     batch, queued = plan.batch[0], 0
     for prompt in seen.waiting:
         queued += prompt.unread * seen.batch[0].has_room
-    _weigh_sequences(seen, plan, constants, constants.queued_weight if queued and seen.batch[0].has_targets else 1)
+    _weigh_sequences(
+        seen, plan, constants, constants.queued_weight if queued and seen.batch[0].has_targets else 1
+    )
     if not keeps_budget:
         batch.prefill_budget = _budget(seen, plan, constants)
     batch.has_budget, batch.min_confidence = True, 0

@@ -11,7 +11,7 @@ from specrl.engine.core.acceptance import probability
 from specrl.engine.core.arrays import Array, Bools, Column, Floats, Ints, Scalar, zeros
 from specrl.engine.core.compiler import compiled, subroutine
 from specrl.engine.core.observation import Observation, ObservationArrays
-from specrl.engine.core.plan import Plan
+from specrl.engine.core.plan import Plan, PlanArrays, feasible
 from specrl.engine.core.sequences import MAIN
 from specrl.engine.costs.curve import (
     DEPTH_LIMIT,
@@ -71,6 +71,16 @@ class StepArrays(NamedTuple):
     @classmethod
     def blank(cls, size: int) -> "StepArrays":
         return cls(zeros(BatchStep), zeros(SequenceStep, size))
+
+
+@compiled
+def start_drafts(seen: ObservationArrays, plan: PlanArrays, step: StepArrays) -> bool:
+    """Set each sequence's `drafter`, and `drafted` to the most that it may draft. Returns whether any may."""
+    has_drafts = False
+    for index, own in enumerate(step.sequences):
+        own.drafter, own.drafted = feasible(seen, plan, index, True)
+        has_drafts |= own.drafted > 0
+    return has_drafts
 
 
 @compiled

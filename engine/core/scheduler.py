@@ -126,7 +126,9 @@ def rank_prompts(table: Table, rows: Ints, seen: ObservationArrays, plan: PlanAr
         sequence = table[row]
         due, _, is_hopeless = first_token_due(sequence, now, per_token)
         sequence.goes_last = order.by_deadline and is_hopeless and now < due + PATIENCE_SECONDS
-        sequence.rank = due + order.length_penalty * per_token * sequence.unread if order.by_deadline else sequence.id
+        sequence.rank = (
+            due + order.length_penalty * per_token * sequence.unread if order.by_deadline else sequence.id
+        )
         sequence.was_considered = False
 
 
@@ -136,7 +138,9 @@ def _is_before(one: SequenceState, other: SequenceState) -> bool:
 
 
 @compiled
-def begin_schedule(queues: Queues, table: Table, seen: ObservationArrays, plan: PlanArrays, most_tokens: int) -> None:
+def begin_schedule(
+    queues: Queues, table: Table, seen: ObservationArrays, plan: PlanArrays, most_tokens: int
+) -> None:
     counts = queues.counts[0]
     counts.chunks, counts.budget, counts.allowance = 0, 0, math.inf
     if counts.waiting and counts.running < counts.max_batch_size:
@@ -156,7 +160,9 @@ def next_prompt(queues: Queues, table: Table, vacancy: float) -> int:
         room = 0
     for index in range(counts.waiting * (counts.budget > 0)):
         sequence = table[queues.waiting[index]]
-        is_eligible = not sequence.was_considered and (sequence.is_admitted or footprint(sequence.context) <= room)
+        is_eligible = not sequence.was_considered and (
+            sequence.is_admitted or footprint(sequence.context) <= room
+        )
         if is_eligible and (first == NO_ROW or _is_before(sequence, table[first])):
             first = sequence.row
     if first != NO_ROW:
@@ -181,7 +187,9 @@ def take_prompt(queues: Queues, table: Table, row: int, cached: int, step: StepA
 
 
 @compiled
-def pass_over(queues: Queues, table: Table, row: int, capacity: float, seen: ObservationArrays, plan: PlanArrays) -> None:
+def pass_over(
+    queues: Queues, table: Table, row: int, capacity: float, seen: ObservationArrays, plan: PlanArrays
+) -> None:
     """It has no room. Later prompts may take only what will still leave it some, once earlier ones end."""
     counts = queues.counts[0]
     rank_prompts(table, queues.running[: counts.running], seen, plan)
@@ -215,7 +223,10 @@ class Scheduler:
     def refresh(self) -> None:
         """Call it after any change to the queues."""
         self.max_batch_size, running, waiting, _, self.preemptions, *_ = self.queues.counts.item()
-        self.running, self.waiting = self.queues.running[:running].copy(), self.queues.waiting[:waiting].copy()
+        self.running, self.waiting = (
+            self.queues.running[:running].copy(),
+            self.queues.waiting[:waiting].copy(),
+        )
 
     @property
     def has_room(self) -> bool:

@@ -148,7 +148,9 @@ class SequenceTable:
             self._free = list(reversed(range(size, len(self.states))))
         row = self.row_of[request_id] = self._free.pop()
         self.states[row : row + 1].view("u1")[:] = 0
-        start_sequence(self.states, row, request_id, prompt_tokens, max_tokens, arrival, temperature, *targets)
+        start_sequence(
+            self.states, row, request_id, prompt_tokens, max_tokens, arrival, temperature, *targets
+        )
         return row
 
     def remove(self, request_id: int) -> None:

@@ -104,5 +104,7 @@ class Setting:
         if self.by_cost:
             return " ".join(f"{key}={value:.3g}" for key, value in self.constants.to_json().items())
         defaults = Setting().to_json()
-        changed = {key: value for key, value in self.to_json().items() if key == "depth" or value != defaults[key]}
+        changed = {
+            key: value for key, value in self.to_json().items() if key == "depth" or value != defaults[key]
+        }
         return " ".join(key if value is True else f"{key}={value}" for key, value in changed.items())

@@ -17,7 +17,9 @@ def _gain(seen: ObservationArrays, plan: PlanArrays, step: StepArrays, index: in
     batch = seen.batch[0]
     attention = batch.rate * seen.costs[TARGET].per_pair * seen.sequences[index].context
     tie_break = 1e-9 * (index * batch.engine.max_depth + position + 1)  # ties would overshoot a stair's edge
-    return float(step.sequences[index].survival[position] * plan.sequences[index].weight - attention - tie_break)
+    return float(
+        step.sequences[index].survival[position] * plan.sequences[index].weight - attention - tie_break
+    )
 
 
 @compiled

@@ -87,7 +87,9 @@ def _prior(profile: Costs, doubt: float) -> tuple[Array[Curve], Floats, Floats, 
     covariance *= doubt**2
     terms: Any = np.zeros((VISITS + 1, len(profiled)))
     terms[PROFILED] = terms[FITTED] = profiled
-    terms[FADE] = 1 - 1 / np.array([MODEL_MEMORY, MODEL_MEMORY, math.inf, *[KNOT_MEMORY] * (first - FIRST_TERM)])
+    terms[FADE] = 1 - 1 / np.array(
+        [MODEL_MEMORY, MODEL_MEMORY, math.inf, *[KNOT_MEMORY] * (first - FIRST_TERM)]
+    )
     wander = covariance * (1 - np.outer(terms[FADE], terms[FADE]))
     wander[MACHINE, MACHINE] = MACHINE_WANDER**2
     for name in ("knee_tokens", "per_prompt_token"):  # the added knots must not move them
@@ -124,7 +126,9 @@ def _add_measurement(fit: CostFit, row: int, model: int, work: Work, seconds: fl
 
 
 @subroutine
-def add_step(fit: CostFit, verifying: Work, pass_seconds: float, drafting: Work, draft_seconds: float) -> None:
+def add_step(
+    fit: CostFit, verifying: Work, pass_seconds: float, drafting: Work, draft_seconds: float
+) -> None:
     """Count in a measured step. The fitted costs change once there is a whole group."""
     group = fit.group[0]
     if not 0 < pass_seconds < math.inf:
@@ -163,7 +167,9 @@ def _solve(matrix: Matrix, noise: Floats, values: Floats, lower: Matrix, solutio
     for row in range(count):
         rest = values[row]
         for column in range(row):
-            lower[row, column] = (matrix[row, column] - _dot(lower, row, lower, column, column)) / lower[column, column]
+            lower[row, column] = (matrix[row, column] - _dot(lower, row, lower, column, column)) / lower[
+                column, column
+            ]
             rest -= lower[row, column] * solution[column]
         lower[row, row] = math.sqrt(matrix[row, row] + noise[row] - _dot(lower, row, lower, row, row))
         solution[row] = rest / lower[row, row]

@@ -9,7 +9,16 @@ from typing import Any
 import numpy as np
 
 from specrl.engine.core.arrays import Array, Floats, Ints, zeros
-from specrl.engine.costs.curve import DRAFT, INDEXED_TOKENS, TARGET, Curve, Work, batch_seconds, curve_at, finish_curve
+from specrl.engine.costs.curve import (
+    DRAFT,
+    INDEXED_TOKENS,
+    TARGET,
+    Curve,
+    Work,
+    batch_seconds,
+    curve_at,
+    finish_curve,
+)
 
 MOST_SIZES = 200  # in a profile; the online fit adds a few more
 RATES = ("per_sequence", "per_context", "per_pair", "per_prefill_token")
@@ -108,7 +117,9 @@ class Costs:
 
     @classmethod
     def unpack(cls, curves: Array[Curve]) -> "Costs":
-        return cls(PassCost.unpack(curves[TARGET]), PassCost.unpack(curves[DRAFT]) if curves[DRAFT].exists else None)
+        return cls(
+            PassCost.unpack(curves[TARGET]), PassCost.unpack(curves[DRAFT]) if curves[DRAFT].exists else None
+        )
 
     def verify_seconds(self, context: Ints | Floats, used: Ints) -> float:
         """For a pass over sequences of these lengths, each with `used` draft tokens."""
@@ -116,7 +127,11 @@ class Costs:
 
     def drafting_seconds(self, context: Ints | Floats, drafted: Ints) -> float:
         """The main drafter's rounds, without catching up."""
-        return batch_seconds(self.packed, DRAFT, context.astype(float), drafted, zeros(Work)) if self.draft else 0.0
+        return (
+            batch_seconds(self.packed, DRAFT, context.astype(float), drafted, zeros(Work))
+            if self.draft
+            else 0.0
+        )
 
     def scaled(self, target: float, draft: float) -> "Costs":
         return Costs(self.target.scaled(target), self.draft and self.draft.scaled(draft))

@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from specrl.engine.costs.model import USUAL_CPU, USUAL_GPU, Ints, PassCost, roofline
+from specrl.engine.core.arrays import Ints
+from specrl.engine.costs.model import USUAL_CPU, USUAL_GPU, PassCost, roofline
 from specrl.engine.models.base import PagedModel
 from specrl.engine.models.clock import Stopwatch
 from specrl.engine.models.device_state import Download
 from specrl.engine.models.runner import Runner, Segments, Tail
-from specrl.kernels.layout import PAGE_SIZE
+from specrl.kernels.paging import PAGE_SIZE
 
 logger = logging.getLogger(__name__)
 

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from specrl.engine.builtin.sampling import Sampler
 from specrl.engine.config import EngineConfig
-from specrl.engine.core.acceptance import AcceptanceModel
-from specrl.engine.core.observation import DraftEstimate
-from specrl.engine.costs.model import Floats, Ints, PassCost
+from specrl.engine.core.acceptance import AcceptanceModel, survival
+from specrl.engine.core.arrays import Array, Floats, Ints
+from specrl.engine.core.observation import Observation
+from specrl.engine.costs.model import PassCost
 from specrl.engine.costs.profiling import PassTimer
 from specrl.engine.models.checkpoints import Checkpoint
 from specrl.engine.models.runner import Runner
@@ -21,15 +22,19 @@ class Order(NamedTuple):
 
     slots: Ints
     depths: Ints  # at least 1, and within the drafter's room
-    floors: Floats  # stop once a draft is less likely than this to survive
+    thresholds: Floats  # stop once a draft is less likely than this to be accepted
+    bands: Ints  # of each sequence's temperature
     min_confidence: float
-    bands: Ints  # each sequence's, in `chances`
-    chances: AcceptanceModel
+    acceptance: Array[AcceptanceModel]
+
+    def survival(self, drafter: int, signals: Floats) -> Floats:
+        """For `signals` [N, depth]: the probability that a draft is accepted up to and including each token."""
+        return survival(self.acceptance, self.bands, drafter, signals)
 
 
 class Proposal(NamedTuple):
     drafted: Ints  # [N]
-    # [N, deepest], for the calibration to turn into chances. Calling it may wait for the device.
+    # [N, deepest], for the acceptance model. Calling it may wait for the device.
     signals: Callable[[], Floats]
 
 
@@ -52,8 +57,8 @@ class Drafter(ABC):
         """Compile and capture, so that no timed step pays for it."""
 
     @abstractmethod
-    def outlook(self, slots: Ints) -> DraftEstimate:
-        """Changes nothing."""
+    def estimate(self, slots: Ints, observation: Observation) -> None:
+        """Write its part of the draft estimate into the observation, which starts with zeros. Change nothing else."""
 
     @abstractmethod
     def propose(self, order: Order) -> Proposal:

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from specrl.engine.builtin.sampling import Sampler
 from specrl.engine.config import EngineConfig
-from specrl.engine.costs.model import Ints, PassCost
+from specrl.engine.core.arrays import Ints
+from specrl.engine.costs.model import PassCost
 from specrl.engine.costs.profiling import guess_pass
 from specrl.engine.drafters.base import MainDrafter
 from specrl.engine.errors import InputError

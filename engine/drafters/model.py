@@ -3,8 +3,10 @@
 import numpy as np
 
 from specrl.engine.config import EngineConfig
-from specrl.engine.core.observation import DraftEstimate
-from specrl.engine.costs.model import Floats, Ints
+from specrl.engine.core.arrays import Array, Floats, Int32s, Ints
+from specrl.engine.core.compiler import compiled
+from specrl.engine.core.observation import Observation
+from specrl.engine.core.sequences import SequenceState
 from specrl.engine.drafters.cached import wants_quantizing
 from specrl.engine.drafters.rounds import RoundDrafter
 from specrl.engine.models.checkpoints import Checkpoint, require_same_vocabulary
@@ -15,7 +17,15 @@ from specrl.engine.recording.recordings import AFTER_MISS, Recording
 from specrl.kernels.reference import Backend
 
 TRACE_TOKENS = 256  # in one pass, each with its logits
-TRACE_FLOOR = 0.02  # any floor or trim would have cut a draft that is this unlikely
+TRACE_THRESHOLD = 0.02  # any threshold or trim would have cut a draft that is this unlikely
+
+
+@compiled
+def _estimate(sequences: Array[SequenceState], slots: Ints, cached: Int32s, max_length: int) -> None:
+    for index, sequence in enumerate(sequences):
+        read = sequence.context - 1
+        sequence.main_room = max(max_length - read, 0)  # the last draft token is never fed
+        sequence.draft_lag = read - cached[slots[index]]
 
 
 class ModelDrafter(RoundDrafter):
@@ -41,10 +51,8 @@ class ModelDrafter(RoundDrafter):
         """A measurement that repeats prompts must pay for their prefill each time."""
         self._pages.share_prefixes = True
 
-    def outlook(self, slots: Ints) -> DraftEstimate:
-        read = self._texts.lengths[slots] - 1
-        room = np.maximum(self._model.shape.max_length - read, 0)  # the last draft token is never fed
-        return DraftEstimate(room, read - self._pages.cached.host[slots], 0 * read)
+    def estimate(self, slots: Ints, observation: Observation) -> None:
+        _estimate(observation.arrays.sequences, slots, self._pages.cached.host, self._model.shape.max_length)
 
     def keep(self, slots: Ints) -> None:
         self._pages.roll_back(slots)
@@ -84,7 +92,7 @@ class ModelDrafter(RoundDrafter):
             likelihood = float(recording.confidence[offset])
             self._pages.cached.put(slot, position)
             for step in range(AFTER_MISS):
-                if likelihood < TRACE_FLOOR:
+                if likelihood < TRACE_THRESHOLD:
                     break
                 self._texts.tokens.put((slot, position + step), pick)
                 (pick,), (confidence,) = self._guess(slot, 1, 1)

@@ -1,4 +1,4 @@
-"""Drafting one token for each sequence in a round, until its depth or its floor is reached."""
+"""Drafting one token for each sequence in a round, until its depth or its thresholds is reached."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from specrl.engine.builtin.sampling import Sampler
+from specrl.engine.core.arrays import Floats, Ints
 from specrl.engine.core.calibration import KNOTS
-from specrl.engine.costs.model import Floats, Ints
 from specrl.engine.costs.profiling import PassTimer
 from specrl.engine.drafters.base import Order, Proposal
 from specrl.engine.drafters.cached import CachedDrafter
@@ -26,7 +26,7 @@ class RoundDrafter(CachedDrafter):
         super().attach(target, sampler)
         # Embedding tables are often padded to different sizes.
         self._vocab = min(self._model.shape.vocab_size, target.model.shape.vocab_size)
-        # By slot: survival so far, floor, least confidence, chance at confidence 0, its rise to each knot.
+        # By slot: survival so far, threshold, least confidence, probability at confidence 0, its rise to each knot.
         self._stops = Mirror(self._device_state, (self._texts.num_slots + 1, 3 + len(KNOTS)), np.float32)
         self._knots, self._gaps = (
             self._device_state.operand(self._device_state.upload(x.astype(np.float32)))
@@ -46,7 +46,7 @@ class RoundDrafter(CachedDrafter):
     def propose(self, order: Order) -> Proposal:
         read = self._texts.lengths[order.slots] - 1
         depths = np.minimum(order.depths, self._pages.reserve(order.slots, read + order.depths) - read)
-        may_stop = bool(order.min_confidence or np.count_nonzero(order.floors))
+        may_stop = bool(order.min_confidence or np.count_nonzero(order.thresholds))
         if may_stop:
             self._set_stops(order)
         active = (depths > 0).nonzero()[0]
@@ -55,12 +55,12 @@ class RoundDrafter(CachedDrafter):
         run_round, segments = self._round_of(slots, may_stop), Segments(slots, counts, ones)
         rounds: list[tuple[Ints, Download]] = []
         while len(active):
-            confidence, *above_floors = run_round(segments)
+            confidence, *above_thresholds = run_round(segments)
             rounds.append((active, Download(self._device_state, confidence)))
             if may_stop or len(rounds) in last_rounds:
                 stays = depths[active] > len(rounds)
                 if may_stop and np.count_nonzero(stays):
-                    stays &= Download(self._device_state, above_floors[0]).wait()
+                    stays &= Download(self._device_state, above_thresholds[0]).wait()
                     depths[active[~stays]] = len(rounds)
                 active, slots = active[stays], slots[stays]
                 ones = ones[: len(active)]
@@ -76,9 +76,9 @@ class RoundDrafter(CachedDrafter):
 
     def _set_stops(self, order: Order) -> None:
         stops = np.ones((len(order.slots), self._stops.host.shape[1]))
-        stops[:, 1], stops[:, 2] = order.floors, order.min_confidence
-        stops[:, 3:] = chances = order.chances.by_confidence(order.bands)
-        stops[:, 4:] -= chances[:, :-1]
+        stops[:, 1], stops[:, 2] = order.thresholds, order.min_confidence
+        stops[:, 3:] = probabilities = order.acceptance["fitted"][order.bands, : len(KNOTS)]
+        stops[:, 4:] -= probabilities[:, :-1]
         self._stops.put(order.slots, stops)
 
     def _round_of(self, slots: Ints, may_stop: bool) -> Callable[[Segments], tuple[Tensor, ...]]:
@@ -98,7 +98,7 @@ class RoundDrafter(CachedDrafter):
         )
 
     def _end_round(self, rows: Rows, *, is_greedy: bool, may_stop: bool) -> tuple[Tensor, ...]:
-        """Each row's confidence; and with `may_stop`, whether its draft is still above its floors."""
+        """Each row's confidence; and with `may_stop`, whether its draft is still above its thresholds."""
         tokens, confidence = self._sampler.draw(self._in_vocabulary(rows), is_greedy=is_greedy)
         self._texts.write_after(rows.slots, rows.positions, tokens)
         if not may_stop:

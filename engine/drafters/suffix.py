@@ -7,12 +7,12 @@ import numpy as np
 
 from specrl.engine.builtin.sampling import Sampler
 from specrl.engine.config import SUFFIX, EngineConfig
-from specrl.engine.core.acceptance import AcceptanceModel
+from specrl.engine.core.arrays import Floats, Ints
 from specrl.engine.core.ngram import find_matches
-from specrl.engine.core.observation import DraftEstimate
-from specrl.engine.core.plan import DEPTH_LIMIT
+from specrl.engine.core.observation import Observation
 from specrl.engine.core.sequences import LOOKUP, MAIN
-from specrl.engine.costs.model import Floats, Ints, PassCost
+from specrl.engine.costs.curve import DEPTH_LIMIT
+from specrl.engine.costs.model import PassCost
 from specrl.engine.drafters.base import MainDrafter, Order, Proposal
 from specrl.engine.drafters.suffix_store import SuffixStore, contexts_of, owner_of
 from specrl.engine.models.checkpoints import Checkpoint
@@ -76,21 +76,19 @@ class SuffixDrafter(MainDrafter):
                 if prompt not in held_out:
                     self._store.add(text, len(prompt))
 
-    def outlook(self, slots: Ints) -> DraftEstimate:
-        return DraftEstimate(0 * slots + DEPTH_LIMIT, 0 * slots, 0 * slots)
+    def estimate(self, slots: Ints, observation: Observation) -> None:
+        observation.main_room = DEPTH_LIMIT
 
     def keep(self, slots: Ints) -> None:
         """Nothing to roll back: it has no state for a running sequence."""
 
-    def _guess(
-        self, slots: Ints, lengths: Ints, bands: Ints, acceptance: AcceptanceModel
-    ) -> tuple[Ints, Floats]:
+    def _guess(self, slots: Ints, lengths: Ints, order: Order) -> tuple[Ints, Floats]:
         texts = self._texts.tokens.host
         stored, stored_prob = self._store.guess(contexts_of(texts, slots, lengths), self._owners[slots])
         sources, matches = find_matches(texts, slots, lengths)
         own, own_prob = (
             texts[slots, sources],
-            acceptance.survival(bands, LOOKUP, matches[:, None])[:, 0] * (matches > 0),
+            order.survival(LOOKUP, 1.0 * matches[:, None])[:, 0] * (matches > 0),
         )
         best, other = np.maximum(own_prob, stored_prob), np.minimum(own_prob, stored_prob)
         # The two are far from independent, so agreement adds only part of what it would.
@@ -102,14 +100,12 @@ class SuffixDrafter(MainDrafter):
         signals, survival = np.zeros((len(slots), order.depths.max())), np.ones(len(slots))
         drafted, active = np.zeros(len(slots), np.int64), np.arange(len(slots))
         for step in range(signals.shape[1]):
-            ends, bands = texts.lengths[slots[active]] + step, order.bands[active]
-            texts.tokens.host[slots[active], ends], prob = self._guess(
-                slots[active], ends, bands, order.chances
-            )
+            ends, own = texts.lengths[slots[active]] + step, order._replace(bands=order.bands[active])
+            texts.tokens.host[slots[active], ends], prob = self._guess(slots[active], ends, own)
             signals[active, step] = prob
             drafted[active] += prob > NO_GUESS
-            survival[active] *= order.chances.survival(bands, MAIN, prob[:, None])[:, 0]
-            goes_on = (survival[active] >= order.floors[active]) & (
+            survival[active] *= own.survival(MAIN, prob[:, None])[:, 0]
+            goes_on = (survival[active] >= order.thresholds[active]) & (
                 prob > max(NO_GUESS, order.min_confidence)
             )
             if not len(active := active[goes_on & (order.depths[active] > step + 1)]):

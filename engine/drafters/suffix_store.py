@@ -4,7 +4,7 @@ import hashlib
 
 import numpy as np
 
-from specrl.engine.costs.model import Floats, Ints
+from specrl.engine.core.arrays import Floats, Ints
 
 ORDERS = np.array([1, 2, 3, 4, 6, 8])  # tokens of context
 LONGEST = int(ORDERS[-1])

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from specrl.engine.costs.model import Ints
-from specrl.kernels.layout import PAGE_SIZE, KVCache, RaggedBatch
+from specrl.engine.core.arrays import Ints
+from specrl.kernels.layout import KVCache, RaggedBatch
+from specrl.kernels.paging import PAGE_SIZE
 from specrl.kernels.reference import Backend
 
 

@@ -69,6 +69,10 @@ class Mirror:
     def put(self, index: Any, values: Any) -> None:
         """`index` is an integer, a slice or an array of integers, or a tuple of those."""
         self.host[index] = values
+        self.send(index)
+
+    def send(self, index: Any) -> None:
+        """After `host` has changed there."""
         if self._device_state.is_shared:
             return
         upload, parts = self._device_state.upload, index if isinstance(index, tuple) else (index,)

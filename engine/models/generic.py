@@ -10,7 +10,8 @@ from transformers.pytorch_utils import Conv1D
 from specrl.engine.errors import InputError
 from specrl.engine.models.base import Model, ModelShape
 from specrl.engine.models.residency import release
-from specrl.kernels.layout import PAGE_SIZE, KVCache, Linear, RaggedBatch
+from specrl.kernels.layout import KVCache, Linear, RaggedBatch
+from specrl.kernels.paging import PAGE_SIZE
 from specrl.kernels.reference import Backend
 
 _ATTENTION_NAME = "specrl_ragged"

@@ -10,7 +10,8 @@ from specrl.engine.builtin.pages import PageTables, pages_for
 from specrl.engine.models.base import Layout, Model, PagedModel, Rows, Segments
 from specrl.engine.models.texts import Texts
 from specrl.kernels.cpu.backend import CpuBackend
-from specrl.kernels.layout import PAGE_SIZE, KVCache, RaggedBatch
+from specrl.kernels.layout import KVCache, RaggedBatch
+from specrl.kernels.paging import PAGE_SIZE
 from specrl.kernels.reference import Backend
 
 __all__ = ["Rows", "Runner", "Segments", "Tail", "lazy_zeros", "only_rows"]

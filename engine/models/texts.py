@@ -3,8 +3,8 @@
 import numpy as np
 from torch import Tensor
 
-from specrl.engine.core.plan import DEPTH_LIMIT
-from specrl.engine.costs.model import Ints
+from specrl.engine.core.arrays import Ints
+from specrl.engine.costs.curve import DEPTH_LIMIT
 from specrl.engine.models.device_state import DeviceState, Mirror
 
 

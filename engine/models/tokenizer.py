@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from tokenizers.decoders import ByteLevel
+
 from specrl.engine.errors import InputError
 
 
@@ -15,6 +17,11 @@ class Tokenizer:
         self.source = source
         # A generation configuration often names only the base model's, and the tokenizer the chat's.
         self.eos_ids = frozenset([*eos_ids, source.eos_token_id]) - {None}
+        # A byte-level token that is whole characters has the same text wherever it stands.
+        self.is_byte_level = isinstance(
+            getattr(getattr(source, "backend_tokenizer", None), "decoder", None), ByteLevel
+        )
+        self.known_pieces: dict[int, str] = {}  # the text of such tokens, as the detokenizer meets them
 
     @cached_property
     def special_tokens(self) -> dict[int, str]:

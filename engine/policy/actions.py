@@ -61,7 +61,10 @@ class Actions:
         for name, factors in self.factors.items():
             for factor in factors:  # Constants refuses what is out of range
                 Constants(**{name: factor * getattr(self.constants, name)})
-        if not all(0 <= knees < math.inf for knees in self.budget_knees) or max(self.batch_sizes) > MOST_CHOICES:
+        if (
+            not all(0 <= knees < math.inf for knees in self.budget_knees)
+            or max(self.batch_sizes) > MOST_CHOICES
+        ):
             raise ValueError("its actions are out of range")
 
     @property
@@ -86,7 +89,10 @@ class Actions:
         tables, sizes = zeros(ActionTable), self.batch_sizes
         table = tables[0]
         table.num_parts, table.max_depth, table.sizes[: len(sizes)] = len(sizes), self.max_depth, sizes
-        table.constants[:], table.levels[BUDGET, : len(self.budget_knees)] = astuple(self.constants), self.budget_knees
+        table.constants[:], table.levels[BUDGET, : len(self.budget_knees)] = (
+            astuple(self.constants),
+            self.budget_knees,
+        )
         for part, (name, factors) in enumerate(self.factors.items(), FIRST_FACTOR):
             table.scaled[part], table.levels[part, : len(factors)] = _CONSTANT_NAMES.index(name), factors
         return tables
@@ -120,7 +126,9 @@ class Actions:
 
 
 @subroutine
-def _plan_again(seen: ObservationArrays, plan: PlanArrays, table: ActionTable, action: Ints, scaled: Array[Constants]) -> None:
+def _plan_again(
+    seen: ObservationArrays, plan: PlanArrays, table: ActionTable, action: Ints, scaled: Array[Constants]
+) -> None:
     batch, values = plan.batch[0], scaled.view(np.float64)
     for index in range(_NUM_CONSTANTS):
         values[index] = table.constants[index]
@@ -128,7 +136,9 @@ def _plan_again(seen: ObservationArrays, plan: PlanArrays, table: ActionTable, a
         values[table.scaled[part]] *= table.levels[part, action[part]]
     batch.prefill_budget = int(table.levels[BUDGET, action[BUDGET]] * knee_of(seen))
     batch.max_rounds = action[ROUNDS]
-    plan_by_cost(seen, plan, scaled[0], action[BUDGET] < table.sizes[BUDGET] - 1, action[ROUNDS] <= table.max_depth)
+    plan_by_cost(
+        seen, plan, scaled[0], action[BUDGET] < table.sizes[BUDGET] - 1, action[ROUNDS] <= table.max_depth
+    )
 
 
 @compiled

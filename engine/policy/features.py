@@ -1,4 +1,4 @@
-"""What an agent sees. To add a feature, name it in one of the two classes and give its formula below.
+"""What an agent sees. To add a feature, name it last in one of the two classes, and give its formula.
 
 Scaling is fixed: most lie in [-2, 2]. A policy file names the features that it reads, so a new one breaks no
 saved network. To change what a feature means, add it under a new name.
@@ -24,7 +24,9 @@ Arrays = dict[str, Float32s]  # an observation of the envs
 FEATURE_BOUND = 5.0
 USUAL_RATES = (0.65, 0.4)  # of acceptance, by drafter
 SLACK_EDGES = np.array([0.85, 1.0, 1.2, 1.4, 1.7, 2.0, 2.8])  # between the bins of running requests
-URGENCY_EDGES = np.array([1.0, 1.3, 1.75, 2.3, 3.0, 4.5])  # and of waiting ones: time allowed over time needed
+URGENCY_EDGES = np.array(
+    [1.0, 1.3, 1.75, 2.3, 3.0, 4.5]
+)  # and of waiting ones: time allowed over time needed
 ENDING_TOKENS = 48  # with fewer left, a request cannot make up for a slow step
 
 
@@ -109,7 +111,9 @@ def _bin(edges: Floats, value: float) -> int:
 
 
 @subroutine
-def _describe_sequence(out: SequenceFeatures, seen: ObservationArrays, plan: PlanArrays, index: int, longest: int) -> None:
+def _describe_sequence(
+    out: SequenceFeatures, seen: ObservationArrays, plan: PlanArrays, index: int, longest: int
+) -> None:
     sequence, own = seen.sequences[index], plan.sequences[index]
     main, lookup = sequence.history[MAIN], sequence.history[LOOKUP]
     out.model_recent_rate = acceptance_rate(main.recent_hits, main.recent_trials, MAIN, 2)
@@ -131,7 +135,9 @@ def _describe_sequence(out: SequenceFeatures, seen: ObservationArrays, plan: Pla
 @subroutine
 def _widened(seen: ObservationArrays, factor: int) -> float:
     """Log of the seconds of a pass with this many tokens for each sequence, over a plain step's."""
-    seconds = pass_seconds(seen.profile[TARGET], factor * len(seen.sequences)) + seen.batch[0].attention_seconds
+    seconds = (
+        pass_seconds(seen.profile[TARGET], factor * len(seen.sequences)) + seen.batch[0].attention_seconds
+    )
     return math.log(seconds / seen.batch[0].profiled_plain_seconds)
 
 
@@ -157,7 +163,9 @@ def _describe_batch(out: BatchFeatures, seen: ObservationArrays, plan: PlanArray
 
 
 @subroutine
-def _describe_running(out: BatchFeatures, rows: Array[SequenceFeatures], seen: ObservationArrays, plan: PlanArrays) -> None:
+def _describe_running(
+    out: BatchFeatures, rows: Array[SequenceFeatures], seen: ObservationArrays, plan: PlanArrays
+) -> None:
     size = len(seen.sequences)
     for index, own in enumerate(plan.sequences):
         out.mean_model_rate += rows[index].model_rate / size

@@ -143,7 +143,10 @@ class Network:
     def __post_init__(self) -> None:
         shapes = layer_shapes(self.actions, len(self.batch_features), len(self.sequence_features))
         for name, shape in shapes.items():
-            if (self.weights[f"{name}.weight"].shape, self.weights[f"{name}.bias"].shape) != (shape, shape[:1]):
+            if (self.weights[f"{name}.weight"].shape, self.weights[f"{name}.bias"].shape) != (
+                shape,
+                shape[:1],
+            ):
                 raise ValueError("its layers do not fit its features and actions")
         self._layers  # noqa: B018 (it checks the features and the weights)
 
@@ -153,13 +156,17 @@ class Network:
         weights = self.weights
         return weights | {
             "trunk_in.weight": widened(weights["trunk_in.weight"], self.batch_features, BATCH_FEATURES),
-            "from_sequence.weight": widened(weights["from_sequence.weight"], self.sequence_features, SEQUENCE_FEATURES),
+            "from_sequence.weight": widened(
+                weights["from_sequence.weight"], self.sequence_features, SEQUENCE_FEATURES
+            ),
         }
 
     @cached_property
     def _layers(self) -> Layers:
         weights = self.wide_weights
-        return Layers(*(packed_layer(weights[f"{name}.weight"], weights[f"{name}.bias"]) for name in Layers._fields))
+        return Layers(
+            *(packed_layer(weights[f"{name}.weight"], weights[f"{name}.bias"]) for name in Layers._fields)
+        )
 
     @cached_property
     def _sizes(self) -> Ints:

@@ -65,7 +65,9 @@ def _write_own_features(rows: Array[OwnFeatures], seen: ObservationArrays) -> No
         out.temperature = 2 * sequence.temperature - 1
         out.lookup_last_was_whole = 2 * lookup.last_was_whole - 1
         out.model_trials = log1p(main.trials) / 2 - 1
-        out.catch_up_cost = log1p(10 * averages.draft_ratio * catch_up_price(seen.profile[DRAFT], batch.rate, sequence))
+        out.catch_up_cost = log1p(
+            10 * averages.draft_ratio * catch_up_price(seen.profile[DRAFT], batch.rate, sequence)
+        )
         out.can_draft = sequence.main_room > 0
         # The time to the deadline, over plain decoding's time to finish.
         ratio = (sequence.deadline - batch.now) / (sequence.tokens_left * batch.plain_seconds)
@@ -74,7 +76,9 @@ def _write_own_features(rows: Array[OwnFeatures], seen: ObservationArrays) -> No
         pressed += out.is_pressed
         # Its share of a step's time over an equal share: a long context takes more.
         extra = (sequence.context * size - batch.context) * seen.profile[TARGET].per_context
-        out.relative_cost = 3 * math.log(1 + extra / (batch.profiled_plain_seconds * max(averages.stretch, 1)))
+        out.relative_cost = 3 * math.log(
+            1 + extra / (batch.profiled_plain_seconds * max(averages.stretch, 1))
+        )
         out.share_of_batch = 2 / size - 1
         out.tokens_per_second = math.log(batch.rate) / 4 - 1
     for out in rows:
@@ -152,7 +156,9 @@ class DepthNetwork:
     @cached_property
     def _packed(self) -> list[Float32s]:
         (weight, bias), *later = self.layers
-        return [packed_layer(*layer) for layer in [(widened(weight, self.feature_names, FEATURES), bias), *later]]
+        return [
+            packed_layer(*layer) for layer in [(widened(weight, self.feature_names, FEATURES), bias), *later]
+        ]
 
     @property
     def needs_logits(self) -> bool:

@@ -85,7 +85,10 @@ class Recorder:
         averages, signals = observation.averages, record.signals
         self._log_ratios += np.log([averages.verify_ratio, averages.draft_ratio])
         firsts, tried = record.first_positions.tolist(), record.tried * (record.drafters == MAIN)
-        lasts, confidences = (record.first_positions + record.delivered - 1).tolist(), record.target_confidence.tolist()
+        lasts, confidences = (
+            (record.first_positions + record.delivered - 1).tolist(),
+            record.target_confidence.tolist(),
+        )
         columns = (observation.ids.tolist(), firsts, tried.tolist(), record.accepted.tolist())
         for index, (request_id, first, count, accepted) in enumerate(zip(*columns, strict=True)):
             trace = self._traces.setdefault(request_id, _Trace())

@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from specrl.engine.core.arrays import Floats, Ints
 from specrl.engine.core.ngram import MAX_MATCH, trace_lookup
-from specrl.engine.costs.model import Costs, Floats, Ints
+from specrl.engine.costs.model import Costs
 from specrl.engine.errors import InputError
 from specrl.engine.storage import checked_about, open_arrays, save_arrays
 

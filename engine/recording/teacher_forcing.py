@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from specrl.engine.costs.model import Floats, Ints
+from specrl.engine.core.arrays import Floats, Ints
 from specrl.engine.interface import Engine
 from specrl.engine.policy.rules import OFF
 from specrl.engine.recording.recordings import WHOLE_DRAFT, Recording
@@ -87,7 +87,6 @@ def record_requests(
             for request_id, draft in peek().items():
                 running[request_id].drafts[len(running[request_id].tokens)] = draft
             record = engine.advance(OFF)
-            assert record.target_confidence is not None
             for output, confidence in zip(record.outputs, record.target_confidence.tolist(), strict=True):
                 running[output.id].tokens += output.token_ids
                 running[output.id].confidences.append(confidence)

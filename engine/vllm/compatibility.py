@@ -12,7 +12,8 @@ CHECKED_VERSIONS = (TESTED_VERSION, "0.35")  # the later one's scheduler has bee
 USED_NAMES = {
     "Scheduler": (
         "add_request schedule update_from_output shutdown has_requests running waiting requests use_pp "
-        "get_kv_cache_usage dynamic_sd_lookup current_step max_num_scheduled_tokens max_num_active_reqs"
+        "get_kv_cache_usage dynamic_sd_lookup current_step max_num_scheduled_tokens max_num_active_reqs "
+        "finished_req_ids"
     ),
     "Request": (
         "request_id arrival_time priority max_tokens num_prompt_tokens num_tokens num_computed_tokens "
@@ -23,7 +24,7 @@ USED_NAMES = {
         "num_scheduled_tokens total_num_scheduled_tokens scheduled_spec_decode_tokens "
         "num_spec_tokens_to_schedule finished_req_ids"
     ),
-    "ModelRunnerOutput": "req_ids sampled_token_ids",
+    "ModelRunnerOutput": "req_ids req_id_to_index sampled_token_ids",
 }
 
 

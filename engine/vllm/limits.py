@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from specrl.engine.core.plan import Plan, prefill_budget
-from specrl.engine.core.scheduler import in_order
-from specrl.engine.core.sequences import SequenceTable
+from specrl.engine.core.scheduler import rank_prompts
 from specrl.engine.vllm.setup import Setup
-from specrl.engine.vllm.tracking import Step, VllmRequest
+from specrl.engine.vllm.tracking import RequestTracker, Step, VllmRequest
 
 CRAMPED = 0.8  # of the cache in use; beyond it, a prompt that is held back would soon be preempted
 
@@ -31,8 +30,8 @@ class Limits:
 class Limiter:
     """vLLM reads the prompts that it has begun before any other. To be overtaken, one must be held back."""
 
-    def __init__(self, setup: Setup, ledger: SequenceTable) -> None:
-        self._setup, self._ledger = setup, ledger
+    def __init__(self, setup: Setup, tracker: RequestTracker) -> None:
+        self._setup, self._tracker = setup, tracker
         self._refused: set[VllmRequest] = set()  # by vLLM, as when its cache is full: nobody waits for these
 
     def limits(self, scheduler: Any, step: Step, plan: Plan) -> Limits:
@@ -45,15 +44,17 @@ class Limiter:
         # Without a target there is nothing to protect, and vLLM's large passes read prompts fastest.
         if not step.reading or least is None or not (seen.has_targets or plan.length_penalty is None):
             return Limits(rounds)
-        budget = prefill_budget(plan, seen)
+        budget = prefill_budget(seen.arrays, plan.arrays)
         budget = budget and max(budget, least)
-        by_row = {tracked.row: tracked.request for tracked in step.reading}
-        per_token = seen.costs.target.per_prompt_token
-        rows = in_order(self._ledger, np.array(list(by_row)), seen.now, per_token, plan.length_penalty)
-        order = list(map(by_row.__getitem__, rows.tolist()))
+        rows, table = self._tracker.rows_of(step.reading), self._tracker.monitor.table
+        rank_prompts(table.states, rows, seen.arrays, plan.arrays)
+        order = [
+            step.reading[index]
+            for index in np.lexsort((table["rank"][rows], table["goes_last"][rows])).tolist()
+        ]
         if self._setup.has_priorities:
             order.sort(key=lambda request: request.priority)
-        tokens = sum(1 + len(tracked.request.spec_token_ids) for tracked in step.tracked) + budget
+        tokens = len(seen) + int(step.depths.sum()) + budget
         if seen.kv_use > CRAMPED:
             return Limits(rounds, tokens, budget, order)
         return Limits(rounds, tokens, budget, order, *self._make_way(scheduler, order, budget))
@@ -101,7 +102,8 @@ def imposed(scheduler: Any, limits: Limits) -> Iterator[None]:
             )
         if limits.order:
             rank = {request: place for place, request in enumerate(limits.order)}
-            scheduler.running.sort(key=lambda request: rank.get(request, -1))  # decoding comes first
+            if not rank.keys().isdisjoint(scheduler.running):
+                scheduler.running.sort(key=lambda request: rank.get(request, -1))  # decoding comes first
             if limits.budget and waiting and len(scheduler.running) < scheduler.max_num_active_reqs:
                 # A priority queue cannot be reordered, so a plain one stands in for it.
                 queued = sorted(waiting, key=lambda request: rank.get(request, -1))

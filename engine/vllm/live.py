@@ -7,18 +7,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from specrl.engine.config import EngineConfig
 from specrl.engine.core.observation import Observation, Priors
 from specrl.engine.core.plan import Plan
 from specrl.engine.core.record import StepRecord
+from specrl.engine.core.settings import Setting
 from specrl.engine.costs.model import Costs
 from specrl.engine.errors import InputError
 from specrl.engine.interface import STALE, Chore, LiveEngine
 from specrl.engine.models import checkpoints
 from specrl.engine.models.device import hardware_name
-from specrl.engine.policy.rules import Rule, Setting
+from specrl.engine.policy.rules import Rule
 from specrl.engine.recording.recorder import Recorder
 from specrl.engine.recording.recordings import Recording
 from specrl.engine.recording.teacher_forcing import MIN_TOKENS
@@ -27,7 +29,7 @@ from specrl.engine.vllm.launch import live_arguments, prepare_environment, sampl
 from specrl.engine.vllm.limits import Limiter, Limits
 from specrl.engine.vllm.profiling import Shape, profile_steps
 from specrl.engine.vllm.setup import has_second_runner
-from specrl.engine.vllm.tracking import RequestTracker, Step, Tracked
+from specrl.engine.vllm.tracking import RequestTracker, Step, VllmRequest
 
 RECORDING_WIDTH = 8  # sequences; in a wider batch, fewer texts would finish before the deadline
 
@@ -66,12 +68,13 @@ class VllmEngine(LiveEngine):
         self._vocab_size = settings.model_config.get_vocab_size()
         self._can_sample = device.type != "cpu" or samples_drafts_soundly()
         self._tracker = RequestTracker(self._monitor, self.max_model_len)
-        self._limiter = Limiter(setup, self._monitor.ledger)
+        self._limiter = Limiter(setup, self._tracker)
         self._ids = itertools.count()
-        self._requests: dict[int, Tracked] = {}
+        self._requests: dict[int, VllmRequest] = {}
         self._unreported: dict[int, list[Any]] = {}  # vLLM's CompletionOutputs, by request
         self._shares_prompts = True
         self._recoveries = 0
+        self._stepped: Step | None = None
         self.reset()
         limit = {"max_model_len": config.max_model_len} if config.max_model_len else {}
         self._about = {
@@ -131,9 +134,8 @@ class VllmEngine(LiveEngine):
             prompt["cache_salt"] = f"{self._recoveries}-{request.cache_salt}"
         name = self._vllm.add_request(str(request_id), prompt, self._sampling_params(request))
         targets, theirs = (request.slo_ttft, request.slo_tpot), self._scheduler.requests[name]
-        self._requests[request_id] = self._tracker.track(
-            theirs, self.now(), targets, request_id, request.arrival
-        )
+        self._tracker.track(theirs, self.now(), targets, request_id, request.arrival)
+        self._requests[request_id] = theirs
         return request_id
 
     def abort(self, request_id: int) -> None:
@@ -142,7 +144,7 @@ class VllmEngine(LiveEngine):
             self._forget(request_id)
 
     def _forget(self, request_id: int) -> None:
-        self._tracker.forget(self._requests.pop(request_id).request.request_id)
+        self._tracker.forget(self._requests.pop(request_id).request_id)
         self._unreported.pop(request_id, None)
 
     def reset(self, max_batch_size: int | None = None) -> None:
@@ -165,21 +167,21 @@ class VllmEngine(LiveEngine):
         self._observed = self._tracker.observe(self._scheduler, self._ready(), self.now())
         return self._observed.observation
 
-    def _ready(self) -> list[Tracked]:
+    def _ready(self) -> list[VllmRequest]:
         """One that ended with its prefill is still shown, so that a step can hand over its Output."""
-        ended = [self._requests[key] for key in self._unreported if self._requests[key].request.is_finished()]
+        ended = [self._requests[key] for key in self._unreported if self._requests[key].is_finished()]
         ready = self._tracker.decoding(self._scheduler)
         return ready + ended[: self._batch_limit - len(ready)]
 
     def fill(self) -> float:
         started = self.now()
         while len(self._ready()) < min(self.num_requests, self._batch_limit):
-            held = [tracked.request for tracked in self._tracker.decoding(self._scheduler)]
+            held = self._tracker.decoding(self._scheduler)
             step = self._tracker.observe(self._scheduler, [], self.now())
             self._run(Limits(self._rounds, held=held), step)
             if not step.tokens:
                 break
-            self._tracker.settle(step, self._scheduler.outcome, self.now(), None)
+            self._tracker.settle(step, (), self.now(), None)
         return self.now() - started
 
     def _run(self, limits: Limits, step: Step | None = None) -> float:
@@ -195,25 +197,30 @@ class VllmEngine(LiveEngine):
         self, observation: Observation, plan: Plan, started: float | None = None, meanwhile: Chore = list
     ) -> StepRecord:
         started, step = self.now() if started is None else started, self._observed
-        is_fresh = step.plan is None and step.tracked == self._ready()
-        if not (is_fresh and observation.ids.tolist() == [t.id for t in step.tracked]) or len(
+        is_fresh = step is not self._stepped and step.requests == self._ready()
+        if not (is_fresh and np.array_equal(observation.ids, step.observation.ids)) or len(
             plan.depths
         ) != len(observation):
             raise ValueError(STALE)
+        self._stepped = step
         meanwhile()
         step.shorten(plan)
         limits = self._limiter.limits(self._scheduler, step, plan)
-        if step.tracked:
+        if step.requests:
             self._rounds = limits.rounds
         seconds = self._run(limits, step)
         self._limiter.follow(limits, self._scheduler.output)
-        record = self._tracker.settle(step, self._scheduler.outcome, self.now(), seconds)
+        record = self._tracker.settle(
+            step, [request.request_id for request in step.requests], self.now(), seconds
+        )
         if not step.tokens:
             record.draft_seconds = record.pass_seconds = 0.0
-        record.make_outputs = [_join(t.id, self._unreported.pop(t.id, [])) for t in step.tracked].copy
+        record.make_outputs = [
+            _join(key, self._unreported.pop(key, [])) for key in observation.ids.tolist()
+        ].copy
         for done in record.finished:
             self._forget(done.id)
-        record.other_seconds = max(0.0, self.now() - started - record.seconds)
+        record.extend_to(self.now() - started)
         return record
 
     def profile(self, seconds: float) -> Costs:
@@ -226,7 +233,7 @@ class VllmEngine(LiveEngine):
 
     def _time_step(self, shape: Shape) -> float | None:
         """For the first of the running requests; None if too few are running."""
-        running = [tracked.request for tracked in self._tracker.decoding(self._scheduler)]
+        running = self._tracker.decoding(self._scheduler)
         requests, held = running[: shape.sequences], running[shape.sequences :]
 
         def run(rounds: int) -> float:
@@ -274,10 +281,10 @@ class VllmEngine(LiveEngine):
     def _cut_short(self, record: StepRecord) -> None:
         """End the step's texts that are long enough to learn from."""
         for request_id in record.observation.ids.tolist():
-            tracked = self._requests.get(request_id)
-            if tracked and self._monitor.ledger["generated"][tracked.row] >= MIN_TOKENS:
-                tokens = list(tracked.request.all_token_ids)
-                record.finished.append(self._monitor.finish(tracked.row, self.now(), tokens))
+            row = self._monitor.table.row_of.get(request_id)
+            if row is not None and self._monitor.table["generated"][row] >= MIN_TOKENS:
+                tokens = list(self._requests[request_id].all_token_ids)
+                record.finished.append(self._monitor.finish(row, self.now(), tokens))
                 self.abort(request_id)
 
 

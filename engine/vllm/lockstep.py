@@ -5,11 +5,11 @@ from typing import Any
 from specrl.engine.vllm.bases import CheckedScheduler, build_scheduler
 from specrl.engine.vllm.limits import Limits, imposed
 from specrl.engine.vllm.setup import has_second_runner
-from specrl.engine.vllm.tracking import Outcome, Step
+from specrl.engine.vllm.tracking import Step
 
 
 class LockstepScheduler(CheckedScheduler):
-    """Call `prepare`, then step vLLM while `is_pending`; `output` and `outcome` are then that pass's."""
+    """Call `prepare`, then step vLLM while `is_pending`; `output` is then that pass's."""
 
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(vllm_config, *args, **kwargs)
@@ -34,7 +34,8 @@ class LockstepScheduler(CheckedScheduler):
         return self.output
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
-        self.outcome = Outcome.read(scheduler_output, model_runner_output)
+        if self._step:
+            self._step.read_output(scheduler_output, model_runner_output)
         self.is_pending = self._is_in_flight = False
         return super().update_from_output(scheduler_output, model_runner_output)
 

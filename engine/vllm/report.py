@@ -1,13 +1,15 @@
 """What the controller does inside vLLM, as a line in its log and as Prometheus metrics."""
 
 import functools
-from collections import Counter
+from typing import Annotated
 
 import numpy as np
 from prometheus_client import REGISTRY
 
-from specrl.engine.core.plan import DEPTH_LIMIT
-from specrl.engine.core.record import StepRecord
+from specrl.engine.core.arrays import Array, Ints, zeros
+from specrl.engine.core.compiler import compiled
+from specrl.engine.core.record import StepArrays, StepRecord
+from specrl.engine.costs.curve import DEPTH_LIMIT
 from specrl.engine.metrics import ACCEPTED_TOKENS, DEPTH, BaseMetrics
 from specrl.engine.policy.guard import Guard
 from specrl.engine.vllm.environment import logger
@@ -30,19 +32,44 @@ class _Metrics(BaseMetrics):
 _metrics = functools.cache(_Metrics)  # the process's registry takes each name only once
 
 
+class _Counts:
+    steps: int
+    ragged_steps: int
+    accepted: int
+    depths: Annotated[Ints, DEPTH_LIMIT + 1]  # steps of a sequence, by the depth verified
+
+
+@compiled
+def _count(counts: Array[_Counts], step: StepArrays) -> None:
+    total, least, most = counts[0], DEPTH_LIMIT, 0
+    for own in step.sequences:
+        if own.delivered:
+            total.depths[own.used] += 1
+            total.accepted += own.accepted
+            least, most = min(least, own.used), max(most, own.used)
+    total.steps += 1
+    total.ragged_steps += least < most
+
+
+def _by_depth(counts: _Counts) -> dict[int, int]:
+    return {depth: count for depth, count in enumerate(counts.depths.tolist()) if count}
+
+
 class Report:
-    """`notice` only stores the step, to keep the scheduler fast. `publish` updates metrics and log."""
+    """`notice` only counts, to keep the scheduler fast. `publish` updates the metrics and the log."""
 
     def __init__(self, log_seconds: float, now: float) -> None:
         self.budget: int | None = None
         self._log_seconds, self._logged_at = log_seconds, now
-        self._steps: list[tuple[StepRecord, int]] = []
-        self._depths: Counter[int] = Counter()  # these four are since the last line
-        self._num_steps = self._ragged_steps = self._accepted = 0
+        self._last: tuple[StepRecord, int] | None = None
+        self._unpublished, self._unlogged = zeros(_Counts), zeros(_Counts)
+        self._missed = 0
         _metrics()
 
     def notice(self, record: StepRecord, rounds: int) -> None:
-        self._steps.append((record, rounds))
+        _count(self._unpublished, record.arrays)
+        self._missed += sum(not done.met_targets for done in record.finished)
+        self._last = record, rounds
 
     def reloaded(self, result: str) -> None:
         _metrics().reloads.labels(result).inc()
@@ -55,41 +82,33 @@ class Report:
         _metrics().fallen_back.set(1)
 
     def publish(self, guard: Guard, now: float) -> None:
-        metrics, steps, self._steps = _metrics(), self._steps, []
+        metrics, counts = _metrics(), self._unpublished[0]
         metrics.count_fallbacks(guard)
         metrics.budget.set(-1 if self.budget is None else self.budget)
-        if not steps:
+        if not (self._last and counts.steps):
             return
-        last, rounds = steps[-1]
-        counts = np.array([np.bincount(r.used[r.delivered > 0], minlength=DEPTH_LIMIT + 1) for r, _ in steps])
-        depths = {depth: count for depth, count in enumerate(counts.sum(0).tolist()) if count}
-        accepted = sum(int(record.accepted.sum()) for record, _ in steps)
-        for depth, count in depths.items():
+        last, rounds = self._last
+        for depth, count in _by_depth(counts).items():
             metrics.depths.labels(depth).inc(count)
-        metrics.accepted.inc(accepted)
-        metrics.missed.inc(sum(not done.met_targets for record, _ in steps for done in record.finished))
+        metrics.accepted.inc(int(counts.accepted))
+        metrics.missed.inc(self._missed)
         metrics.rounds.set(rounds)
         metrics.speedup.set(last.observation.averages.speedup)
-
-        self._depths.update(depths)
-        self._num_steps += len(steps)
-        self._ragged_steps += int((np.count_nonzero(counts, axis=1) > 1).sum())
-        self._accepted += accepted
+        self._unlogged.view(np.int64)[:] += self._unpublished.view(np.int64)
+        self._unpublished, self._missed = zeros(_Counts), 0
         if now - self._logged_at >= self._log_seconds:
-            self._log(last, guard.reason)
-            self._logged_at = now
+            self._log(self._unlogged[0], last, guard.reason)
+            self._unlogged, self._logged_at = zeros(_Counts), now
 
-    def _log(self, last: StepRecord, fallback_reason: str | None) -> None:
+    def _log(self, counts: _Counts, last: StepRecord, fallback_reason: str | None) -> None:
         logger.info(
             "specrl: %d steps, %d with different depths; verified depths %s; %d of %d draft tokens accepted; "
             "last step verified %s%s",
-            self._num_steps,
-            self._ragged_steps,
-            dict(sorted(self._depths.items())),
-            self._accepted,
-            sum(depth * count for depth, count in self._depths.items()),
+            counts.steps,
+            counts.ragged_steps,
+            _by_depth(counts),
+            counts.accepted,
+            counts.depths @ np.arange(DEPTH_LIMIT + 1),
             last.used[:16].tolist(),
             f"; fallen back ({fallback_reason})" if fallback_reason else "",
         )
-        self._depths.clear()
-        self._num_steps = self._ragged_steps = self._accepted = 0

@@ -8,14 +8,16 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
+from specrl.engine.core.compiler import load_compiled
 from specrl.engine.core.monitor import Monitor
 from specrl.engine.core.observation import Priors
-from specrl.engine.core.plan import DEPTH_LIMIT, Controller
-from specrl.engine.core.planner import AUTO
+from specrl.engine.core.plan import Controller
+from specrl.engine.core.record import StepRecord
+from specrl.engine.costs.curve import DEPTH_LIMIT
 from specrl.engine.errors import InputError
-from specrl.engine.policy.agent import Network
 from specrl.engine.policy.file import Policy
 from specrl.engine.policy.guard import Guard
+from specrl.engine.policy.network import Network
 from specrl.engine.policy.version1 import DepthNetwork
 from specrl.engine.recording.archive import Archive
 from specrl.engine.recording.recorder import Explorer
@@ -23,7 +25,7 @@ from specrl.engine.vllm.environment import Environment, PolicyFile, logger
 from specrl.engine.vllm.limits import Limiter, Limits, imposed
 from specrl.engine.vllm.report import Report
 from specrl.engine.vllm.setup import Setup
-from specrl.engine.vllm.tracking import Outcome, RequestTracker, Step
+from specrl.engine.vllm.tracking import RequestTracker, Step
 from specrl.engine.vllm.untrained import Untrained, doubt_after
 
 CHORE_SECONDS = 1.0  # between looks at the policy file, and between updates of the metrics
@@ -37,13 +39,14 @@ class Serving:
     def __init__(
         self, setup: Setup, environment: Environment, clock: Callable[[], float] = time.perf_counter
     ) -> None:
+        load_compiled()
         self._setup, self._environment, self._clock = setup, environment, clock
         max_depth = min(setup.max_depth, DEPTH_LIMIT)
         traits = replace(setup.traits, feedback_delay=0)  # outcomes really come late here
         self._monitor = Monitor(Priors(setup.guess), max_depth, traits)
         self.tracker = RequestTracker(self._monitor, setup.max_model_len)
         self.is_bypassed = False  # set by a fault; vLLM then schedules as if we were not there
-        self._limiter = Limiter(setup, self._monitor.ledger)
+        self._limiter = Limiter(setup, self.tracker)
         self._report = Report(environment.log_seconds, clock())
         about = {"engine": "vllm", "max_depth": max_depth, "traits": asdict(setup.traits)} | setup.about
         folder = environment.record_folder
@@ -63,7 +66,7 @@ class Serving:
         else:
             self._monitor.start_from_fit(doubt_after(self._passes) or 1.0)
         # `auto` stands in for a broken controller. If it fails too, vLLM goes on without us.
-        self.guard = Guard(Explorer(controller) if self._archive else controller, stand_in=AUTO)
+        self.guard = Guard(Explorer(controller) if self._archive else controller, auto_drafts=True)
         self.tracker.finds_matches = self._setup.guess.draft is None or _reads_matches(controller)
         if self._archive and isinstance(controller, Policy):
             self._archive.recorder.about = controller.about | self._archive.recorder.about
@@ -88,9 +91,10 @@ class Serving:
     def update(
         self, scheduler: Any, scheduler_output: Any, model_output: Any, vllm_update: Callable[[], Result]
     ) -> Result:
-        outcome = self._safely(Outcome.read, scheduler_output, model_output)
+        if step := self._in_flight.pop(id(scheduler_output), None):
+            self._safely(step.read_output, scheduler_output, model_output)
         result = vllm_update()
-        self._safely(self._learn, scheduler, scheduler_output, outcome)
+        self._safely(self._learn, scheduler, step)
         return result
 
     def close(self) -> None:
@@ -105,7 +109,8 @@ class Serving:
         except Exception:
             logger.exception("specrl cannot follow vLLM's scheduler. Serving goes on at vLLM's own depths.")
             self.is_bypassed = True
-            self.tracker.tracked.clear()
+            self.tracker.requests.clear()
+            self.tracker.row_of.clear()
             self._in_flight.clear()
             self._report.bypassed()
             return None
@@ -121,21 +126,20 @@ class Serving:
         )
 
     def _forget(self, name: str) -> None:
-        if (tracked := self.tracker.forget(name)) and self._archive:
-            self._archive.forget(tracked.id)
+        if (request_id := self.tracker.forget(name)) is not None and self._archive:
+            self._archive.forget(request_id)
 
     def _decide(self, scheduler: Any) -> tuple[Step, Limits]:
         now, ready = self._clock(), self.tracker.decoding(scheduler)
         if self._busy_since is None:
             self._busy_since = now
         if scheduler.use_pp:  # a request waits for its last pass to leave the pipeline
-            ready = [
-                one for one in ready if _has_left_pipeline(one.request, scheduler, self._setup.asynchronous)
-            ]
+            ready = [one for one in ready if _has_left_pipeline(one, scheduler, self._setup.asynchronous)]
         step = self.tracker.observe(scheduler, ready, now)
         plan = self.guard.decide(step.observation) if ready else self.guard.idle_plan
         if self._setup.shortens:
             step.shorten(plan)
+        step.record.plan = plan
         limits = self._limiter.limits(scheduler, step, plan)
         if self._strangers:  # what they need of the pass is unknown
             self._strangers = [r for r in self._strangers if scheduler.requests.get(r.request_id) is r]
@@ -148,18 +152,18 @@ class Serving:
         step.follow(output)
         self._limiter.follow(limits, output)
         for name in output.finished_req_ids:  # aborted ones too
-            if (tracked := self.tracker.tracked.get(name)) and tracked.request.is_finished():
+            if (request := self.tracker.requests.get(name)) and request.is_finished():
                 self._forget(name)
         if step.tokens:
             self._in_flight[id(output)] = step
 
-    def _learn(self, scheduler: Any, output: Any, outcome: Outcome) -> None:
+    def _learn(self, scheduler: Any, step: Step | None) -> None:
         now = self._clock()
         # From output to output, as the drafter and the next pass overlap with the scheduler on a GPU.
         seconds = None if self._busy_since is None else now - self._busy_since
         self._busy_since = now if scheduler.running else None
-        if step := self._in_flight.pop(id(output), None):
-            self._settle(step, outcome, now, seconds)
+        if step:
+            self._settle(step, self.tracker.settle(step, scheduler.finished_req_ids, now, seconds), now)
         if not scheduler.running or now - self._chores_at >= min(
             CHORE_SECONDS, self._environment.log_seconds
         ):
@@ -167,16 +171,15 @@ class Serving:
             self._reload()
             self._report.publish(self.guard, now)
 
-    def _settle(self, step: Step, outcome: Outcome, now: float, seconds: float | None) -> None:
-        record = self.tracker.settle(step, outcome, now, seconds)
-        if step.tracked:
+    def _settle(self, step: Step, record: StepRecord, now: float) -> None:
+        if step.requests:
             self.guard.notice(record)
             self._report.notice(record, step.rounds)
         if self._archive:
             self._archive.notice(record)
-            for tracked in step.tracked:  # a pass in flight can outlive its request
-                if tracked.request.is_finished():
-                    self._archive.forget(tracked.id)
+            for request_id in record.observation.ids[record.delivered == 0].tolist():
+                if request_id not in self._monitor.table.row_of:  # a pass in flight can outlive its request
+                    self._archive.forget(request_id)
         self._passes += 1
         if isinstance(self._controller, Untrained) and doubt_after(self._passes) and not self.guard.reason:
             self._report.publish(self.guard, now)

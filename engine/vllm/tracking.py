@@ -1,28 +1,34 @@
-"""vLLM's requests as observations, plans as shortened drafts, and its outputs as step records.
+"""Turns vLLM's requests into observations, plans into shortened drafts, and its outputs into step records.
 
-It imports no vLLM. The served scheduler and the live engine both go through it.
+It imports no vLLM. The served scheduler and the live engine both go through it. vLLM's scheduler is on the
+GPU's critical path, so each pass over the requests is a `map`, and the arithmetic is compiled.
 """
 
 import itertools
 import math
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any, Protocol
 
 import numpy as np
 
-from specrl.engine.core.monitor import Monitor
-from specrl.engine.core.ngram import match_signals
-from specrl.engine.core.observation import NOBODY_WAITING, DraftEstimate, Observation
-from specrl.engine.core.plan import DEPTH_LIMIT, Plan, feasible
-from specrl.engine.core.record import StepRecord
-from specrl.engine.core.scheduler import urgency
-from specrl.engine.core.sequences import LOOKUP, MAIN
-from specrl.engine.costs.model import NO_PREFILL, Ints, Prefill
+from specrl.engine.core.arrays import Array, Ints
+from specrl.engine.core.compiler import compiled
+from specrl.engine.core.monitor import NO_ROWS, Monitor
+from specrl.engine.core.ngram import match_signal
+from specrl.engine.core.observation import Observation, ObservationArrays
+from specrl.engine.core.plan import IDLE, Plan, PlanArrays, feasible
+from specrl.engine.core.record import StepArrays, StepRecord, add_survival, count_work
+from specrl.engine.core.sequences import LOOKUP, MAIN, SequenceState, deliver
+from specrl.engine.costs.curve import DEPTH_LIMIT, DRAFT, TARGET, add_chunk, work_seconds
 from specrl.engine.vllm.matches import Matches
 
 TIMED_WITHIN = 0.1  # a pass is learnt from if we can account for its tokens to within this share
+_NAME, _DRAFT, _LENGTH, _TEXT = map(
+    attrgetter, ("request_id", "spec_token_ids", "num_tokens", "all_token_ids")
+)
 
 
 class VllmRequest(Protocol):
@@ -43,75 +49,145 @@ class VllmRequest(Protocol):
     def is_finished(self) -> bool: ...
 
 
-@dataclass(slots=True, eq=False)
-class Tracked:
-    request: VllmRequest
-    id: int
-    row: int  # in the ledger
+def _array(values: Iterable[int], count: int) -> Ints:
+    return np.fromiter(values, np.int64, count)
+
+
+@compiled
+def _estimate(seen: ObservationArrays, offered: Ints, matches: Ints) -> None:
+    """Without a main drafter, vLLM's drafts count as lookup's."""
+    for index, sequence in enumerate(seen.sequences):
+        match = matches[index] if len(matches) else 0
+        if seen.costs[DRAFT].exists:
+            sequence.main_room, sequence.lookup_room = offered[index], DEPTH_LIMIT * (match > 0)
+            sequence.lookup_match = match
+        else:  # vLLM's word on whether there is a proposal, and ours on the match's length
+            sequence.lookup_room, sequence.lookup_match = offered[index], max(match, offered[index] > 0)
+
+
+@compiled
+def _depths(seen: ObservationArrays, plan: PlanArrays) -> Ints:
+    depths = np.empty(len(seen.sequences), np.int64)
+    for index in range(len(depths)):
+        depths[index] = feasible(seen, plan, index, False)[1]  # the rounds have run already
+    return depths
+
+
+@compiled
+def _add_chunk(step: StepArrays, tokens: int, end: int) -> None:
+    add_chunk(step.batch[0].prefill, tokens, end - tokens)
+
+
+@compiled
+def _deliver(table: Array[SequenceState], row: int, length: int, now: float) -> None:
+    deliver(table[row], length - table[row].context, now)
+
+
+@compiled
+def _write_outcome(
+    table: Array[SequenceState],
+    seen: ObservationArrays,
+    step: StepArrays,
+    verified: Ints,
+    sampled: Ints,
+    lengths: Ints,
+    rounds: int,
+    seconds: float,
+) -> float:
+    """Returns the tokens in the pass that it accounts for. With `seconds` of 0, the cost model's are taken."""
+    batch, has_main, has_lookups = step.batch[0], seen.costs[DRAFT].exists, False
+    for index, own in enumerate(step.sequences):
+        observed = seen.sequences[index]
+        sequence = table[observed.row]  # a pass in flight may outlive its request, whose row may be another's
+        own.delivered = (lengths[index] - sequence.context) * (sequence.id == observed.id)
+        own.used = min(verified[index], DEPTH_LIMIT) * (
+            own.delivered > 0
+        )  # else aborted, preempted or left out
+        own.accepted = max(min(sampled[index] - 1, own.delivered, own.used), 0)
+        # The drafter's first round is part of every pass; a lookup that is not verified costs nothing.
+        own.drafter, own.drafted = (MAIN, max(rounds - 1, 0)) if has_main else (LOOKUP, own.used)
+        for position in range(own.used * (not has_main)):
+            own.signals[position], has_lookups = match_signal(observed.lookup_match, position), True
+    if has_lookups:
+        add_survival(seen, step)
+    count_work(seen, step)
+    # Drafting and verifying come as one figure, which is shared out as the cost model would.
+    drafting, verifying = (
+        work_seconds(seen.costs[DRAFT], batch.drafting),
+        work_seconds(seen.costs[TARGET], batch.verifying),
+    )
+    scale = seconds / (drafting + verifying) if seconds and verifying else 1.0
+    batch.draft_seconds, batch.pass_seconds = drafting * scale, verifying * scale
+    return float(batch.verifying.passes[0])
 
 
 @dataclass(slots=True)
 class Step:
-    """One pass, from its observation until its output. Lists follow `observation.sequences`."""
+    """One pass, from its observation until its output. Lists and arrays follow the observation."""
 
-    observation: Observation
-    tracked: list[Tracked]
+    record: StepRecord
+    requests: list[VllmRequest]
     drafts: list[list[int]]  # whole, as vLLM offered them
-    reading: list[Tracked]  # whose prompts are not yet read; once it is scheduled, those in the pass
-    plan: Plan | None = None
-    prefill: Prefill = NO_PREFILL
+    depths: Ints  # their lengths; after `shorten`, what is left of them
+    reading: list[VllmRequest]  # whose prompts are not yet read; once it is scheduled, those in the pass
     rounds: int = 0  # that the drafter runs after the pass
     tokens: int = 0  # in the pass, by vLLM's count
+    verified: Ints = field(init=False)  # draft tokens
+    sampled: Ints = field(init=False)
+
+    @property
+    def observation(self) -> Observation:
+        return self.record.observation
 
     def shorten(self, plan: Plan) -> None:
-        """Replaces the lists: under asynchronous scheduling all requests share one."""
-        self.plan = plan
-        depths, _ = feasible(replace(plan, max_rounds=None), self.observation)  # the rounds have run
-        for tracked, draft, depth in zip(self.tracked, self.drafts, depths.tolist(), strict=True):
-            tracked.request.spec_token_ids = draft[:depth]
+        """It replaces the lists: under asynchronous scheduling all requests share one."""
+        self.record.plan, offered, self.depths = (
+            plan,
+            self.depths,
+            _depths(self.observation.arrays, plan.arrays),
+        )
+        changes = zip(self.requests, self.drafts, self.depths.tolist(), strict=True)
+        for request, draft, depth in itertools.compress(changes, (self.depths < offered).tolist()):
+            request.spec_token_ids = draft[:depth]
 
     def follow(self, output: Any) -> None:
         """Take in what vLLM has scheduled."""
         scheduled = output.num_scheduled_tokens
         self.rounds, self.tokens = output.num_spec_tokens_to_schedule, output.total_num_scheduled_tokens
-        self.reading = [tracked for tracked in self.reading if tracked.request.request_id in scheduled]
-        if self.reading:
-            counts, ends = np.array(
-                [(scheduled[t.request.request_id], t.request.num_computed_tokens) for t in self.reading]
-            ).T
-            self.prefill = Prefill.of(counts, ends - counts)
-        if len(scheduled) == len(self.tracked) + len(self.reading):
+        self.reading = [request for request in self.reading if request.request_id in scheduled]
+        for request in self.reading:
+            _add_chunk(self.record.arrays, scheduled[request.request_id], request.num_computed_tokens)
+        if len(scheduled) == len(self.requests) + len(self.reading):
             return
         # A request that had to wait is decided afresh; else its draft could only ever shrink.
-        for tracked, draft in zip(self.tracked, self.drafts, strict=True):
-            request = tracked.request
+        for request, draft in zip(self.requests, self.drafts, strict=True):
             if request.request_id not in scheduled and request.num_computed_tokens:  # 0 once preempted
                 request.spec_token_ids = draft
 
-
-class Outcome(NamedTuple):
-    """By request id. Read it before vLLM's own update, which cuts the sampled lists at a text's end."""
-
-    verified: dict[str, int]  # draft tokens
-    sampled: dict[str, int]
-
-    @classmethod
-    def read(cls, scheduler_output: Any, model_output: Any) -> "Outcome":
+    def read_output(self, scheduler_output: Any, model_output: Any) -> None:
+        """Before vLLM's own update, which cuts the sampled lists at a text's end."""
+        names, count = list(map(_NAME, self.requests)), len(self.requests)
         drafts = scheduler_output.scheduled_spec_decode_tokens
-        verified = dict(zip(drafts, map(len, drafts.values()), strict=True))
+        self.verified = _array(map(len, map(drafts.get, names, itertools.repeat(()))), count)
         # Tokens that a grammar bars are not the drafter's misses. vLLM 0.35 no longer tells of them.
-        for key, barred in (getattr(scheduler_output, "num_invalid_spec_tokens", None) or {}).items():
-            verified[key] = verified.get(key, barred) - barred
-        sampled = map(len, model_output.sampled_token_ids or ())
-        return cls(verified, dict(zip(model_output.req_ids, sampled, strict=False)))
+        if barred := getattr(scheduler_output, "num_invalid_spec_tokens", None):
+            self.verified -= np.minimum(
+                _array(map(barred.get, names, itertools.repeat(0)), count), self.verified
+            )
+        sampled, places = model_output.sampled_token_ids or (), model_output.req_id_to_index
+        if model_output.req_ids[:count] != names:  # the model runner keeps an order of its own
+            padded = [*sampled, *[()] * (1 + len(places) - len(sampled))]
+            sampled = list(map(padded.__getitem__, map(places.get, names, itertools.repeat(-1))))
+        self.sampled = _array(map(len, sampled), count) if sampled else np.zeros(count, np.int64)
 
 
 class RequestTracker:
-    """Follows requests from step to step. Without draft costs in the priors, drafts count as lookup."""
+    """Follows vLLM's requests from step to step, in the monitor's sequence table."""
 
     def __init__(self, monitor: Monitor, max_model_len: int) -> None:
         self.monitor = monitor
-        self.tracked: dict[str, Tracked] = {}
+        self.requests: dict[str, VllmRequest] = {}  # by vLLM's name for each
+        self.row_of: dict[VllmRequest, int] = {}
         self.finds_matches = True  # the largest part of our work in a step, so only for those who read them
         self._matches = Matches()
         self._max_model_len = max_model_len
@@ -124,105 +200,79 @@ class RequestTracker:
         targets: tuple[float, float] = (math.inf, math.inf),
         request_id: int | None = None,
         arrival: float | None = None,
-    ) -> Tracked:
+    ) -> None:
         """Before its first token."""
         prompt, temperature = request.num_prompt_tokens, request.sampling_params.temperature
         request_id = next(self._ids) if request_id is None else request_id
         arrival = now - (time.time() - request.arrival_time) if arrival is None else arrival
         max_tokens = max(1, min(request.max_tokens, self._max_model_len - prompt))
-        row = self.monitor.ledger.add(request_id, prompt, max_tokens, arrival, temperature, *targets)
+        row = self.monitor.table.add(request_id, prompt, max_tokens, arrival, temperature, targets)
         self._matches.start(row)
-        self.tracked[request.request_id] = Tracked(request, request_id, row)
-        return self.tracked[request.request_id]
+        self.requests[request.request_id], self.row_of[request] = request, row
 
-    def forget(self, name: str) -> Tracked | None:
-        if tracked := self.tracked.pop(name, None):
-            self.monitor.ledger.remove(tracked.id)
-        return tracked
+    def forget(self, name: str) -> int | None:
+        """Returns its id, if it was tracked."""
+        if (request := self.requests.pop(name, None)) is None:
+            return None
+        self.monitor.table.remove(request_id := int(self.monitor.table["id"][self.row_of.pop(request)]))
+        return request_id
 
-    def decoding(self, scheduler: Any) -> list[Tracked]:
-        known = self.tracked
-        return [
-            known[r.request_id] for r in scheduler.running if not r.is_prefill_chunk and r.request_id in known
-        ]
+    def rows_of(self, requests: Sequence[VllmRequest]) -> Ints:
+        return _array(map(self.row_of.__getitem__, requests), len(requests))
 
-    def observe(self, scheduler: Any, ready: list[Tracked], now: float) -> Step:
-        drafts = [tracked.request.spec_token_ids for tracked in ready]
-        rows, offered = np.array([[t.row for t in ready], list(map(len, drafts))], np.int64)
-        room, _, match = outlook = DraftEstimate.blank(len(ready))
-        if self.finds_matches and len(asking := offered.nonzero()[0]):  # the others have nothing to decide
-            texts = [ready[index].request.all_token_ids for index in asking.tolist()]
-            match[LOOKUP, asking] = self._matches.lengths(
-                rows[asking], texts, self.monitor.ledger["context"][rows[asking]]
-            )
-        if self.monitor.priors.costs.draft:
-            room[MAIN], room[LOOKUP] = offered, DEPTH_LIMIT * (match[LOOKUP] > 0)
-        else:  # vLLM's word on whether there is a proposal, and ours on the match's length
-            room[LOOKUP], match[LOOKUP] = offered, np.maximum(match[LOOKUP], offered > 0)
-        reading, waiting = self._reading(ready), NOBODY_WAITING
-        if reading:
-            ledger, queued = self.monitor.ledger, np.array([tracked.row for tracked in reading])
-            ledger["unread"][queued] = [t.request.num_tokens - t.request.num_computed_tokens for t in reading]
-            waiting = urgency(ledger, queued, now, self.monitor.costs.target.per_prompt_token)
-        has_room, kv_use = len(ready) < scheduler.max_num_active_reqs, scheduler.get_kv_cache_usage()
-        seen = self.monitor.observe(rows, outlook, now, waiting, len(reading), kv_use, has_room)
-        return Step(seen, ready, drafts, reading)
+    def decoding(self, scheduler: Any) -> list[VllmRequest]:
+        known = self.row_of
+        return [request for request in scheduler.running if not request.is_prefill_chunk and request in known]
 
-    def _reading(self, ready: list[Tracked]) -> list[Tracked]:
-        if len(ready) == len(self.tracked):
+    def observe(self, scheduler: Any, ready: list[VllmRequest], now: float) -> Step:
+        rows, drafts, table = self.rows_of(ready), list(map(_DRAFT, ready)), self.monitor.table
+        offered, matches, queued = _array(map(len, drafts), len(ready)), NO_ROWS, NO_ROWS
+        if self.finds_matches:
+            matches = self._matches.lengths(rows, map(_TEXT, ready), table["context"][rows], offered)
+        if reading := self._reading(ready):
+            queued = self.rows_of(reading)
+            table["unread"][queued] = [
+                request.num_tokens - request.num_computed_tokens for request in reading
+            ]
+        seen = self.monitor.observe(rows, queued, now, len(ready) < scheduler.max_num_active_reqs)
+        seen.kv_use = scheduler.get_kv_cache_usage()
+        _estimate(seen.arrays, offered, matches)
+        return Step(StepRecord(seen, IDLE), ready, drafts, offered, reading)
+
+    def _reading(self, ready: list[VllmRequest]) -> list[VllmRequest]:
+        if len(ready) == len(self.row_of):
             return []
-        decoding = set(ready)
-        others = (tracked for tracked in self.tracked.values() if tracked not in decoding)
-        return [
-            t
-            for t in others
-            if t.request.num_tokens > t.request.num_computed_tokens and not t.request.is_finished()
-        ]
+        others = itertools.filterfalse(set(ready).__contains__, self.row_of)
+        return [one for one in others if one.num_tokens > one.num_computed_tokens and not one.is_finished()]
 
-    def settle(self, step: Step, outcome: Outcome, now: float, seconds: float | None) -> StepRecord:
-        """After vLLM's own update. Without the pass's `seconds`, the record's are the cost model's."""
-        seen, tracked = step.observation, step.tracked
-        names = [one.request.request_id for one in tracked]
-        verified, sampled = (list(map(counts.get, names, itertools.repeat(0))) for counts in outcome)
-        delivered = self._new_tokens(tracked, seen.rows, seen.ids)
-        used = np.array(verified, np.int64) * (delivered > 0)  # else aborted, preempted or left out
-        accepted = np.clip(np.minimum(np.array(sampled, np.int64) - 1, delivered), 0, used)
-        has_model = seen.costs.draft is not None
-        # The drafter's first round is part of every pass; a lookup that is not verified costs nothing.
-        drafted = np.full(len(seen), max(step.rounds - 1, 0)) if has_model else used
+    def settle(self, step: Step, ended: Iterable[str], now: float, seconds: float | None) -> StepRecord:
+        """After vLLM's own update. `ended` names the requests that may have finished in it.
 
-        # Drafting and verifying come as one figure, which is shared out as the cost model would.
-        drafting = float(seen.costs.drafting_seconds(seen.context, drafted))
-        verifying = float(seen.costs.verify_seconds(seen.context, used, step.prefill))
-        scale = seconds / (drafting + verifying) if seconds and step.tokens else 1.0
-        record = StepRecord(
-            seen,
-            asked=used if step.plan is None else step.plan.depths,
-            drafters=np.full(len(seen), MAIN if has_model else LOOKUP),
-            drafted=drafted,
-            used=used,
-            accepted=accepted,
-            delivered=delivered,
-            draft_seconds=drafting * scale,
-            pass_seconds=verifying * scale,
-            prefill=step.prefill,
+        Without the pass's `seconds`, the record's are the cost model's.
+        """
+        record, table, seconds = (
+            step.record,
+            self.monitor.table.states,
+            seconds if seconds and step.tokens else 0.0,
         )
-        if not has_model and np.count_nonzero(used):
-            record.signals = match_signals(seen.lookup_match, seen.max_depth)
-        unexplained = abs(len(seen) + int(used.sum()) + step.prefill.tokens - step.tokens)
-        self.monitor.settle(record, now, is_timed=bool(seconds) and unexplained < TIMED_WITHIN * step.tokens)
-        self.monitor.fit_costs()
-        for one in itertools.compress(tracked, delivered.tolist()):
-            if one.request.is_finished():
-                record.finished.append(self.monitor.finish(one.row, now, one.request.all_token_ids[:]))
-        # A prefill ends by sampling a token. It counts for its request, and not for the engine's pace.
-        if prefilled := [one for one in step.reading if not one.request.is_finished()]:
-            rows, ids = np.array([(one.row, one.id) for one in prefilled]).T
-            self.monitor.ledger.deliver(rows, self._new_tokens(prefilled, rows, ids), now)
+        outcome = step.verified, step.sampled, _array(map(_LENGTH, step.requests), len(step.requests))
+        tokens = _write_outcome(
+            table, record.observation.arrays, record.arrays, *outcome, step.rounds, seconds
+        )
+        self.monitor.settle(
+            record, now, is_timed=seconds > 0 and abs(tokens - step.tokens) < TIMED_WITHIN * step.tokens
+        )
+        for request in filter(None, map(self.requests.get, ended)):
+            if (
+                request.is_finished()
+                and request in step.requests
+                and record.delivered[step.requests.index(request)]
+            ):
+                record.finished.append(
+                    self.monitor.finish(self.row_of[request], now, request.all_token_ids[:])
+                )
+        # A prefill ends by sampling a token. It counts for its request, and not in the moving averages.
+        for request in step.reading:
+            if request in self.row_of and not request.is_finished():
+                _deliver(table, self.row_of[request], request.num_tokens, now)
         return record
-
-    def _new_tokens(self, tracked: list[Tracked], rows: Ints, ids: Ints) -> Ints:
-        """None for a forgotten request: a pass in flight may outlive it, and its row may be another's."""
-        ledger, lengths = self.monitor.ledger, np.array([one.request.num_tokens for one in tracked], np.int64)
-        new: Ints = (lengths - ledger["context"][rows]) * (ledger["id"][rows] == ids)
-        return new

@@ -7,7 +7,7 @@ import numpy as np
 
 from specrl.engine.core.observation import Observation
 from specrl.engine.core.plan import Plan
-from specrl.engine.core.planner import AUTO
+from specrl.engine.policy.rules import AUTO
 
 # After this many passes the fitted costs become the profile, which is then doubted this many times as much
 # as a measured one. A filter that starts far from the truth grows sure too soon, so it starts afresh.
@@ -26,12 +26,15 @@ class Untrained:
     """One time for the whole step cannot tell drafting from verifying, unless the depth varies."""
 
     priors = None
-    idle_plan = AUTO.idle_plan
 
     def __init__(self) -> None:
         self._rng = np.random.default_rng(0)
         self._steps: Counter[int] = Counter()  # by the octave of the batch size
         self._trial: int | None = None  # a depth that was drafted in the last step, to be verified in this
+
+    @property
+    def idle_plan(self) -> Plan:
+        return AUTO.idle_plan
 
     def decide(self, observation: Observation) -> Plan:
         plan, trial = AUTO.decide(observation), self._trial

@@ -69,7 +69,9 @@ def _views(run: Run, size: int) -> tuple[ObservationArrays, PlanArrays, StepArra
     """For a step of `size` sequences."""
     batch, sequences, waiting, costs, profile, acceptance = run.seen
     return (
-        ObservationArrays(batch, sequences[:size], waiting[: run.queues.counts[0].waiting], costs, profile, acceptance),
+        ObservationArrays(
+            batch, sequences[:size], waiting[: run.queues.counts[0].waiting], costs, profile, acceptance
+        ),
         PlanArrays(run.plan.batch, run.plan.sequences[:size]),
         StepArrays(run.step.batch, run.step.sequences[:size]),
     )
@@ -79,14 +81,28 @@ def _views(run: Run, size: int) -> tuple[ObservationArrays, PlanArrays, StepArra
 def _observe(run: Run, seen: ObservationArrays) -> None:
     counts, (_, running, waiting, _) = run.queues.counts[0], run.queues
     now, has_room = run.machine.state[0].now, counts.running < counts.max_batch_size
-    observe(seen, run.monitor.engine, run.table, running[: len(seen.sequences)], waiting[: counts.waiting], now, has_room)
+    observe(
+        seen,
+        run.monitor.engine,
+        run.table,
+        running[: len(seen.sequences)],
+        waiting[: counts.waiting],
+        now,
+        has_room,
+    )
     estimate_drafts(run.machine, seen)
 
 
 @subroutine
 def _take_step(run: Run, seen: ObservationArrays, plan: PlanArrays, step: StepArrays) -> bool:
     """Returns whether there was anything to do."""
-    machine, queues, table, totals, prefill = run.machine, run.queues, run.table, run.totals[0], step.batch[0].prefill
+    machine, queues, table, totals, prefill = (
+        run.machine,
+        run.queues,
+        run.table,
+        run.totals[0],
+        step.batch[0].prefill,
+    )
     prefill.tokens = prefill.chunks = prefill.context = prefill.pairs = 0
     begin_schedule(queues, table, seen, plan, NO_LIMIT)
     admit_prompts(machine, queues, table, seen, plan, step)
@@ -113,7 +129,12 @@ def _take_step(run: Run, seen: ObservationArrays, plan: PlanArrays, step: StepAr
 
 @subroutine
 def _submit_arrivals(run: Run) -> None:
-    progress, counts, state, requests = run.progress[0], run.queues.counts[0], run.machine.state[0], run.machine.requests
+    progress, counts, state, requests = (
+        run.progress[0],
+        run.queues.counts[0],
+        run.machine.state[0],
+        run.machine.requests,
+    )
     while (row := progress.submitted) < len(requests):
         request, in_engine = requests[row], counts.running + counts.waiting
         if progress.tokens:
@@ -174,7 +195,12 @@ def _play(run: Run, from_sizes: Ints, settings: Array[Setting]) -> None:
 
 @compiled
 def _env_step(
-    run: Run, settings: Array[Setting], actions: Array[ActionTable], action: Ints, info: InfoArrays, features: Float32s
+    run: Run,
+    settings: Array[Setting],
+    actions: Array[ActionTable],
+    action: Ints,
+    info: InfoArrays,
+    features: Float32s,
 ) -> bool:
     """One step under an action, or under `run.plan` as it is; then the next observation and its plan."""
     seen, plan, step = _views(run, run.queues.counts[0].running)
@@ -245,7 +271,9 @@ class SimulatedEpisode:
         """It holds until the next step."""
         (_, size, waiting, *_), seen, machine = self._run.queues.counts.item(), self._run.seen, self._machine
         arrays = seen._replace(sequences=seen.sequences[:size], waiting=seen.waiting[:waiting])
-        return Observation(arrays, self._run.queues.running[:size], self.priors, machine.traits, machine.max_depth)
+        return Observation(
+            arrays, self._run.queues.running[:size], self.priors, machine.traits, machine.max_depth
+        )
 
     def play(self, controller: Controller, load: Load, drift: Drift = Drift()) -> Totals:  # noqa: B008 (frozen)
         """A whole load. Under a rule it stays in compiled code, and other threads can run."""
@@ -258,7 +286,9 @@ class SimulatedEpisode:
                 pass
         totals, rows = Totals(*self._run.totals.item()), self.observe().rows
         unfinished = self._run.table.take(rows)
-        totals.decode_seconds -= float(self._run.machine.requests["first_catch_up"][rows] @ undelivered_share(unfinished))
+        totals.decode_seconds -= float(
+            self._run.machine.requests["first_catch_up"][rows] @ undelivered_share(unfinished)
+        )
         return totals
 
     def close(self) -> None:

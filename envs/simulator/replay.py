@@ -70,7 +70,10 @@ def _unroll(recording: Recording, curves: Curves) -> Array[Position]:
     runs = hits[ahead].cumprod(1).sum(1, keepdims=True)
     astray = after_miss[(starts + runs) % length, (steps - runs - 1) % AFTER_MISS]
     positions = zeros(Position, length)
-    positions["confidences"], positions["runs"][:, MAIN] = np.where(steps <= runs, confidence[ahead], astray), runs[:, 0]
+    positions["confidences"], positions["runs"][:, MAIN] = (
+        np.where(steps <= runs, confidence[ahead], astray),
+        runs[:, 0],
+    )
     if recording.draft_run is not None and recording.draft_signals is not None:
         positions["confidences"], positions["runs"][:, MAIN] = recording.draft_signals, recording.draft_run
     positions["runs"][:, LOOKUP], positions["lookup_match"] = recording.lookup_run, recording.lookup_match

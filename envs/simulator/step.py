@@ -86,7 +86,10 @@ def estimate_drafts(machine: MachineArrays, seen: ObservationArrays) -> None:
         position = machine.positions[_position(request, sequence.generated)]
         sequence.main_room = (draft.block or DEPTH_LIMIT) * draft.exists
         sequence.draft_lag = (sequence.context - 1 - request.drafter_read) * draft.exists
-        sequence.lookup_match, sequence.lookup_room = position.lookup_match, DEPTH_LIMIT * (position.lookup_match > 0)
+        sequence.lookup_match, sequence.lookup_room = (
+            position.lookup_match,
+            DEPTH_LIMIT * (position.lookup_match > 0),
+        )
         sequence.foreseen[MAIN], sequence.foreseen[LOOKUP] = position.runs[MAIN], position.runs[LOOKUP]
 
 
@@ -101,7 +104,12 @@ def _free_tokens(machine: MachineArrays, queues: Queues, table: Table) -> float:
 
 @compiled
 def admit_prompts(
-    machine: MachineArrays, queues: Queues, table: Table, seen: ObservationArrays, plan: PlanArrays, step: StepArrays
+    machine: MachineArrays,
+    queues: Queues,
+    table: Table,
+    seen: ObservationArrays,
+    plan: PlanArrays,
+    step: StepArrays,
 ) -> None:
     while queues.counts[0].budget:
         # As in the built-in engine, each admitted sequence keeps a spare page.
@@ -121,13 +129,17 @@ def preempt_while_full(machine: MachineArrays, queues: Queues, table: Table) -> 
 
 
 @subroutine
-def _draft(machine: MachineArrays, seen: ObservationArrays, plan: PlanArrays, step: StepArrays, index: int) -> None:
+def _draft(
+    machine: MachineArrays, seen: ObservationArrays, plan: PlanArrays, step: StepArrays, index: int
+) -> None:
     sequence, own, threshold = seen.sequences[index], step.sequences[index], plan.sequences[index].threshold
     position = machine.positions[_position(machine.requests[sequence.row], sequence.generated)]
     drafter, depth = feasible(seen, plan, index, True)
     model, survival, drafted = seen.acceptance[sequence.band], 1.0, 0
     while drafted < depth:
-        signal = position.confidences[drafted] if drafter == MAIN else match_signal(sequence.lookup_match, drafted)
+        signal = (
+            position.confidences[drafted] if drafter == MAIN else match_signal(sequence.lookup_match, drafted)
+        )
         survival *= probability(model, drafter, signal)
         own.signals[drafted], own.survival[drafted] = signal, survival
         # The main drafter finds a token doubtful only by drafting it; lookup knows beforehand.

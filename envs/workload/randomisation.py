@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from specrl.engine.requests import Request
-from specrl.envs.simulator.engine import Drift
+from specrl.envs.simulator.step import Drift
 from specrl.envs.workload.loads import Load
 from specrl.envs.workload.requests import Targets, answer_length, resized
 from specrl.envs.workload.scenario import Scenario

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from specrl.engine.costs.model import Floats
+from specrl.engine.core.arrays import Floats
 from specrl.engine.requests import Request
 
 HELD_OUT_EVERY = 5  # coprime with the six kinds of bundled prompt

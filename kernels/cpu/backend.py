@@ -11,7 +11,8 @@ from specrl.kernels.cpu.build import load_library
 from specrl.kernels.cpu.forms import NATIVE_FORMS, exact_forms, fastest_form, working_forms
 from specrl.kernels.cpu.packing import Packer
 from specrl.kernels.invariance import TiledLinear
-from specrl.kernels.layout import PAGE_SIZE, KVCache, Linear, RaggedBatch, Stack, Taps
+from specrl.kernels.layout import KVCache, Linear, RaggedBatch, Stack, Taps
+from specrl.kernels.paging import PAGE_SIZE
 from specrl.kernels.reference import Backend
 
 

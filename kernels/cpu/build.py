@@ -80,11 +80,11 @@ def _load_through_cache(stem: str, built: Path) -> ctypes.CDLL:
         return library
 
 
-def _compile(command: list[str], source: str, library: Path) -> str | None:
+def _compile(command: list[str], source: Path, library: Path) -> str | None:
     """Returns the cause and its remedy, if it fails."""
-    arguments = [*command, "-o", str(library), "-x", "c", "-", "-lm"]
+    arguments = [*command, "-o", str(library), str(source), "-lm"]
     try:
-        done = subprocess.run(arguments, input=source.encode(), check=False, capture_output=True)
+        done = subprocess.run(arguments, check=False, capture_output=True)
     except OSError as error:
         return f"{error}. Install a C compiler with OpenMP, such as gcc, or name one in CC."
     if not done.returncode:
@@ -93,16 +93,15 @@ def _compile(command: list[str], source: str, library: Path) -> str | None:
     return f"{command[0]} failed ({said}). Mend that, or name another C compiler with OpenMP in CC."
 
 
-def build(main: Path, flags: Sequence[str], otherwise: str, prelude: str = "") -> ctypes.CDLL | None:
-    """`main` after `prelude`, as a library. If that fails, it warns of what happens `otherwise`."""
+def build(main: Path, flags: Sequence[str], otherwise: str) -> ctypes.CDLL | None:
+    """`main`, as a library. If that fails, it warns of what happens `otherwise`."""
     command = [*shlex.split(os.environ.get("CC") or "cc"), *flags]
-    stem = f"{main.stem}-{fingerprint(*command, prelude, folder=main.parent)}"
+    stem = f"{main.stem}-{fingerprint(*command, folder=main.parent)}"
     if library := _load_cached(stem):
         return library
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            built, source = Path(scratch) / f"{stem}.so", f'{prelude}\n#include "{main.name}"\n'
-            if not (cause := _compile([*command, "-I", str(main.parent)], source, built)):
+            if not (cause := _compile(command, main, built := Path(scratch) / f"{stem}.so")):
                 return _load_through_cache(stem, built)
     except OSError as error:
         cause = f"{error}. If the folder is at fault, name one in TMPDIR where code can be written and run."

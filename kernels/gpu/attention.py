@@ -22,7 +22,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specrl.kernels.layout import PAGE_SIZE, RaggedBatch
+from specrl.kernels.layout import RaggedBatch
+from specrl.kernels.paging import PAGE_SIZE
 
 MIN_SPLIT_KEYS = 128  # a shorter split would cost more to merge than it saves
 EXACT_SPLITS = 8

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specrl.kernels.layout import PAGE_SIZE, RaggedBatch
+from specrl.kernels.layout import RaggedBatch
+from specrl.kernels.paging import PAGE_SIZE
 
 
 @triton.jit(do_not_specialize=["positions_ptr", "slots_ptr"])

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from specrl.engine.core.arrays import Floats
 from specrl.engine.core.plan import Controller
 from specrl.engine.core.sequences import DRAFTER_NAMES
-from specrl.engine.costs.model import Floats
 from specrl.engine.interface import Engine
 from specrl.engine.policy.rules import OFF
-from specrl.envs.episode import Episode
+from specrl.envs.simulator.episode import SimulatedEpisode
 from specrl.envs.workload.capacity import LIVE_PRECISION, SIMULATED_PRECISION, CapacitySearch, first_guess
 from specrl.envs.workload.loads import Load
 from specrl.envs.workload.requests import resized
@@ -169,7 +169,7 @@ def _run_all(
     on_run: Callable[[int | None], None] = lambda _: None,
 ) -> tuple[list[Run], bool]:
     """Runs in turns if the engine has room, else one after another. Also returns whether in turns."""
-    views = engine.lanes(len(entries))
+    views = engine.split_for_turns(len(entries))
     if views and views[0].max_batch_size >= max(load.concurrency for _, load, _ in entries):
         on_run(None)
         return take_turns(
@@ -225,7 +225,7 @@ def compare_capacities(
     controllers: Mapping[str, Controller],
     load: Load,
     attainment: float,
-    fast_episode: Episode | None = None,
+    fast_episode: SimulatedEpisode | None = None,
     on_run: Callable[[str], None] = lambda _: None,
 ) -> Comparison:
     """Finds each controller's capacity. `load` has one request a second.

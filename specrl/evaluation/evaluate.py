@@ -14,7 +14,8 @@ from specrl.agents.tuning import Tuner
 from specrl.api import agent_limits, check_fit, config_for, read_controller, with_whole_paths
 from specrl.engine.config import SUFFIX, EngineConfig
 from specrl.engine.core.observation import Priors
-from specrl.engine.core.plan import DEPTH_LIMIT, Controller
+from specrl.engine.core.plan import Controller
+from specrl.engine.costs.curve import DEPTH_LIMIT
 from specrl.engine.errors import InputError
 from specrl.engine.files import write_atomically
 from specrl.engine.interface import Engine, LiveEngine
@@ -23,8 +24,9 @@ from specrl.engine.policy.file import Policy
 from specrl.engine.policy.rules import RuleSpec, is_rule, parse_rule
 from specrl.engine.recording.recordings import Recording, RecordingSet
 from specrl.engine.requests import Request, SamplingParams
-from specrl.envs.simulator.engine import Machine, Simulator, replay_request
-from specrl.envs.simulator.episode import simulated_episode
+from specrl.envs.simulator.engine import Simulator
+from specrl.envs.simulator.episode import SimulatedEpisode
+from specrl.envs.simulator.machine import Machine, replay_request
 from specrl.envs.simulator.recordings import BUNDLED, bundled_recordings, is_redrawn
 from specrl.envs.workload.capacity import ATTAINMENT
 from specrl.envs.workload.requests import Targets, split_held_out
@@ -328,7 +330,7 @@ def _compare(
     engine, scenario = setup.engine, setup.scenario
     if attainment:
         load = scenario.open_load(setup.scored, 1.0, scenario.arrivals_for(engine.simulated))
-        episode = simulated_episode(setup.machine) if engine.simulated else None
+        episode = SimulatedEpisode(setup.machine) if engine.simulated else None
         return [compare_capacities(engine, ready, load, attainment, episode, on_run)]
     loads = scenario.loads(setup.scored, engine.simulated)
     return [compare(engine, ready, label, rounds, on_run=on_run) for label, rounds in loads.items()]

@@ -13,7 +13,8 @@ from specrl.engine.interface import LiveEngine
 from specrl.engine.policy.file import Policy
 from specrl.engine.policy.rules import OFF, Rule, at_batch_size
 from specrl.engine.requests import Request
-from specrl.envs.simulator.engine import Machine, Simulator
+from specrl.envs.simulator.engine import Simulator
+from specrl.envs.simulator.machine import Machine
 from specrl.envs.workload.loads import Load
 from specrl.envs.workload.requests import cycled, resized
 from specrl.envs.workload.scenario import Scenario, label_of
@@ -60,7 +61,11 @@ def speedup_summary(task: Task, controllers: Mapping[str, Controller]) -> dict[s
         "speedup": {
             name: (task.scores(controller) / plain).tolist() for name, controller in controllers.items()
         },
-        "rules": {name: rule.to_json() for name, rule in controllers.items() if isinstance(rule, Rule)},
+        "rules": {
+            name: rule.to_json()
+            for name, rule in controllers.items()
+            if isinstance(rule, Rule) and not rule.constants
+        },
     }
 
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from specrl.engine.core.plan import DEPTH_LIMIT, Controller
+from specrl.engine.core.plan import Controller
 from specrl.engine.core.record import Finished, StepRecord
 from specrl.engine.core.sequences import NUM_DRAFTERS
+from specrl.engine.costs.curve import DEPTH_LIMIT
 from specrl.engine.interface import Engine
 from specrl.engine.requests import Request
 from specrl.envs.workload.loads import Feed, Load, Totals
@@ -45,12 +46,12 @@ class Details:
         self.wasted_flops += record.wasted_flops
         self.tried += (positions < record.tried).sum(1)
         self.hit += (positions < record.accepted).sum(1)
-        history, size = seen.acceptance, size_class(len(seen))
+        history, size = seen.history, size_class(len(seen))
         at_size = self.by_size.setdefault(size, _AtSize())
         at_size.steps += 1
         at_size.sequences += len(seen)
         at_size.verified += np.bincount(record.drafters, record.used, NUM_DRAFTERS)
-        bands = np.digitize((history.hits.sum(1) + 1.3) / (history.trials.sum(1) + 2), ACCEPTANCE_EDGES)
+        bands = np.digitize((history["hits"].sum(1) + 1.3) / (history["trials"].sum(1) + 2), ACCEPTANCE_EDGES)
         for band, used in zip(bands.tolist(), record.used.tolist(), strict=True):
             cell = self.depth_map.setdefault((size, band), [0, 0])
             cell[0] += used

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from specrl.engine.core.plan import Controller
-from specrl.engine.core.planner import SlackRule
 from specrl.engine.costs.assumptions import assumed
 from specrl.engine.policy.rules import Rule
 from specrl.envs.workload.requests import too_little_text
@@ -87,7 +86,7 @@ class Evaluation:
         return {
             name: str(rule)
             for name, rule in self.controllers.items()
-            if isinstance(rule, Rule | SlackRule) and name not in ("off", "auto")
+            if isinstance(rule, Rule) and name not in ("off", "auto")
         }
 
     @cached_property

@@ -7,9 +7,10 @@ from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 from specrl.engine.config import NGRAM
+from specrl.engine.core.settings import Setting
 from specrl.engine.errors import InputError
 from specrl.engine.policy.file import Policy
-from specrl.engine.policy.rules import Rule, Setting, at_batch_size
+from specrl.engine.policy.rules import Rule, at_batch_size
 
 # Where an engine forces a setting that the simulator never ran, this share of the gain counts in the choice.
 UNTRIED_CREDIT = 0.5

@@ -182,7 +182,8 @@ def _tokens_per_second(costs: Costs, context: float, sequences: int, step: StepT
     for _ in range(sequences):
         probs = np.convolve(probs, [1 - share, share])
     contexts = np.full(sequences, context)
-    seconds = probs @ costs.verify_seconds(contexts, step.depth * np.tri(sequences + 1, sequences, -1, int))
+    depths = step.depth * np.tri(sequences + 1, sequences, -1, int)
+    seconds = probs @ [costs.verify_seconds(contexts, used) for used in depths]
     seconds += costs.drafting_seconds(contexts, np.full(sequences, step.depth))
     return float(sequences * step.delivered / seconds)
 
@@ -231,7 +232,8 @@ def analyse(
         return max(rate(sequences, step) for step in steps) / rate(sequences, steps[0]) >= MIN_SPEEDUP
 
     def depth_row(step: StepTokens) -> DepthRow:
-        drafting = costs.draft.flops_per_token * costs.draft_passes(step.drafted) if costs.draft else 0
+        passes = min(step.drafted, 1) if costs.draft and costs.draft.block else step.drafted
+        drafting = costs.draft.flops_per_token * passes if costs.draft else 0
         work = (target.flops_per_token * (1 + step.drafted) + drafting) / step.delivered
         speedup = {size: rate(size, step) / rate(size, steps[0]) for size in sizes}
         return DepthRow(

@@ -3,12 +3,15 @@ from dataclasses import replace
 
 import pytest
 
+from specrl.engine.core.settings import Setting
 from specrl.engine.models import clock
 from specrl.engine.policy.file import Policy
-from specrl.engine.policy.rules import OFF, Rule, Setting
+from specrl.engine.policy.rules import OFF, Rule
 from specrl.engine.requests import Request, SamplingParams
-from specrl.envs.simulator.engine import Drift, Simulator, replay_request
-from specrl.envs.simulator.episode import simulated_episode
+from specrl.envs.simulator.engine import Simulator
+from specrl.envs.simulator.episode import SimulatedEpisode
+from specrl.envs.simulator.machine import replay_request
+from specrl.envs.simulator.step import Drift
 from specrl.envs.workload.capacity import CapacitySearch
 from specrl.envs.workload.loads import Load
 from specrl.envs.workload.requests import Targets, resized
@@ -130,7 +133,7 @@ def test_capacity_is_a_rate_that_the_simulator_itself_passes(fast_episode_slowdo
     load = scenario.open_load([resized(r, 30, 6) for r in requests], 1.0, 40)
     hopeful = replace(machine.priors, costs=machine.priors.costs.scaled(fast_episode_slowdown, 1))
     found = compare_capacities(
-        Simulator(machine), {"off": OFF}, load, 0.8, simulated_episode(replace(machine, priors=hopeful))
+        Simulator(machine), {"off": OFF}, load, 0.8, SimulatedEpisode(replace(machine, priors=hopeful))
     )
     row = found.row("off", "off")
     assert (

@@ -7,11 +7,12 @@ import pytest
 
 from specrl.agents.ppo import Learner, Settings, one_thread
 from specrl.agents.task import Task
-from specrl.engine.core.planner import Constants, SlackRule
+from specrl.engine.core.planner import SlackRule
+from specrl.engine.core.settings import Constants
 from specrl.engine.policy.actions import BATCH_PARTS, Actions
 from specrl.engine.policy.features import BATCH_FEATURES, SEQUENCE_FEATURES
 from specrl.envs.env import StepEnv
-from specrl.envs.simulator.episode import simulated_episode
+from specrl.envs.simulator.episode import SimulatedEpisode
 from specrl.envs.workload.requests import Targets, resized
 from specrl.envs.workload.scenario import Scenario
 from tests.synthetic import machine_and_requests
@@ -19,7 +20,7 @@ from tests.synthetic import machine_and_requests
 
 def trained(task, constants, updates, **changes):
     actions = Actions(8, constants)
-    envs = [StepEnv(simulated_episode(task.machine, actions), task.texts, task.scenario) for _ in range(32)]
+    envs = [StepEnv(SimulatedEpisode(task.machine, actions), task.texts, task.scenario) for _ in range(32)]
     learner = Learner(envs, replace(Settings(rollout_steps=16, learning_rate=5e-3), **changes), seed=0)
     with one_thread():
         for update in range(updates):

@@ -11,9 +11,9 @@ from specrl.agents.run import Recipe, TrainingRun
 from specrl.agents.selection import Selection
 from specrl.agents.task import Task
 from specrl.agents.tuning import Tuner
-from specrl.engine.core.planner import AUTO
+from specrl.engine.core.settings import Setting
 from specrl.engine.policy.file import Policy
-from specrl.engine.policy.rules import OFF, RULE_NAMES, Rule, RuleSpec, Setting, parse_rule
+from specrl.engine.policy.rules import AUTO, OFF, RULE_NAMES, Rule, RuleSpec, parse_rule
 from specrl.envs.workload.requests import Targets, resized
 from specrl.envs.workload.scenario import Scenario
 from tests.synthetic import machine_and_requests

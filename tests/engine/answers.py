@@ -1,6 +1,7 @@
 """Short ways to ask an engine for answers."""
 
-from specrl.engine.policy.rules import OFF, Rule, Setting
+from specrl.engine.core.settings import Setting
+from specrl.engine.policy.rules import OFF, Rule
 from specrl.engine.requests import Request, SamplingParams
 from tests.tiny import run
 

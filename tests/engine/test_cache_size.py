@@ -8,9 +8,10 @@ import torch
 from specrl.engine import load
 from specrl.engine.builtin import cache_size
 from specrl.engine.builtin.engine import BuiltinEngine
+from specrl.engine.core.settings import Setting
 from specrl.engine.errors import InputError
 from specrl.engine.models.runner import Runner
-from specrl.engine.policy.rules import Rule, Setting
+from specrl.engine.policy.rules import Rule
 from specrl.engine.requests import Request, SamplingParams
 from tests.tiny import GraphBackend, open_tiny, run
 

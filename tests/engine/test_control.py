@@ -11,12 +11,16 @@ from specrl.engine.core.monitor import Monitor
 from specrl.engine.core.observation import DraftEstimate, Priors
 from specrl.engine.core.plan import trim
 from specrl.engine.core.sequences import MAIN
-from specrl.engine.costs.model import Costs, PassCost, Prefill
+from specrl.engine.core.settings import Setting
+from specrl.engine.costs.curve import Prefill
+from specrl.engine.costs.model import Costs, PassCost
 from specrl.engine.errors import InputError
 from specrl.engine.policy.guard import RETRY_AFTER_STEPS, Guard
-from specrl.engine.policy.rules import Rule, Setting, parse_rule
+from specrl.engine.policy.rules import Rule, parse_rule
 from specrl.engine.recording.recorder import Explorer
-from specrl.envs.simulator.engine import Drift, Machine, Simulator, replay_request
+from specrl.envs.simulator.engine import Simulator
+from specrl.envs.simulator.machine import Machine, replay_request
+from specrl.envs.simulator.step import Drift
 from tests.synthetic import KNEE, recording
 
 

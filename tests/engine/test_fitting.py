@@ -7,10 +7,13 @@ import pytest
 
 from specrl.engine.core.observation import Priors
 from specrl.engine.core.sequences import MAIN
+from specrl.engine.core.settings import Setting
 from specrl.engine.costs import profiling
 from specrl.engine.costs.model import PassCost
-from specrl.engine.policy.rules import Rule, Setting
-from specrl.envs.simulator.engine import Drift, Machine, Simulator, replay_request
+from specrl.engine.policy.rules import Rule
+from specrl.envs.simulator.engine import Simulator
+from specrl.envs.simulator.machine import Machine, replay_request
+from specrl.envs.simulator.step import Drift
 from tests.synthetic import KNEE, recording
 from tests.tiny import open_tiny
 

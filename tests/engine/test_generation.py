@@ -14,9 +14,10 @@ from transformers import PreTrainedTokenizerFast
 from specrl.engine.builtin.detokenizer import TextStream
 from specrl.engine.core.plan import Plan
 from specrl.engine.core.sequences import LOOKUP, MAIN
+from specrl.engine.core.settings import Setting
 from specrl.engine.errors import InputError
 from specrl.engine.models.tokenizer import Tokenizer
-from specrl.engine.policy.rules import OFF, Rule, Setting
+from specrl.engine.policy.rules import OFF, Rule
 from specrl.engine.recording.recordings import UNKNOWN
 from specrl.engine.requests import Request, SamplingParams
 from tests.tiny import GraphBackend, Scripted, all_pages_are_free, open_tiny, run

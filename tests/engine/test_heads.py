@@ -12,13 +12,15 @@ from safetensors.torch import load_file, save_file
 
 from specrl.engine.core.plan import Plan, trim
 from specrl.engine.core.sequences import MAIN
+from specrl.engine.core.settings import Setting
 from specrl.engine.drafters.heads.checkpoint import HeadCheckpoint
 from specrl.engine.errors import InputError
 from specrl.engine.models.checkpoints import Checkpoint
-from specrl.engine.policy.rules import OFF, Rule, Setting
+from specrl.engine.policy.rules import OFF, Rule
 from specrl.engine.recording.recordings import RecordingSet
 from specrl.engine.requests import Request, SamplingParams
-from specrl.envs.simulator.engine import Machine, Simulator, replay_request
+from specrl.envs.simulator.engine import Simulator
+from specrl.envs.simulator.machine import Machine, replay_request
 from specrl.kernels.gpu.backend import TritonBackend
 from specrl.kernels.reference import Backend
 from tests.tiny import GraphBackend, Scripted, all_pages_are_free, build_model, open_tiny, run, save_model

@@ -20,7 +20,9 @@ from specrl.engine.policy.features import View
 from specrl.engine.policy.version1 import FEATURES
 from specrl.engine.recording.recordings import RecordingSet
 from specrl.engine.storage import open_arrays, save_arrays
-from specrl.envs.simulator.engine import Drift, Machine, Simulator, replay_request
+from specrl.envs.simulator.engine import Simulator
+from specrl.envs.simulator.machine import Machine, replay_request
+from specrl.envs.simulator.step import Drift
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "v1"
 VERSION_2 = SAMPLES.with_name("v2")

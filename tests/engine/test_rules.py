@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 
 from specrl.engine.core.observation import EngineTraits, Priors
-from specrl.engine.core.planner import AUTO
 from specrl.engine.core.sequences import LOOKUP, MAIN
+from specrl.engine.core.settings import Setting
 from specrl.engine.costs.model import Costs, roofline
 from specrl.engine.policy.actions import BATCH_PARTS, Actions
 from specrl.engine.policy.agent import Agent
-from specrl.engine.policy.rules import OFF, Rule, Setting, parse_rule
-from specrl.envs.simulator.engine import Drift, Machine, Simulator, replay_request
+from specrl.engine.policy.rules import AUTO, OFF, Rule, parse_rule
+from specrl.envs.simulator.engine import Simulator
+from specrl.envs.simulator.machine import Machine, replay_request
+from specrl.envs.simulator.step import Drift
 from specrl.envs.workload.requests import resized
 from tests.synthetic import KNEE, lifelike, recording
 

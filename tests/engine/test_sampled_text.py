@@ -8,7 +8,8 @@ import torch
 from scipy.stats import chisquare
 from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
-from specrl.engine.policy.rules import OFF, Rule, Setting
+from specrl.engine.core.settings import Setting
+from specrl.engine.policy.rules import OFF, Rule
 from specrl.engine.requests import Request, SamplingParams
 from tests.engine.answers import GREEDY, PROMPT, depth, one, tokens_of
 from tests.tiny import Scripted, build_model, open_tiny, run, sample_rows, save_model

@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 
 from specrl.engine.builtin.running import RunningSequences
-from specrl.engine.core.observation import Priors
-from specrl.engine.core.scheduler import PATIENCE_SECONDS, SLOWDOWN
+from specrl.engine.core.observation import SLOWDOWN, Priors
+from specrl.engine.core.scheduler import PATIENCE_SECONDS
+from specrl.engine.core.settings import Setting
 from specrl.engine.costs.model import Costs, roofline
-from specrl.engine.policy.rules import OFF, Setting
+from specrl.engine.policy.rules import OFF
 from specrl.engine.requests import Request, SamplingParams
-from specrl.envs.simulator.engine import Machine, Simulator, replay_request
+from specrl.envs.simulator.engine import Simulator
+from specrl.envs.simulator.machine import Machine, replay_request
 from specrl.envs.workload.requests import resized
 from tests.synthetic import KNEE, recording
 from tests.tiny import Scripted, open_tiny

@@ -12,15 +12,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from specrl.engine import drafters
 from specrl.engine.builtin.detokenizer import TextStream
 from specrl.engine.core.observation import DraftEstimate
-from specrl.engine.core.plan import DEPTH_LIMIT, Plan
+from specrl.engine.core.plan import Plan
 from specrl.engine.core.sequences import LOOKUP, MAIN
+from specrl.engine.core.settings import Setting
+from specrl.engine.costs.curve import DEPTH_LIMIT
 from specrl.engine.costs.model import PassCost
 from specrl.engine.drafters.base import MainDrafter, Proposal
 from specrl.engine.models.graphs import GraphRunner
 from specrl.engine.models.runner import Runner
-from specrl.engine.policy.rules import OFF, Rule, Setting
+from specrl.engine.policy.rules import OFF, Rule
 from specrl.engine.requests import Request, SamplingParams
-from specrl.envs.simulator.engine import Machine, Simulator, replay_request
+from specrl.envs.simulator.engine import Simulator
+from specrl.envs.simulator.machine import Machine, replay_request
 from tests.tiny import GraphBackend, Scripted, open_tiny, run
 
 LONG = SamplingParams(200, ignore_eos=True)

@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from specrl.engine.core.settings import Setting
 from specrl.engine.drafters import suffix, suffix_store
 from specrl.engine.drafters.suffix_store import SuffixStore, contexts_of
-from specrl.engine.policy.rules import Rule, Setting
+from specrl.engine.policy.rules import Rule
 from specrl.engine.requests import Request, SamplingParams
 from specrl.envs.workload.loads import Load
 from specrl.envs.workload.requests import resized

@@ -6,8 +6,8 @@ import pytest
 
 from specrl.api import config_for
 from specrl.engine.config import EngineConfig
-from specrl.engine.core.planner import AUTO
 from specrl.engine.errors import InputError
+from specrl.engine.policy.rules import AUTO
 from specrl.engine.vllm.command import (
     METRICS_SETTING,
     TABLE_KEY,

@@ -6,14 +6,16 @@ import numpy as np
 import pytest
 
 from specrl.engine.core.calibration import Calibration
+from specrl.engine.core.settings import Setting
 from specrl.engine.errors import InputError
 from specrl.engine.policy.actions import Actions
-from specrl.engine.policy.rules import Rule, Setting
+from specrl.engine.policy.rules import Rule
 from specrl.engine.recording.recordings import Recording
 from specrl.envs.env import StepEnv
 from specrl.envs.episode import EngineEpisode
-from specrl.envs.simulator.engine import Machine, Simulator, replay_request
-from specrl.envs.simulator.episode import CompiledWorld, simulated_episode
+from specrl.envs.simulator.engine import Simulator
+from specrl.envs.simulator.episode import CompiledWorld, SimulatedEpisode
+from specrl.envs.simulator.machine import Machine, replay_request
 from specrl.envs.simulator.recordings import at_acceptance, bundled_recordings
 from specrl.envs.workload.scenario import Scenario
 
@@ -25,7 +27,7 @@ DEPTH = 3
 def test_both_twins_accept_each_position_at_that_rate(acceptance, is_compiled):
     recorded = at_acceptance(bundled_recordings(), acceptance)
     machine, rule = Machine.of(recorded, 32, DEPTH), Rule({1: Setting(DEPTH)})
-    world = simulated_episode(machine) if is_compiled else EngineEpisode(Simulator(machine), Actions(DEPTH))
+    world = SimulatedEpisode(machine) if is_compiled else EngineEpisode(Simulator(machine), Actions(DEPTH))
     assert isinstance(world, CompiledWorld) == is_compiled
     env = StepEnv(world, list(map(replay_request, recorded.recordings)), Scenario([32], num_requests=80))
     env.reset(seed=0)

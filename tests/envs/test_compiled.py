@@ -7,15 +7,17 @@ import numpy as np
 import pytest
 
 from specrl.engine.core.observation import EngineTraits
-from specrl.engine.core.planner import AUTO
+from specrl.engine.core.settings import Setting
 from specrl.engine.costs.model import Costs, PassCost
 from specrl.engine.policy.actions import Actions
-from specrl.engine.policy.rules import Rule, Setting
+from specrl.engine.policy.rules import AUTO, Rule
 from specrl.engine.recording.recordings import RecordingSet
 from specrl.envs.episode import EngineEpisode
 from specrl.envs.simulator import episode as compiled
-from specrl.envs.simulator.engine import Drift, Machine, OracleSetting, Simulator, replay_request
-from specrl.envs.simulator.episode import CompiledWorld, simulated_episode
+from specrl.envs.simulator.engine import OracleSetting, Simulator
+from specrl.envs.simulator.episode import CompiledWorld, SimulatedEpisode
+from specrl.envs.simulator.machine import Machine, replay_request
+from specrl.envs.simulator.step import Drift
 from specrl.envs.workload.loads import Load
 from specrl.envs.workload.requests import Targets, resized
 from tests.synthetic import lifelike
@@ -55,7 +57,7 @@ def machine_and_loads(draft=COSTS.draft, **changes):
 
 
 def both(machine):
-    worlds = EngineEpisode(Simulator(machine), Actions(5)), simulated_episode(machine)
+    worlds = EngineEpisode(Simulator(machine), Actions(5)), SimulatedEpisode(machine)
     assert isinstance(worlds[1], CompiledWorld)
     return worlds
 
@@ -114,13 +116,11 @@ def test_under_drift_its_scaled_profile_stands_in_for_the_fitted_costs():
     reference, fast = (world.play(AUTO, load, drift).tokens_per_second for world in both(machine))
     assert (
         fast == pytest.approx(reference, rel=0.03)
-        and fast < 0.8 * simulated_episode(machine).play(AUTO, load).tokens_per_second
+        and fast < 0.8 * SimulatedEpisode(machine).play(AUTO, load).tokens_per_second
     )
 
 
 def test_without_a_compiler_the_twin_in_python_serves(monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("CC", str(Path(tmp_path, "no-compiler")))
     monkeypatch.setattr(compiled, "library", compiled.library.__wrapped__)
-    assert (
-        isinstance(simulated_episode(machine_and_loads()[0]), EngineEpisode) and "far slower" in caplog.text
-    )
+    assert isinstance(SimulatedEpisode(machine_and_loads()[0]), EngineEpisode) and "far slower" in caplog.text

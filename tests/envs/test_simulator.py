@@ -5,13 +5,15 @@ import pytest
 
 from specrl.engine.core.observation import EngineTraits, Priors
 from specrl.engine.core.plan import Plan
+from specrl.engine.core.settings import Setting
 from specrl.engine.costs.hardware import on_hardware
 from specrl.engine.costs.model import Costs
 from specrl.engine.errors import InputError
-from specrl.engine.policy.rules import OFF, Rule, Setting
+from specrl.engine.policy.rules import OFF, Rule
 from specrl.engine.recording.recordings import UNKNOWN, RecordingSet
 from specrl.engine.requests import Request, SamplingParams
-from specrl.envs.simulator.engine import Machine, Simulator, replay_request
+from specrl.envs.simulator.engine import Simulator
+from specrl.envs.simulator.machine import Machine, replay_request
 from specrl.envs.workload.loads import Load
 from specrl.envs.workload.requests import resized
 from specrl.evaluation.runs import run_alone

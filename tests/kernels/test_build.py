@@ -21,9 +21,9 @@ def warnings(monkeypatch):
 def built(tmp_path, monkeypatch):
     (main := tmp_path / "answer.c").write_text("int answer(void) { return 42; }")
 
-    def built(cache, prelude=""):
+    def built(cache):
         monkeypatch.setenv("SPECRL_CACHE", str(tmp_path / cache))
-        return build.build(main, ("-shared", "-fPIC"), "the answer", prelude)
+        return build.build(main, ("-shared", "-fPIC"), "the answer")
 
     return built
 

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 
 from specrl.engine.models.decoder import Decoder
 from specrl.kernels.cpu.backend import CpuBackend
-from specrl.kernels.layout import PAGE_SIZE, RaggedBatch
+from specrl.kernels.layout import RaggedBatch
 from specrl.kernels.noise import NO_NOISE, gumbel
+from specrl.kernels.paging import PAGE_SIZE
 from specrl.kernels.reference import Backend
 from tests.tiny import Segment, bare_runner, build_model, forward, noise_key
 

@@ -11,8 +11,9 @@ import triton.language as tl
 from specrl.kernels.gpu import truncation
 from specrl.kernels.gpu.backend import TritonBackend
 from specrl.kernels.gpu.sampling import CHUNK, uniform_noise
-from specrl.kernels.layout import PAGE_SIZE, RaggedBatch
+from specrl.kernels.layout import RaggedBatch
 from specrl.kernels.noise import NO_NOISE, gumbel
+from specrl.kernels.paging import PAGE_SIZE
 from specrl.kernels.reference import Backend
 from tests.tiny import noise_key
 

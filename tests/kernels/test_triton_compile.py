@@ -27,7 +27,8 @@ def launch_everything():
     import torch
 
     from specrl.kernels.gpu.backend import TritonBackend
-    from specrl.kernels.layout import PAGE_SIZE, RaggedBatch
+    from specrl.kernels.layout import RaggedBatch
+    from specrl.kernels.paging import PAGE_SIZE
 
     backend = TritonBackend(torch.device("cpu"), torch.bfloat16)
     backend.resident_programs = 264

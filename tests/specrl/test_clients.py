@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from specrl.engine.core.planner import AUTO
+from specrl.engine.policy.rules import AUTO
 from tests.serving import ALLOW_COMPLETIONS, serving
 from tests.tiny import open_tiny
 

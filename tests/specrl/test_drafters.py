@@ -13,7 +13,8 @@ from specrl.engine.costs.hardware import on_hardware
 from specrl.engine.recording.recordings import RecordingSet
 from specrl.engine.requests import Request, SamplingParams
 from specrl.envs.episode import EngineEpisode
-from specrl.envs.simulator.engine import Machine, Simulator, replay_request
+from specrl.envs.simulator.engine import Simulator
+from specrl.envs.simulator.machine import Machine, replay_request
 from specrl.envs.workload.loads import Load
 from tests.cli import specrl
 from tests.engine.test_heads import SAMPLES, TARGET, engine_with

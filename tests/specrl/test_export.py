@@ -11,10 +11,11 @@ from typer.testing import CliRunner
 
 from specrl.cli.export import export
 from specrl.engine.core.observation import Priors
+from specrl.engine.core.settings import Setting
 from specrl.engine.costs.model import Costs, PassCost
 from specrl.engine.errors import InputError
 from specrl.engine.policy.file import Policy
-from specrl.engine.policy.rules import Rule, Setting
+from specrl.engine.policy.rules import Rule
 from specrl.engine.policy.version1 import DepthActions
 from specrl.export.engines import FORMATS, export_policy
 from tests.serving import pinned_policy

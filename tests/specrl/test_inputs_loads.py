@@ -12,7 +12,7 @@ from specrl.agents.preparation import tuning_task
 from specrl.cli.main import app
 from specrl.engine.errors import InputError
 from specrl.engine.requests import Request
-from specrl.envs.simulator.engine import Machine, replay_request
+from specrl.envs.simulator.machine import Machine, replay_request
 from specrl.envs.simulator.recordings import bundled_recordings
 from specrl.envs.workload.scenario import Scenario
 from specrl.inputs.arrivals import Arrival

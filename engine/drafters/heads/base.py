@@ -12,7 +12,8 @@ from specrl.engine.models.base import ModelShape, PagedModel
 from specrl.engine.models.decoder import Decoder, rotary_tables
 from specrl.engine.models.device_state import Mirror
 from specrl.engine.models.runner import Runner, lazy_zeros
-from specrl.kernels.layout import PAGE_SIZE, Linear
+from specrl.kernels.layout import Linear
+from specrl.kernels.paging import PAGE_SIZE
 from specrl.kernels.reference import Backend
 
 NEVER = 2**30  # a position

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from specrl.engine.builtin.sampling import Sampler
 from specrl.engine.config import EngineConfig
-from specrl.engine.core.observation import DraftEstimate
+from specrl.engine.core.arrays import Floats, Ints
+from specrl.engine.core.observation import Observation
 from specrl.engine.core.sequences import MAIN
-from specrl.engine.costs.model import Floats, Ints, PassCost
+from specrl.engine.costs.model import PassCost
 from specrl.engine.costs.profiling import PassTimer
 from specrl.engine.drafters.base import Order, Proposal
 from specrl.engine.drafters.cached import CachedDrafter, wants_quantizing
@@ -88,13 +89,13 @@ class Eagle3Drafter(HeadDrafter, RoundDrafter):
     def claims(name: str) -> bool:
         return head_kind(name) == "eagle3"
 
-    def outlook(self, slots: Ints) -> DraftEstimate:
+    def estimate(self, slots: Ints, observation: Observation) -> None:
         known = self._texts.lengths[slots] - 1
         fits = self._pages.could_reserve(
             slots, np.minimum(known + self._max_depth, self._model.shape.max_length)
         )
-        room = (self._model.shape.max_length - known) * (known > 0) * fits
-        return DraftEstimate(room, np.maximum(known - 1 - self._pages.cached.host[slots], 0), 0 * known)
+        observation.main_room = (self._model.shape.max_length - known) * (known > 0) * fits
+        observation.draft_lag = np.maximum(known - 1 - self._pages.cached.host[slots], 0)
 
     def _kept(self, known: Ints) -> Ints:
         return known - 1  # so that it can draft twice from one text, as it does when it is recorded
@@ -142,11 +143,14 @@ class BlockDrafter(HeadDrafter):
     def warm_up(self) -> None:
         self.runner.warm_up(*self._tails.values(), only_rows)
 
-    def outlook(self, slots: Ints) -> DraftEstimate:
+    def estimate(self, slots: Ints, observation: Observation) -> None:
         known = self._texts.lengths[slots] - 1
         ends = known + self._model.block_size
         fits = (ends <= self._model.shape.max_length) & self._pages.could_reserve(slots, ends)
-        return DraftEstimate(self._model.depth * fits, known - self._pages.cached.host[slots], 0 * known)
+        observation.main_room, observation.draft_lag = (
+            self._model.depth * fits,
+            known - self._pages.cached.host[slots],
+        )
 
     def _draw(self, blocks: Rows, *, is_greedy: bool, adjusted: Ints | None = None) -> tuple[Tensor]:
         """`adjusted` is the slots on the host, if any has adjustments."""
@@ -180,8 +184,10 @@ class BlockDrafter(HeadDrafter):
             return table
 
         depths = order.depths * has_room
-        if order.min_confidence or np.count_nonzero(order.floors):  # cut where drafting in rounds would stop
-            is_likely = order.chances.survival(order.bands, MAIN, signals()) >= order.floors[:, None]
+        if order.min_confidence or np.count_nonzero(
+            order.thresholds
+        ):  # cut where drafting in rounds would stop
+            is_likely = order.survival(MAIN, signals()) >= order.thresholds[:, None]
             depths = np.minimum(
                 depths, (is_likely & (signals() >= order.min_confidence)).cumprod(1).sum(1) + 1
             )
