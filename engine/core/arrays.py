@@ -53,8 +53,15 @@ def dtype_of(hint: Any) -> np.dtype[Any]:
         return np.dtype(_NUMBERS[hint])
     if get_origin(hint) is Annotated:
         return np.dtype((element_of(get_args(hint)[0]), get_args(hint)[1:]))
-    fields = [(name, dtype_of(field)) for name, field in get_type_hints(hint, include_extras=True).items()]
-    return np.dtype((np.record, np.dtype(fields, align=True)))
+    fields = {name: dtype_of(field) for name, field in get_type_hints(hint, include_extras=True).items()}
+    # np.record gives Python the fields as attributes too. NumPy cannot align one, so the offsets are ours.
+    alignments = [min(field.base.itemsize, 8) for field in fields.values()]
+    offsets, end = [], 0
+    for field, alignment in zip(fields.values(), alignments, strict=True):
+        offsets.append(end + -end % alignment)
+        end = offsets[-1] + field.itemsize
+    layout = {"names": list(fields), "formats": list(fields.values()), "offsets": offsets}
+    return np.dtype((np.record, layout | {"itemsize": end + -end % max(alignments)}))
 
 
 def zeros(row: type[Row], length: int = 1) -> Array[Row]:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from specrl.engine.core.acceptance import match_knot
-from specrl.engine.core.arrays import Array, Float32s, Floats, Single, dtype_of
+from specrl.engine.core.arrays import Array, Float32s, Single, dtype_of
 from specrl.engine.core.compiler import compiled, subroutine
 from specrl.engine.core.drafting import catch_up_price
 from specrl.engine.core.observation import ObservationArrays
@@ -103,14 +103,6 @@ def acceptance_rate(hits: float, trials: float, drafter: int, prior_trials: floa
 
 
 @subroutine
-def _bin(edges: Floats, value: float) -> int:
-    below = 0
-    for edge in edges:
-        below += edge < value
-    return below
-
-
-@subroutine
 def _describe_sequence(
     out: SequenceFeatures, seen: ObservationArrays, plan: PlanArrays, index: int, longest: int
 ) -> None:
@@ -172,9 +164,9 @@ def _describe_running(
         out.mean_lookup_chance += rows[index].lookup_chance / size
         out.share_lost += 2 * own.is_lost / size
         if seen.sequences[index].tokens_left < ENDING_TOKENS:
-            out.ending_by_leeway[_bin(SLACK_EDGES, own.slack_ratio)] += not own.is_lost
+            out.ending_by_leeway[np.searchsorted(SLACK_EDGES, own.slack_ratio)] += not own.is_lost
         else:
-            out.running_by_leeway[_bin(SLACK_EDGES, own.slack_ratio)] += not own.is_lost
+            out.running_by_leeway[np.searchsorted(SLACK_EDGES, own.slack_ratio)] += not own.is_lost
     for index in range(len(SLACK_EDGES) + 1):
         out.running_by_leeway[index] = log1p(out.running_by_leeway[index] / 2)
         out.ending_by_leeway[index] = log1p(out.ending_by_leeway[index] / 2)
@@ -191,7 +183,7 @@ def _describe_waiting(out: BatchFeatures, seen: ObservationArrays) -> None:
         if prompt.has_target:  # as if they were read oldest first
             with_targets += prompt.unread
             needed = (1 + with_targets) * seen.costs[TARGET].per_prompt_token
-            out.waiting_by_urgency[_bin(URGENCY_EDGES, (prompt.due - seen.batch[0].now) / needed)] += 1
+            out.waiting_by_urgency[np.searchsorted(URGENCY_EDGES, (prompt.due - seen.batch[0].now) / needed)] += 1
     for index in range(len(URGENCY_EDGES) + 1):
         out.waiting_by_urgency[index] = log1p(out.waiting_by_urgency[index])
     out.hopeful_prefill = log1p(hopeful / knee_of(seen)) / 2

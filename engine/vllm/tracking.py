@@ -62,7 +62,7 @@ def _estimate(seen: ObservationArrays, offered: Ints, matches: Ints) -> None:
             sequence.main_room, sequence.lookup_room = offered[index], DEPTH_LIMIT * (match > 0)
             sequence.lookup_match = match
         else:  # vLLM's word on whether there is a proposal, and ours on the match's length
-            sequence.lookup_room, sequence.lookup_match = offered[index], max(match, offered[index] > 0)
+            sequence.lookup_room, sequence.lookup_match = offered[index], max(match, min(offered[index], 1))
 
 
 @compiled

@@ -135,7 +135,7 @@ def _submit_arrivals(run: Run) -> None:
         run.machine.state[0],
         run.machine.requests,
     )
-    while (row := progress.submitted) < len(requests):
+    for row in range(progress.submitted, len(requests)):
         request, in_engine = requests[row], counts.running + counts.waiting
         if progress.tokens:
             request.arrival = state.now if in_engine < counts.max_batch_size else math.inf
@@ -183,8 +183,8 @@ def _advance(run: Run, plan: PlanArrays) -> bool:
 @compiled_without_gil
 def _play(run: Run, from_sizes: Ints, settings: Array[Setting]) -> None:
     """The whole load, under a rule's settings by rising batch size."""
-    while size := run.queues.counts[0].running:
-        chosen = 0
+    while run.queues.counts[0].running:
+        size, chosen = run.queues.counts[0].running, 0
         while chosen + 1 < len(settings) and from_sizes[chosen + 1] <= size:
             chosen += 1
         seen, plan, _ = _views(run, size)

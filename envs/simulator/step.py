@@ -114,7 +114,8 @@ def admit_prompts(
     while queues.counts[0].budget:
         # As in the built-in engine, each admitted sequence keeps a spare page.
         vacancy = _free_tokens(machine, queues, table) - (queues.counts[0].admitted - 1) * PAGE_SIZE
-        if (row := next_prompt(queues, table, vacancy)) == NO_ROW:
+        row = next_prompt(queues, table, vacancy)
+        if row == NO_ROW:
             break
         if table[row].is_admitted or footprint(table[row].context) <= vacancy:
             take_prompt(queues, table, row, 0, step)

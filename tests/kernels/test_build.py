@@ -19,9 +19,8 @@ def warnings(monkeypatch):
 
 @pytest.fixture
 def built(tmp_path, monkeypatch):
-    (main := tmp_path / "answer.c").write_text("int answer(void) { return 42; }")
-
-    def built(cache):
+    def built(cache, more=""):
+        (main := tmp_path / "answer.c").write_text(f"{more}\nint answer(void) {{ return 42; }}")
         monkeypatch.setenv("SPECRL_CACHE", str(tmp_path / cache))
         return build.build(main, ("-shared", "-fPIC"), "the answer")
 
