@@ -11,7 +11,7 @@ from torch import Tensor
 
 from specrl.engine.builtin.detokenizer import TextStream
 from specrl.engine.core.arrays import Float32s, Ints
-from specrl.engine.core.compiler import compiled
+from specrl.engine.core.compiler import allocating
 from specrl.engine.core.monitor import NO_ROWS
 from specrl.engine.core.observation import ObservationArrays
 from specrl.engine.core.record import StepArrays, StepRecord
@@ -61,7 +61,7 @@ class Verified(NamedTuple):
     logprobs: Logprobs | None
 
 
-@compiled
+@allocating
 def _cut_at_endings(
     seen: ObservationArrays,
     step: StepArrays,

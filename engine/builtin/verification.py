@@ -7,7 +7,7 @@ import numpy as np
 from specrl.engine.builtin.outputs import NO_LOGPROBS, Logprobs, Streams, Verified
 from specrl.engine.builtin.sampling import Sampler
 from specrl.engine.core.arrays import Int32s, Ints
-from specrl.engine.core.compiler import compiled
+from specrl.engine.core.compiler import allocating
 from specrl.engine.models.device_state import Download
 from specrl.engine.models.runner import Rows, Runner, Segments
 
@@ -74,7 +74,7 @@ class Verification:
         return Verified(*_accept(self._widths, fed, sampled), confidence, self._logprobs)
 
 
-@compiled
+@allocating
 def _accept(widths: Ints, fed: Int32s, sampled: Ints) -> tuple[Ints, Ints, Ints]:
     """A draft token is accepted if the target, after the token before it, chose the same."""
     widest = 1

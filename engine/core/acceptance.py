@@ -10,7 +10,7 @@ import numpy as np
 
 from specrl.engine.core.arrays import Array, Floats, Ints, zeros
 from specrl.engine.core.calibration import KNOTS, Calibration
-from specrl.engine.core.compiler import compiled, subroutine
+from specrl.engine.core.compiler import allocating, subroutine
 from specrl.engine.core.ngram import MAX_MATCH
 from specrl.engine.core.sequences import LOOKUP, NUM_BANDS
 
@@ -62,7 +62,7 @@ def probability(model: AcceptanceModel, drafter: int, signal: float) -> float:
     return float(model.fitted[knot] + share * (model.fitted[knot + 1] - model.fitted[knot]))
 
 
-@compiled
+@allocating
 def survival(
     models: Array[AcceptanceModel], bands: Ints, drafter: int, signals: Annotated[Floats, 2]
 ) -> Floats:

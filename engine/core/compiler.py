@@ -120,14 +120,19 @@ def _decorator(**options: Any) -> Callable[[Function], Function]:
     return lambda function: _Compiled(function, options)  # type: ignore[return-value]
 
 
-# Python and compiled code can both call it.
-compiled = _decorator(cache=True, _nrt=True)
+# Python and compiled code can both call it. It counts no references, which would take a quarter of the time,
+# so it cannot make an array.
+compiled = _decorator(cache=True, _nrt=False)
+# The same, for one that makes arrays.
+allocating = _decorator(cache=True, _nrt=True)
 # The same, for a long call, during which other threads should run.
-compiled_without_gil = _decorator(cache=True, _nrt=True, nogil=True)
-# Only compiled code can call it. It counts no references, which is faster, so it cannot make an array.
-subroutine = _decorator(no_cpython_wrapper=True, _nrt=False)
+without_gil = _decorator(cache=True, _nrt=False, nogil=True)
+# Only compiled code can call it, and it is inlined there.
+subroutine = _decorator(no_cpython_wrapper=True, _nrt=False, forceinline=True)
 # The same, with leave to reorder sums so that they use SIMD.
-vectorised = _decorator(no_cpython_wrapper=True, _nrt=False, fastmath={"reassoc", "contract", "nsz"})
+vectorised = _decorator(
+    no_cpython_wrapper=True, _nrt=False, forceinline=True, fastmath={"reassoc", "contract"}
+)
 
 
 def load_compiled() -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from specrl.engine.core.acceptance import probability
 from specrl.engine.core.arrays import Array, Floats, dtype_of
-from specrl.engine.core.compiler import compiled, subroutine, vectorised
+from specrl.engine.core.compiler import allocating, subroutine, vectorised
 from specrl.engine.core.ngram import match_signal
 from specrl.engine.core.observation import ObservationArrays
 from specrl.engine.core.plan import PlanArrays
@@ -268,7 +268,7 @@ def _choose(
             )
 
 
-@compiled
+@allocating
 def choose_drafts(
     seen: ObservationArrays, plan: PlanArrays, constants: Constants, prompt_tokens: int, keeps_rounds: bool
 ) -> None:

@@ -9,7 +9,7 @@ from typing import Annotated
 import numpy as np
 
 from specrl.engine.core.arrays import Int32s, Ints
-from specrl.engine.core.compiler import compiled, subroutine
+from specrl.engine.core.compiler import allocating, subroutine
 
 MAX_MATCH = 16
 SCAN_TOKENS = 64  # that are compared at once, with SIMD
@@ -46,7 +46,7 @@ def find_match(text: Int32s, length: int) -> tuple[int, int]:
     return best_source, best_match
 
 
-@compiled
+@allocating
 def find_matches(texts: Texts, rows: Ints, lengths: Ints) -> tuple[Ints, Ints]:
     """`find_match` for each `texts[row, :length]`."""
     sources, matches = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)

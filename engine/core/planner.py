@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from specrl.engine.core.arrays import Array
-from specrl.engine.core.compiler import compiled, subroutine
+from specrl.engine.core.compiler import allocating, compiled, subroutine
 from specrl.engine.core.drafting import LAG_IN_USE, catch_up_price, choose_drafts
 from specrl.engine.core.observation import ObservationArrays
 from specrl.engine.core.plan import PlanArrays, default_budget
@@ -46,7 +46,7 @@ def _weigh_sequences(seen: ObservationArrays, plan: PlanArrays, constants: Const
     plan.batch[0].mean_weight = total / size
 
 
-@compiled
+@allocating
 def _is_rushed(seen: ObservationArrays, constants: Constants) -> bool:
     """Whether a short prompt's first token is close to late, if such prompts are read by deadline."""
     dues, tokens, count = np.empty(len(seen.waiting)), np.empty(len(seen.waiting)), 0

@@ -4,25 +4,23 @@ import math
 
 import numpy as np
 
-from specrl.engine.core.compiler import compiled, subroutine
+from specrl.engine.core.compiler import allocating, subroutine
 from specrl.engine.core.observation import ObservationArrays
 from specrl.engine.core.plan import PlanArrays
 from specrl.engine.core.record import StepArrays
-from specrl.engine.costs.curve import TARGET, pass_seconds
+from specrl.engine.costs.curve import TARGET, Curve, knot_below, pass_seconds
 
 
 @subroutine
-def _gain(seen: ObservationArrays, plan: PlanArrays, step: StepArrays, index: int, position: int) -> float:
-    """Of verifying one drafted token: its expected weight, less the price of its attention."""
-    batch = seen.batch[0]
-    attention = batch.rate * seen.costs[TARGET].per_pair * seen.sequences[index].context
-    tie_break = 1e-9 * (index * batch.engine.max_depth + position + 1)  # ties would overshoot a stair's edge
-    return float(
-        step.sequences[index].survival[position] * plan.sequences[index].weight - attention - tie_break
-    )
+def _slope_range(target: Curve, fewest: int, most: int) -> tuple[float, float]:
+    """The least and the most seconds that one more token adds to a pass between these sizes."""
+    lowest, highest = math.inf, 0.0
+    for knot in range(knot_below(target, fewest), knot_below(target, most) + 1):
+        lowest, highest = min(lowest, target.slopes[knot]), max(highest, target.slopes[knot])
+    return max(lowest, 0), highest
 
 
-@compiled
+@allocating
 def trim(seen: ObservationArrays, plan: PlanArrays, step: StepArrays) -> None:
     """Set each sequence's `used`, so as to maximise the expected weight less the price of the time.
 
@@ -30,21 +28,37 @@ def trim(seen: ObservationArrays, plan: PlanArrays, step: StepArrays) -> None:
     holds a token of each sequence, and the prompts' chunks.
     """
     target, price, size = seen.costs[TARGET], seen.batch[0].rate, len(step.sequences)
-    gains, count = np.empty(size * seen.batch[0].engine.max_depth), 0
-    for index in range(size):
-        for position in range(step.sequences[index].drafted):
-            gains[count] = _gain(seen, plan, step, index, position)
-            count += gains[count] > 0
-    gains[:count].sort()
-
-    tokens = size + step.batch[0].prefill.tokens
-    base_seconds, total, best_surplus, least_gain = pass_seconds(target, tokens), 0.0, 0.0, math.inf
-    for taken in range(1, count + 1):
-        total += gains[count - taken]
-        surplus = total - price * (pass_seconds(target, tokens + taken) - base_seconds)
-        if surplus > best_surplus:
-            best_surplus, least_gain = surplus, gains[count - taken]
+    max_depth, tokens = seen.batch[0].engine.max_depth, size + step.batch[0].prefill.tokens
+    # A token's gain is its expected weight, less the price of its attention.
+    gains, count = np.empty(size * max_depth), 0
     for index, own in enumerate(step.sequences):
-        own.used = 0
+        weight, attention = (
+            plan.sequences[index].weight,
+            price * target.per_pair * seen.sequences[index].context,
+        )
         for position in range(own.drafted):
-            own.used += _gain(seen, plan, step, index, position) >= least_gain
+            tie_break = 1e-9 * (index * max_depth + position + 1)  # ties would overshoot a stair's edge
+            gains[count] = own.survival[position] * weight - attention - tie_break
+            count += 1
+
+    # One that gains more than any token can cost is in, and one that gains less than any is out.
+    lowest, highest = _slope_range(target, tokens, tokens + count)
+    doubtful, num_doubtful = np.empty(count + 1), 0
+    for gain in gains[:count]:
+        doubtful[num_doubtful] = gain
+        tokens += gain > price * highest
+        num_doubtful += (price * lowest < gain) & (gain <= price * highest)
+    doubtful[:num_doubtful].sort()
+    total, best_surplus, least_gain = 0.0, -price * pass_seconds(target, tokens), math.inf
+    for taken in range(1, num_doubtful + 1):
+        total += doubtful[num_doubtful - taken]
+        surplus = total - price * pass_seconds(target, tokens + taken)
+        if surplus > best_surplus:
+            best_surplus, least_gain = surplus, doubtful[num_doubtful - taken]
+
+    first = 0
+    for own in step.sequences:
+        used = 0
+        for gain in gains[first : first + own.drafted]:
+            used += (gain >= least_gain) | (gain > price * highest)
+        own.used, first = used, first + own.drafted

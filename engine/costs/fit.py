@@ -14,7 +14,7 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 
 from specrl.engine.core.arrays import Array, Floats, zeros
-from specrl.engine.core.compiler import compiled, subroutine, vectorised
+from specrl.engine.core.compiler import allocating, subroutine, vectorised
 from specrl.engine.costs.curve import DRAFT, TARGET, Curve, Work, finish_curve, knot_below
 from specrl.engine.costs.model import RATES, Costs, PassCost
 
@@ -139,8 +139,19 @@ def add_step(
         _add_measurement(fit, group.count, DRAFT, drafting, draft_seconds)
     group.count += 1
     group.steps += 1
-    if group.steps == GROUP_STEPS:
+    if group.steps < GROUP_STEPS:
+        return
+    # Only a simulation with no drift is ever predicted exactly. It has nothing to teach, and runs far faster.
+    is_exact = True
+    for row in range(group.count):
+        is_exact &= abs(group.measured[row] / fit.parts[row, MACHINE] - 1) < 1e-9
+    if not is_exact:
         update(fit)
+    for row in range(group.count):
+        group.measured[row] = 0
+        for term in range(len(fit.covariance)):
+            fit.parts[row, term] = 0
+    group.count = group.steps = 0
 
 
 @vectorised
@@ -202,7 +213,7 @@ def _predict(fit: CostFit) -> None:
             fit.covariance[row, column] = fit.covariance[row, column] * fades + fit.wander[row, column]
 
 
-@compiled
+@allocating
 def update(fit: CostFit) -> None:
     """The filter's step, on the measurements of one group."""
     group, slopes, covariance = fit.group[0], fit.parts, fit.covariance
@@ -234,11 +245,6 @@ def update(fit: CostFit) -> None:
 
     for model in range(1 + fit.costs[DRAFT].exists):
         _apply_corrections(fit, model)
-    for row in range(count):
-        group.measured[row] = 0
-        for term in range(size):
-            slopes[row, term] = 0
-    group.count = group.steps = 0
 
 
 @vectorised
@@ -271,7 +277,7 @@ def _apply_corrections(fit: CostFit, model: int) -> None:
     finish_curve(fit.costs, model)
 
 
-@compiled
+@allocating
 def isotonic_regression(values: Floats, visits: Floats, rising: Floats) -> None:
     """By pooling adjacent violators. A test holds it to SciPy's, which compiled code cannot call."""
     weights = np.empty(len(values))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from specrl.engine.core.arrays import Array, Floats, Ints
-from specrl.engine.core.compiler import compiled
+from specrl.engine.core.compiler import allocating, compiled
 from specrl.engine.core.ngram import Texts as TokenRows
 from specrl.engine.core.ngram import continuations, find_match, match_signal
 from specrl.engine.core.observation import Observation
@@ -26,7 +26,7 @@ def _estimate(sequences: Array[SequenceState], slots: Ints, matches: Ints) -> No
         sequence.lookup_room = DEPTH_LIMIT * (sequence.lookup_match > 0)
 
 
-@compiled
+@allocating
 def _signals(slots: Ints, matches: Ints, depth: int) -> Floats:
     signals = np.empty((len(slots), depth))
     for index, slot in enumerate(slots):

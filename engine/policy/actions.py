@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from specrl.engine.core.arrays import Array, Floats, Ints, dtype_of, zeros
-from specrl.engine.core.compiler import compiled, subroutine
+from specrl.engine.core.compiler import allocating, subroutine
 from specrl.engine.core.observation import Observation, ObservationArrays
 from specrl.engine.core.plan import UNTRIMMED, Plan, PlanArrays
 from specrl.engine.core.planner import assign_drafters, knee_of, make_plan, plan_by_cost
@@ -141,7 +141,7 @@ def _plan_again(
     )
 
 
-@compiled
+@allocating
 def apply_action(seen: ObservationArrays, plan: PlanArrays, tables: Array[ActionTable], action: Ints) -> None:
     """To the planner's plan. A depth that the action gives is neither stopped nor trimmed."""
     table, batch = tables[0], plan.batch[0]

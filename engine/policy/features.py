@@ -183,7 +183,9 @@ def _describe_waiting(out: BatchFeatures, seen: ObservationArrays) -> None:
         if prompt.has_target:  # as if they were read oldest first
             with_targets += prompt.unread
             needed = (1 + with_targets) * seen.costs[TARGET].per_prompt_token
-            out.waiting_by_urgency[np.searchsorted(URGENCY_EDGES, (prompt.due - seen.batch[0].now) / needed)] += 1
+            out.waiting_by_urgency[
+                np.searchsorted(URGENCY_EDGES, (prompt.due - seen.batch[0].now) / needed)
+            ] += 1
     for index in range(len(URGENCY_EDGES) + 1):
         out.waiting_by_urgency[index] = log1p(out.waiting_by_urgency[index])
     out.hopeful_prefill = log1p(hopeful / knee_of(seen)) / 2

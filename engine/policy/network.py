@@ -8,7 +8,7 @@ from typing import Annotated, NamedTuple
 import numpy as np
 
 from specrl.engine.core.arrays import Float32s, Ints
-from specrl.engine.core.compiler import compiled, subroutine, vectorised
+from specrl.engine.core.compiler import allocating, subroutine, vectorised
 from specrl.engine.core.observation import Observation
 from specrl.engine.core.plan import Plan
 from specrl.engine.policy.actions import Actions
@@ -69,7 +69,7 @@ def _add_layer(outputs: Matrix, inputs: Matrix, layer: Matrix) -> None:
                 outputs[row, column] += value * layer[place, column]
 
 
-@compiled
+@allocating
 def linear(inputs: Matrix, layer: Matrix) -> Float32s:
     outputs = np.zeros((len(inputs), layer.shape[1]), np.float32)
     _add_layer(outputs, inputs, layer)
@@ -87,7 +87,7 @@ def _tanh(values: Float32s) -> None:
         values[index] = value * above / below
 
 
-@compiled
+@allocating
 def tanh(values: Matrix) -> Float32s:
     _tanh(values.reshape(values.size))
     return values
@@ -105,7 +105,7 @@ def _choose(logits: Float32s, sizes: Ints, choices: Ints) -> None:
         first += size
 
 
-@compiled
+@allocating
 def most_likely(logits: Matrix, sizes: Ints) -> Ints:
     """[N, parts], where each row of `logits` has parts of these sizes, end to end."""
     choices = np.empty((len(logits), len(sizes)), np.int64)
@@ -114,7 +114,7 @@ def most_likely(logits: Matrix, sizes: Ints) -> Ints:
     return choices
 
 
-@compiled
+@allocating
 def _forward(layers: Layers, batch: Matrix, sequences: Matrix, sizes: Ints, slots: int) -> Ints:
     """`sizes` are those of the batch's parts of an action, and then of one sequence's two."""
     trunk = tanh(linear(tanh(linear(batch, layers.trunk_in)), layers.trunk_out))

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from specrl.engine.core.arrays import Ints, with_row
-from specrl.engine.core.compiler import compiled
+from specrl.engine.core.compiler import allocating
 from specrl.engine.core.ngram import Texts, find_match
 
 WINDOW = 2048  # tokens; between one and two of these at a text's end are searched
 
 
-@compiled
+@allocating
 def _search(windows: Texts, rows: Ints, new: Ints, counts: Ints, lengths: Ints, wanted: Ints) -> Ints:
     """Each window first gets its `counts` of the `new` tokens, and then holds `lengths`."""
     matches, first = np.zeros(len(rows), np.int64), 0

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from specrl.engine.core.arrays import Array, Ints
-from specrl.engine.core.compiler import compiled
+from specrl.engine.core.compiler import allocating, compiled
 from specrl.engine.core.monitor import NO_ROWS, Monitor
 from specrl.engine.core.ngram import match_signal
 from specrl.engine.core.observation import Observation, ObservationArrays
@@ -65,7 +65,7 @@ def _estimate(seen: ObservationArrays, offered: Ints, matches: Ints) -> None:
             sequence.lookup_room, sequence.lookup_match = offered[index], max(match, min(offered[index], 1))
 
 
-@compiled
+@allocating
 def _depths(seen: ObservationArrays, plan: PlanArrays) -> Ints:
     depths = np.empty(len(seen.sequences), np.int64)
     for index in range(len(depths)):

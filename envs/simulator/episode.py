@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from specrl.engine.core.arrays import Array, Float32s, Ints, packed, zeros
-from specrl.engine.core.compiler import compiled, compiled_without_gil, subroutine
+from specrl.engine.core.compiler import compiled, subroutine, without_gil
 from specrl.engine.core.monitor import Monitor, MonitorArrays, settle
 from specrl.engine.core.observation import Observation, ObservationArrays, observe
 from specrl.engine.core.plan import Controller, Plan, PlanArrays, default_budget, idle_plan
@@ -64,7 +64,7 @@ def _is_done(run: Run) -> bool:
     return totals.tokens >= tokens if tokens else totals.finished == len(run.table)
 
 
-@compiled
+@subroutine
 def _views(run: Run, size: int) -> tuple[ObservationArrays, PlanArrays, StepArrays]:
     """For a step of `size` sequences."""
     batch, sequences, waiting, costs, profile, acceptance = run.seen
@@ -180,7 +180,7 @@ def _advance(run: Run, plan: PlanArrays) -> bool:
     return _is_done(run)
 
 
-@compiled_without_gil
+@without_gil
 def _play(run: Run, from_sizes: Ints, settings: Array[Setting]) -> None:
     """The whole load, under a rule's settings by rising batch size."""
     while run.queues.counts[0].running:
