@@ -17,6 +17,8 @@ from functools import cache, cached_property, update_wrapper
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
 
+import numpy as np
+
 from specrl.engine.core.arrays import Floats, Ints, dtype_of, element_of
 from specrl.kernels.cpu.build import cache_folder
 
@@ -79,7 +81,26 @@ class _Compiled:
             _entry_points.append(self)
 
     def __call__(self, *arguments: Any) -> Any:
-        return self.dispatcher(*arguments)
+        """numba's own check of the types takes longer than most calls.
+
+        Unpacking still refuses the wrong records. So only plain arrays are checked, here.
+        """
+        entry_point, plain_arrays = self._entry
+        for place, dtype, is_contiguous in plain_arrays:
+            if arguments[place].dtype != dtype or (is_contiguous and not arguments[place].flags.c_contiguous):
+                return self.dispatcher(*arguments)  # which raises
+        return entry_point(*arguments)
+
+    @cached_property
+    def _entry(self) -> tuple[Callable[..., Any], list[tuple[int, np.dtype[Any], bool]]]:
+        from numba import types
+
+        (result,) = self.dispatcher.overloads.values()
+        return result.entry_point, [
+            (place, np.dtype(argument.dtype.name), argument.layout == "C")
+            for place, argument in enumerate(result.signature.args)
+            if isinstance(argument, types.Array) and isinstance(argument.dtype, types.Number)
+        ]
 
     @property
     def _numba_type_(self) -> Any:

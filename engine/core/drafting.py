@@ -23,6 +23,7 @@ from specrl.engine.costs.curve import DEPTH_LIMIT, DRAFT, TARGET, Curve, catch_u
 CUTOFFS = np.array([0, 0.03, 0.1, 0.18, 0.27, 0.37, 0.48, 0.6, 0.72, 0.85])
 NUM_CUTOFFS = len(CUTOFFS)
 HIGHEST_THRESHOLD = 0.9
+LOG_NEGLIGIBLE = -25.0  # of a probability
 PAYBACK_TOKENS = 128  # a text may end well before max_tokens, so catching up must pay within this many
 LAG_IN_USE = 16  # tokens; a drafter that lags less will soon read whatever it skips
 OWN_RATE_TRIALS = 6.0  # the weight of the engine's hit rate in a sequence's own
@@ -75,12 +76,8 @@ def _expect_main(
 
     A drafted token's survival is taken as Beta(shape, 1): its mean is known, and its CDF is a power.
     """
-    engine, draft, size, cutoff = (
-        seen.batch[0].engine,
-        seen.costs[DRAFT],
-        len(seen.sequences),
-        CUTOFFS[column],
-    )
+    engine, draft, size = seen.batch[0].engine, seen.costs[DRAFT], len(seen.sequences)
+    cutoff, share = CUTOFFS[column], 1 / size
     attention = draft.per_sequence + draft.per_context * seen.batch[0].context / size
     stops, threshold = engine.traits.sees_logits and column > 0, 0.0
     if stops:
@@ -91,33 +88,29 @@ def _expect_main(
     log_cutoff, log_threshold = math.log(cutoff), math.log(threshold)
     mean, later = engine.averages.hit_rate, _later_hit_rate(engine.averages.hit_rate, constants)
     verified = accepted = own_seconds = shared_seconds = 0.0
-    stopped = 0.0  # the probability that the threshold has ended the draft
-    for position in range(_most_rounds(seen)):
-        if not (draft.block if position else engine.traits.drafts_ahead):  # the token takes a pass of its own
-            runs = 1 - stopped**size  # the probability that the round runs at all
-            in_round = max(size * (1 - stopped) / max(runs, 1e-12), 1)
+    stopped, log_stopped = 0.0, -math.inf  # the probability that the threshold has ended the draft
+    for rounds in range(1, _most_rounds(seen) + 1):
+        if not (draft.block if rounds > 1 else engine.traits.drafts_ahead):  # the token takes a pass of its own
+            runs, in_round = 1.0, size * (1 - stopped)
+            if size * log_stopped > LOG_NEGLIGIBLE:  # all may have stopped, and then the round does not run
+                runs = 1 - math.exp(size * log_stopped)
+                in_round /= max(runs, 1e-12)
+            beyond_one = pass_seconds(draft, max(in_round, 1)) - draft.seconds[1]
             shared_seconds += runs * draft.seconds[1]
-            own_seconds += (
-                runs * (pass_seconds(draft, in_round) - draft.seconds[1]) / size + (1 - stopped) * attention
-            )
+            own_seconds += runs * beyond_one * share + (1 - stopped) * attention
         if stops:
             shape = mean / (1 - mean)
             trimmed = math.exp(shape * log_cutoff)
             verified += 1 - max(trimmed, stopped)
             accepted += mean * (1 - max(trimmed * cutoff, stopped * threshold))
-            stopped = math.exp(shape * log_threshold)
+            log_stopped = shape * log_threshold
+            stopped = math.exp(log_stopped)
         elif mean >= cutoff:
             verified += 1
             accepted += mean
         mean *= later
-        grid.verified[position + 1, column], grid.gain[position + 1, column] = (
-            verified,
-            accepted - price * own_seconds,
-        )
-        grid.own_seconds[position + 1, column], grid.shared_seconds[position + 1, column] = (
-            own_seconds,
-            shared_seconds,
-        )
+        grid.verified[rounds, column], grid.gain[rounds, column] = verified, accepted - price * own_seconds
+        grid.own_seconds[rounds, column], grid.shared_seconds[rounds, column] = own_seconds, shared_seconds
 
 
 @subroutine
