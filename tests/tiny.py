@@ -144,7 +144,7 @@ def run(engine, requests, controller=OFF, texts=True, fill=False):
             records.append(record)
             for output in record.outputs:
                 pieces[output.id].append(output)
-    if not texts:  # the twin has none
+    if not texts:  # the simulator has none
         return [], records
     outputs = [
         Output(

@@ -10,7 +10,7 @@ import numpy as np
 from specrl.engine.core.observation import Priors
 from specrl.engine.costs.model import Costs, PassCost
 from specrl.engine.policy.file import Policy
-from specrl.engine.policy.version1 import WITHOUT_LOGITS, DepthActions, DepthNetwork
+from specrl.engine.policy.version1 import FEATURES, DepthActions, DepthNetwork
 from specrl.engine.vllm.setup import Setup
 
 TARGET_COST = PassCost((1, 64), (0.001, 0.002))
@@ -25,7 +25,7 @@ LOOPBACK_ONLY = {
 
 def length_policy(target="target", draft="draft", *, depth_only=True, summary=None, **about):
     """Depth 3 for a sequence with at least half as many tokens left as the longest, else depth 1."""
-    names = WITHOUT_LOGITS
+    names = tuple(name for name in FEATURES if not name.endswith("_confidence"))
     actions = DepthActions(max_depth=4, depth_only=depth_only)
     weight, bias = (
         np.zeros((sum(actions.sizes), len(names)), np.float32),
@@ -93,7 +93,7 @@ class FakeScheduler:
         self.max_num_scheduled_tokens, self.max_num_active_reqs = tokens, 64
         self.requests, self.running, self.waiting, self.left_out = {}, [], FakeQueue(), set()
         self.current_step, self.dynamic_sd_lookup, self.outputs = 0, None, []
-        self._finished = set()
+        self.finished_req_ids = set()
 
     def add(self, name, prompt_tokens, max_tokens, priority=0, **extra_args):
         prompt = [index % 7 for index in range(prompt_tokens)]
@@ -107,7 +107,7 @@ class FakeScheduler:
         request = self.requests.pop(name)
         request.is_over = True
         (self.running if request in self.running else self.waiting).remove(request)
-        self._finished.add(name)
+        self.finished_req_ids.add(name)
 
     def preempt(self, name):
         request = self.requests[name]
@@ -116,7 +116,7 @@ class FakeScheduler:
         self.waiting.appendleft(request)
 
     def has_requests(self):
-        return bool(self.requests or self._finished)
+        return bool(self.requests or self.finished_req_ids)
 
     def get_kv_cache_usage(self):
         return 0.25
@@ -158,9 +158,9 @@ class FakeScheduler:
             scheduled_spec_decode_tokens=drafts,
             num_invalid_spec_tokens=None,
             num_spec_tokens_to_schedule=rounds,
-            finished_req_ids=self._finished,
+            finished_req_ids=self.finished_req_ids,
         )
-        self._finished = set()
+        self.finished_req_ids = set()
         self.outputs.append(output)
         return output
 
@@ -181,7 +181,9 @@ class FakeScheduler:
 def sequence_states(scheduler):
     """Copies, by request name."""
     tracker = scheduler.serving.tracker
-    return {name: tracker.monitor.ledger.states[t.row].copy() for name, t in tracker.tracked.items()}
+    return {
+        name: tracker.monitor.table.states[tracker.row_of[r]].copy() for name, r in tracker.requests.items()
+    }
 
 
 def play(scheduler, *, asynchronous, hits=2, before_step=lambda index: None, model_output=SimpleNamespace):

@@ -90,7 +90,9 @@ def _expect_main(
     verified = accepted = own_seconds = shared_seconds = 0.0
     stopped, log_stopped = 0.0, -math.inf  # the probability that the threshold has ended the draft
     for rounds in range(1, _most_rounds(seen) + 1):
-        if not (draft.block if rounds > 1 else engine.traits.drafts_ahead):  # the token takes a pass of its own
+        if not (
+            draft.block if rounds > 1 else engine.traits.drafts_ahead
+        ):  # the token takes a pass of its own
             runs, in_round = 1.0, size * (1 - stopped)
             if size * log_stopped > LOG_NEGLIGIBLE:  # all may have stopped, and then the round does not run
                 runs = 1 - math.exp(size * log_stopped)

@@ -1,14 +1,17 @@
-"""Costs and chances follow measured steps; a profile survives slow spells."""
+"""Costs and acceptance follow measured steps; a profile survives slow spells."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import scipy.optimize
 
+from specrl.engine.core.acceptance import survival
 from specrl.engine.core.observation import Priors
 from specrl.engine.core.sequences import MAIN
 from specrl.engine.core.settings import Setting
 from specrl.engine.costs import profiling
+from specrl.engine.costs.fit import isotonic_regression
 from specrl.engine.costs.model import PassCost
 from specrl.engine.policy.rules import Rule
 from specrl.envs.simulator.engine import Simulator
@@ -21,60 +24,72 @@ SIZES = np.array([2, 4, 6, 8, 10])
 
 
 def started(hit_rate=0.7):
-    twin = Simulator(Machine(Priors(KNEE)), Drift(jitter=0.05))
+    simulator = Simulator(Machine(Priors(KNEE)), Drift(jitter=0.05))
     for seed in range(2):
-        twin.submit(replay_request(recording(hit_rate, 20_000, seed, prompt_tokens=1)))
-    twin.fill()
-    return twin
+        simulator.submit(replay_request(recording(hit_rate, 20_000, seed, prompt_tokens=1)))
+    simulator.fill()
+    return simulator
 
 
-def play(twin, steps):
+def set_drift(simulator, target, draft=1):
+    simulator.arrays.state["drift"] = target, draft, 0.05
+
+
+def play(simulator, steps):
     for step in range(steps):
-        twin.advance(Rule({1: Setting(step % 5)}))
+        simulator.advance(Rule({1: Setting(step % 5)}))
 
 
 @pytest.mark.parametrize(("target", "draft"), [(2, 2), (0.5, 1), (1, 2)])
 def test_costs_follow_a_twofold_drift_within_50_steps(target, draft):
-    twin = started()
-    play(twin, 100)
-    twin.set_drift(Drift(target, draft, jitter=0.05))
-    play(twin, 50)
-    assert twin.costs.target.curve(SIZES) == pytest.approx(target * KNEE.target.curve(SIZES), rel=0.1)
-    assert twin.costs.draft.curve(2) == pytest.approx(draft * KNEE.draft.curve(2), rel=0.1)
-    assert twin.priors.costs == KNEE
+    simulator = started()
+    play(simulator, 100)
+    set_drift(simulator, target, draft)
+    play(simulator, 50)
+    assert simulator.costs.target.curve(SIZES) == pytest.approx(target * KNEE.target.curve(SIZES), rel=0.1)
+    assert simulator.costs.draft.curve(2) == pytest.approx(draft * KNEE.draft.curve(2), rel=0.1)
+    assert simulator.priors.costs == KNEE
 
 
 def test_a_bent_profile_is_mended_within_50_steps():
-    twin = started()
-    twin.adopt(Priors(replace(KNEE, target=PassCost((1, 8, 16, 64), (0.19, 0.19, 0.2, 0.8)))))
-    play(twin, 50)
-    assert twin.costs.target.curve(SIZES) == pytest.approx(KNEE.target.curve(SIZES), rel=0.1)
+    simulator = started()
+    simulator.adopt(Priors(replace(KNEE, target=PassCost((1, 8, 16, 64), (0.19, 0.19, 0.2, 0.8)))))
+    play(simulator, 50)
+    assert simulator.costs.target.curve(SIZES) == pytest.approx(KNEE.target.curve(SIZES), rel=0.1)
 
 
 def test_stalls_are_shrugged_off_and_the_fit_stays_sound():
-    twin, errors = started(), []
+    simulator, errors = started(), []
     for step in range(3000):
-        twin.set_drift(Drift(target=30 if step % 17 == 3 else 1, jitter=0.05))
-        twin.advance(Rule({1: Setting(step % 5)}))
-        errors.append(abs(twin.costs.target.curve(SIZES) / KNEE.target.curve(SIZES) - 1).mean())
+        set_drift(simulator, target=30 if step % 17 == 3 else 1)
+        simulator.advance(Rule({1: Setting(step % 5)}))
+        errors.append(abs(simulator.costs.target.curve(SIZES) / KNEE.target.curve(SIZES) - 1).mean())
     assert max(errors[50:]) < 0.1
 
 
-def test_chances_follow_what_is_accepted_and_one_bad_step_barely_moves_them():
-    def chance(twin):
-        return twin.observe().chances.survival(np.array([0]), MAIN, np.array([[0.45]])).item()
+@pytest.mark.parametrize("seed", range(10))
+def test_the_isotonic_regression_is_scipys(seed):
+    rng = np.random.default_rng(seed)
+    values, visits, rising = rng.normal(size=30) + np.arange(30) / 8, rng.exponential(5, 30), np.empty(30)
+    isotonic_regression(values, visits, rising)
+    assert rising == pytest.approx(scipy.optimize.isotonic_regression(values, weights=visits + 0.01).x)
 
-    twin = started(hit_rate=0.9)
-    prior = chance(twin)
-    play(twin, 400)
-    fitted = chance(twin)
+
+def test_the_acceptance_model_follows_what_is_accepted_and_one_bad_step_barely_moves_it():
+    def chance(simulator):
+        return survival(simulator.observe().arrays.acceptance, np.array([0]), MAIN, np.array([[0.45]])).item()
+
+    simulator = started(hit_rate=0.9)
+    prior = chance(simulator)
+    play(simulator, 400)
+    fitted = chance(simulator)
     assert prior < 0.55 and fitted == pytest.approx(0.9, abs=0.05)
     for seed in range(30):
-        twin.submit(replay_request(recording(0.0, 2, seed, prompt_tokens=1)))
-    twin.fill()
-    twin.advance(Rule({1: Setting(8)}))
-    play(twin, 20)
-    assert fitted != chance(twin) == pytest.approx(fitted, abs=0.05)
+        simulator.submit(replay_request(recording(0.0, 2, seed, prompt_tokens=1)))
+    simulator.fill()
+    simulator.advance(Rule({1: Setting(8)}))
+    play(simulator, 20)
+    assert fitted != chance(simulator) == pytest.approx(fitted, abs=0.05)
 
 
 @pytest.fixture

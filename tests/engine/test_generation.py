@@ -27,12 +27,12 @@ PROMPTS = [[7], [1, 2, 3] * 9, list(range(256)), list(range(100, 117))]
 SETTINGS = [
     Setting(1),
     Setting(8),
-    Setting(8, floor=0.3),
+    Setting(8, threshold=0.3),
     Setting(6, trim=True),
     Setting(8, min_confidence=0.4),
     Setting(8, ema_lead=1),
     Setting(lookup_from=1, lookup_depth=8),
-    Setting(5, floor=0.1, trim=True, lookup_from=2, lookup_depth=4),
+    Setting(5, threshold=0.1, trim=True, lookup_from=2, lookup_depth=4),
 ]
 
 
@@ -60,7 +60,7 @@ def test_every_rule_gives_plain_text(engine, setting):
     assert all(output.text == engine.tokenizer.decode(output.token_ids) for output in outputs)
     assert sum(record.drafted.sum() for record in records) > 0
     for r in records:
-        assert (np.diff([r.asked, r.drafted, r.used, r.accepted], axis=0) <= 0).all()
+        assert (np.diff([r.plan.depths, r.drafted, r.used, r.accepted], axis=0) <= 0).all()
 
 
 def test_without_a_draft_model_depths_go_to_lookup(engine, tiny_target):

@@ -141,7 +141,7 @@ def test_no_plan_changes_the_text(head, backend):
     def anything(seen):
         size = len(seen)
         plan = Plan(rng.integers(5, size=size), rng.integers(2, size=size), rng.random(size) / 2)
-        return replace(plan, worths=np.ones(size) if rng.random() < 0.3 else None, prefill_budget=7)
+        return replace(plan, weights=np.ones(size) if rng.random() < 0.3 else None, prefill_budget=7)
 
     outputs, records = run(engine, requests, Scripted(anything))
     assert [o.token_ids for o in outputs] == [o.token_ids for o in run(engine_with(head), requests)[0]]
@@ -190,15 +190,15 @@ def test_a_draft_is_the_same_whatever_came_before(head, event):
 
 
 @each_head
-def test_the_twin_replays_a_head_step_by_step(head, tmp_path):
+def test_the_simulator_replays_a_head_step_by_step(head, tmp_path):
     engine, requests = engine_with(head), requests_of(3, noise=0.3, temperature=1.3)
     costs = engine.profile(0.2)
     RecordingSet(list(engine.record(requests).values()), costs).save(tmp_path / "recordings.safetensors")
     recorded = RecordingSet.load(tmp_path)
     assert recorded.costs.draft.block == {"eagle3": 0, "dflash": 4, "dspark": 5}[head]
-    twin = Simulator(Machine.of(recorded, 32, 4))
+    simulator = Simulator(Machine.of(recorded, 32, 4))
     replays = [replace(replay_request(r), params=SamplingParams(32)) for r in recorded.recordings]
-    live, replayed = run(engine, requests, DEEP, fill=True)[1], run(twin, replays, DEEP, False, True)[1]
+    live, replayed = run(engine, requests, DEEP, fill=True)[1], run(simulator, replays, DEEP, False, True)[1]
     assert [record.accepted.tolist() for record in replayed] == [record.accepted.tolist() for record in live]
     assert [r.observation.draft_lag.tolist() for r in replayed[1:]] == [
         r.observation.draft_lag.tolist() for r in live[1:]

@@ -16,8 +16,7 @@ from specrl import InputError, Policy
 from specrl.agents.checkpoint import RunFolder
 from specrl.engine.core.plan import Plan
 from specrl.engine.costs.hardware import on_hardware
-from specrl.engine.policy.features import View
-from specrl.engine.policy.version1 import FEATURES
+from specrl.engine.policy.version1 import FEATURES, feature_rows
 from specrl.engine.recording.recordings import RecordingSet
 from specrl.engine.storage import open_arrays, save_arrays
 from specrl.envs.simulator.engine import Simulator
@@ -46,25 +45,31 @@ def test_version_1_files_open_whole():
 
 def test_a_version_1_policy_sees_and_decides_what_it_did_in_its_release():
     policy, recorded = Policy.load(POLICY), RecordingSet.load(SAMPLES)
-    twin = Simulator(Machine(policy.priors, 4, policy.max_depth), Drift(1.5, 0.8))
+    simulator = Simulator(Machine(policy.priors, 4, policy.max_depth), Drift(1.5, 0.8))
     for recording in recorded.recordings[:3]:
-        twin.submit(replace(replay_request(recording), slo_tpot=recorded.costs.target.seconds[0]))
-    twin.fill()
+        simulator.submit(replace(replay_request(recording), slo_tpot=recorded.costs.target.seconds[0]))
+    simulator.fill()
+    columns = [FEATURES.index(name) for name in policy.controller.feature_names]
     for step, released in enumerate(json.loads((SAMPLES / "decisions.json").read_text())):
-        rows, turn = View(seen := twin.observe()).rows(FEATURES), np.arange(len(seen)) + step
-        np.testing.assert_allclose(rows, released["features"], atol=1e-4)
+        rows, turn = feature_rows(seen := simulator.observe()), np.arange(len(seen)) + step
+        np.testing.assert_allclose(rows[:, columns], released["features"], atol=1e-4)
         assert policy.controller.choose(rows).tolist() == released["choices"]
-        twin.step(seen, Plan(turn % 4, 1 * (turn % 3 == 0), np.zeros(len(seen))))
+        simulator.step(seen, Plan(turn % 4, 1 * (turn % 3 == 0), np.zeros(len(seen))))
 
 
 def plans_of(policy):
-    twin, plans = Simulator(Machine(policy.priors, 4, 4), Drift(1.5, 0.8)), []
+    simulator, plans = Simulator(Machine(policy.priors, 4, 4), Drift(1.5, 0.8)), []
     for index, recording in enumerate(RecordingSet.load(VERSION_2).recordings):
-        twin.submit(replace(replay_request(recording), slo_ttft=2, slo_tpot=0.1 * index + 0.1))
+        simulator.submit(replace(replay_request(recording), slo_ttft=2, slo_tpot=0.1 * index + 0.1))
     for _ in range(30):
-        record = twin.advance(policy)
+        record = simulator.advance(policy)
         plans.append(
-            [record.asked.tolist(), record.drafters.tolist(), record.used.tolist(), record.prefill.tokens]
+            [
+                record.plan.depths.tolist(),
+                record.drafters.tolist(),
+                record.used.tolist(),
+                record.prefill.tokens,
+            ]
         )
     return plans
 
@@ -108,7 +113,7 @@ def test_a_policy_with_nan_cannot_exist():
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 3}, "Upgrade specrl"),
+        ({"version": 4}, "Upgrade specrl"),
         ({"kind": "recordings"}, "not a specrl policy"),
         ({"features": ["moon_phase"]}, "moon_phase"),
         ({"calibration": {}}, "damaged"),

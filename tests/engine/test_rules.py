@@ -26,15 +26,15 @@ def request(prompt=8, answer=400, hit_rate=0.8, **targets):
 
 
 def running(requests, costs=KNEE, drift=None, **settings):
-    twin = Simulator(Machine(Priors(costs), 300, **settings), drift)
+    simulator = Simulator(Machine(Priors(costs), 300, **settings), drift)
     for each in requests:
-        twin.submit(each)
-    twin.fill()
-    return twin
+        simulator.submit(each)
+    simulator.fill()
+    return simulator
 
 
-def mean_drafted(twin, steps=40):
-    return np.mean([twin.advance(AUTO).drafted for _ in range(steps)][steps // 2 :])
+def mean_drafted(simulator, steps=40):
+    return np.mean([simulator.advance(AUTO).drafted for _ in range(steps)][steps // 2 :])
 
 
 def test_auto_drafts_less_as_the_batch_grows_and_nothing_past_the_knee():
@@ -55,26 +55,26 @@ def test_a_long_prompt_is_not_read_into_the_drafter_for_a_short_answer(rule):
 def test_auto_keeps_depths_equal_where_a_ragged_step_costs_more():
     texts = [resized(replay_request(made), None, 400) for made in lifelike()]
     for charge, is_ragged in ((0, True), (0.5, False)):
-        twin = running(texts, GPU, traits=EngineTraits(ragged_charge=charge))
-        used = np.array([twin.advance(AUTO).used for _ in range(20)])
+        simulator = running(texts, GPU, traits=EngineTraits(ragged_charge=charge))
+        used = np.array([simulator.advance(AUTO).used for _ in range(20)])
         assert used.mean() > 2 and np.ptp(used, axis=1).any() == is_ragged
 
 
 def test_auto_holds_prompts_back_for_a_tight_request_unless_a_first_token_is_at_stake():
     def budget(tpot, ttft):
-        twin = running([request(slo_tpot=tpot)], GPU)
-        twin.advance(OFF)
-        twin.submit(request(800, slo_ttft=ttft))
-        return twin.advance(AUTO).prefill.tokens
+        simulator = running([request(slo_tpot=tpot)], GPU)
+        simulator.advance(OFF)
+        simulator.submit(request(800, slo_ttft=ttft))
+        return simulator.advance(AUTO).prefill.tokens
 
     assert budget(0.021, 10) < GPU.target.knee_tokens < budget(1, 10) == budget(0.021, 0.08)
 
 
 def test_chunked_fills_a_fixed_budget_first_come_first_served():
-    twin, rule = running([]), parse_rule("chunked:20:2").complete()
-    twin.submit(request(45, slo_ttft=100))
-    twin.submit(request(100, slo_ttft=2))
-    records = [twin.advance(rule) for _ in range(5)]
+    simulator, rule = running([]), parse_rule("chunked:20:2").complete()
+    simulator.submit(request(45, slo_ttft=100))
+    simulator.submit(request(100, slo_ttft=2))
+    records = [simulator.advance(rule) for _ in range(5)]
     assert [record.prefill.tokens + len(record.used) + record.used.sum() for record in records] == [20] * 5
     assert records[3].observation.ids.tolist() == [0] and records[3].used.tolist() == [2]
 
@@ -82,5 +82,5 @@ def test_chunked_fills_a_fixed_budget_first_come_first_served():
 def test_an_agent_may_ask_for_more_rounds_than_the_engine_has():
     action = Actions(8).sizes(1) - 1
     action[BATCH_PARTS.index("rounds")] = 7
-    twin = running([request()], max_depth=2)
-    assert twin.advance(Agent(lambda _: action, Actions(8), 1)).drafted.tolist() == [2]
+    simulator = running([request()], max_depth=2)
+    assert simulator.advance(Agent(lambda _: action, Actions(8), 1)).drafted.tolist() == [2]

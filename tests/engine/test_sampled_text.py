@@ -54,7 +54,7 @@ def test_a_seed_holds_among_any_neighbours(pair):
     unseeded = replace(seeded, seed=None)
     mix = [GREEDY, unseeded, seeded, replace(seeded, seed=8), unseeded, GREEDY, seeded]
     requests = [*(Request(PROMPT, params) for params in mix), Request(PROMPT, seeded, choice=1)]
-    for controller in (OFF, depth(3), Rule({1: Setting(8, floor=0.2, trim=True)})):
+    for controller in (OFF, depth(3), Rule({1: Setting(8, threshold=0.2, trim=True)})):
         texts = tokens_of(pair, requests, controller)
         assert texts[2] == texts[6] == alone and texts[0] == texts[5] == greedy
         assert len(set(map(tuple, texts))) == 6

@@ -27,7 +27,7 @@ def request(prompt_tokens, output_tokens=1, **fields):
 
 
 def budgeted(budget, setting=OFF.setting(1)):  # noqa: B008
-    return Scripted(lambda seen: replace(setting.plan(seen), prefill_budget=budget))
+    return Scripted(lambda seen: replace(Rule({1: setting}).decide(seen), prefill_budget=budget))
 
 
 def finishing_order(engine, controller=OFF):
@@ -38,16 +38,16 @@ def finishing_order(engine, controller=OFF):
 
 
 @pytest.fixture
-def twin():
+def simulator():
     return Simulator(Machine(Priors(KNEE)))
 
 
-def test_no_budget_makes_a_pass_larger_than_the_engine_has_room_for(twin):
-    twin.max_prefill_tokens = 100
-    twin.submit(request(2, 40))
-    twin.fill()
-    twin.submit(request(900))
-    assert twin.advance(budgeted(500)).prefill.tokens == 100
+def test_no_budget_makes_a_pass_larger_than_the_engine_has_room_for(simulator):
+    simulator.max_prefill_tokens = 100
+    simulator.submit(request(2, 40))
+    simulator.fill()
+    simulator.submit(request(900))
+    assert simulator.advance(budgeted(500)).prefill.tokens == 100
 
 
 def test_a_prompt_rides_in_the_verify_pass_under_the_plans_budget(tiny_target):
@@ -64,40 +64,40 @@ def test_a_prompt_rides_in_the_verify_pass_under_the_plans_budget(tiny_target):
 
 def test_the_default_budget_is_the_knee_and_more_while_nobody_decodes():
     costs = Costs(roofline(27e9, 54e9, 0, 2.7e12, 6e14), None)
-    twin, knee = Simulator(Machine(Priors(costs))), costs.target.knee_tokens
-    twin.submit(request(2, 100))
-    twin.submit(request(20_000))
-    assert [twin.advance(OFF).prefill.tokens for _ in range(2)] == [4 * knee, knee] and knee > 200
+    simulator, knee = Simulator(Machine(Priors(costs))), costs.target.knee_tokens
+    simulator.submit(request(2, 100))
+    simulator.submit(request(20_000))
+    assert [simulator.advance(OFF).prefill.tokens for _ in range(2)] == [4 * knee, knee] and knee > 200
 
 
-def test_the_trim_leaves_out_drafts_whose_room_a_prompt_took(twin):
-    twin.submit(request(1, 1000))
-    twin.fill()
-    twin.submit(request(5000))
-    steps = [twin.advance(budgeted(budget, Setting(7, trim=True))) for budget in (0, 5, 7)]
+def test_the_trim_leaves_out_drafts_whose_room_a_prompt_took(simulator):
+    simulator.submit(request(1, 1000))
+    simulator.fill()
+    simulator.submit(request(5000))
+    steps = [simulator.advance(budgeted(budget, Setting(7, trim=True))) for budget in (0, 5, 7)]
     assert steps[0].used[0] == 7 and all(step.used[0] < 5 for step in steps[1:])
 
 
-def test_decode_time_leaves_out_what_the_prompt_added_to_the_pass(twin):
-    twin.submit(request(1, 1000))
-    twin.fill()
-    twin.submit(request(5000))
-    record = twin.advance(budgeted(31))
+def test_decode_time_leaves_out_what_the_prompt_added_to_the_pass(simulator):
+    simulator.submit(request(1, 1000))
+    simulator.fill()
+    simulator.submit(request(5000))
+    record = simulator.advance(budgeted(31))
     assert (record.decode_seconds, record.seconds) == pytest.approx((0.1, 0.4))
 
 
-def test_prompts_go_by_deadline_with_the_hopeless_last(twin):
+def test_prompts_go_by_deadline_with_the_hopeless_last(simulator):
     for target in (90.0, 30.0, 0.5, 60.0):  # reading each takes 2.5 s
-        twin.submit(request(200, slo_ttft=target))
-    assert twin.observe().waiting.is_hopeless.tolist() == [False, False, True, False]
-    assert finishing_order(twin) == [1, 3, 0, 2]
+        simulator.submit(request(200, slo_ttft=target))
+    assert simulator.observe().waiting.is_hopeless.tolist() == [False, False, True, False]
+    assert finishing_order(simulator) == [1, 3, 0, 2]
 
 
-def test_a_short_request_gets_past_a_long_one_that_is_being_read(twin):
-    twin.submit(request(3000))
-    twin.advance(OFF)
-    twin.submit(request(3))
-    (done,) = twin.advance(OFF).finished + twin.advance(OFF).finished
+def test_a_short_request_gets_past_a_long_one_that_is_being_read(simulator):
+    simulator.submit(request(3000))
+    simulator.advance(OFF)
+    simulator.submit(request(3))
+    (done,) = simulator.advance(OFF).finished + simulator.advance(OFF).finished
     assert done.id == 1 and done.ttft < 0.05 * 3000 * PER_TOKEN
 
 
@@ -106,13 +106,13 @@ def test_a_short_request_gets_past_a_long_one_that_is_being_read(twin):
     [({}, {}, SLOWDOWN * 500 * PER_TOKEN), ({"slo_ttft": 0.1}, {"slo_ttft": 50.0}, PATIENCE_SECONDS)],
     ids=["long", "hopeless"],
 )
-def test_endless_short_requests_starve_nobody(twin, victim, others, due):
-    twin.submit(request(500, **victim))
-    while not any(done.id == 0 for done in twin.advance(OFF).finished):
-        while twin.observe().queue_length < 12:
-            twin.submit(request(30, **others))
-        assert twin.now() < due + 2 * 500 * PER_TOKEN
-    assert twin.now() > due / 2
+def test_endless_short_requests_starve_nobody(simulator, victim, others, due):
+    simulator.submit(request(500, **victim))
+    while not any(done.id == 0 for done in simulator.advance(OFF).finished):
+        while simulator.observe().queue_length < 12:
+            simulator.submit(request(30, **others))
+        assert simulator.now() < due + 2 * 500 * PER_TOKEN
+    assert simulator.now() > due / 2
 
 
 def test_a_prompt_with_no_room_lets_short_ones_past_and_is_never_kept_out(tiny_target):

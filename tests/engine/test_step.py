@@ -76,7 +76,12 @@ class HostCalls(TorchDispatchMode):
 @pytest.mark.parametrize("batch", [1, 32, 300])
 @pytest.mark.parametrize(
     ("setting", "most_read_backs"),
-    [(Setting(1), 1), (Setting(4), 1), (Setting(4, trim=True), 2), (Setting(4, floor=0.01, trim=True), 5)],
+    [
+        (Setting(1), 1),
+        (Setting(4), 1),
+        (Setting(4, trim=True), 2),
+        (Setting(4, threshold=0.01, trim=True), 5),
+    ],
     ids=str,
 )
 def test_passes_and_read_backs_do_not_grow_with_the_batch(on_cpu, batch, setting, most_read_backs):
@@ -104,7 +109,7 @@ def test_long_lags_catch_up_together(on_cpu):
 
 @pytest.mark.parametrize("params", [LONG, replace(LONG, temperature=0.8, top_p=0.9, seed=0)])
 def test_a_draft_round_is_one_replay_that_never_calls_on_the_host(as_on_gpu, params, monkeypatch):
-    engine, rule = decoding(as_on_gpu, 3, params), Rule({1: Setting(3, floor=1e-6)})
+    engine, rule = decoding(as_on_gpu, 3, params), Rule({1: Setting(3, threshold=1e-6)})
     backend, host_calls, replays, replay_of = (
         engine.target.model.backend,
         HostCalls(),
@@ -216,10 +221,10 @@ def test_a_plan_caps_the_main_drafters_rounds_and_not_lookup(on_cpu):
     assert engine.step(engine.observe(), plan).drafted.tolist() == [2, 8]
 
 
-def test_a_floor_on_the_device_stops_where_the_calibration_says(as_on_gpu):
+def test_a_threshold_on_the_device_stops_where_the_calibration_says(as_on_gpu):
     engine, stops = decoding(as_on_gpu, 8, replace(LONG, temperature=1, seed=1)), set()
     for _ in range(5):
-        record = engine.advance(Rule({1: Setting(8, floor=0.1)}))
+        record = engine.advance(Rule({1: Setting(8, threshold=0.1)}))
         seen = record.observation
         survival = seen.chances.survival(seen.sequences["band"], MAIN, record.signals)
         assert record.drafted.tolist() == np.minimum((survival >= 0.1).sum(1) + 1, 8).tolist()

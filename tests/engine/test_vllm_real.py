@@ -111,7 +111,7 @@ def test_real_scheduler_classes_with_made_up_outputs(models, asynchronous, tmp_p
         assert request.num_output_tokens == request.max_tokens
         assert states[request.request_id]["generated"] == request.max_tokens or request.request_id == "single"
     serving = scheduler.serving
-    assert not serving.is_bypassed and not serving.guard.fallbacks and not serving.tracker.tracked
+    assert not serving.is_bypassed and not serving.guard.fallbacks and not serving.tracker.requests
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])

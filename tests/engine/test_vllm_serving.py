@@ -80,7 +80,7 @@ def test_the_policy_gives_each_request_its_own_depth(start, asynchronous, draft,
     depths = play(scheduler, asynchronous=asynchronous)
     assert depths[1] == {"long": 3, "short": 1}
     assert all(map(is_complete, requests)) and not scheduler.serving.is_bypassed
-    assert not scheduler.serving.tracker.tracked
+    assert not scheduler.serving.tracker.requests
     assert "1 with different depths" in caplog.text and "last step verified [3, 1]" in caplog.text
 
 
@@ -123,7 +123,7 @@ def test_aborts_and_preemptions_leave_nothing_behind(start, asynchronous):
 
     play(scheduler, asynchronous=asynchronous, before_step=disturb)
     assert is_complete(kept) and (states["kept"]["generated"], states["kept"]["tokens_left"]) == (50, 0)
-    assert not scheduler.serving.is_bypassed and not scheduler.serving.tracker.tracked
+    assert not scheduler.serving.is_bypassed and not scheduler.serving.tracker.requests
 
 
 def test_a_request_that_had_to_wait_keeps_its_whole_draft(start):
@@ -396,5 +396,5 @@ def test_matches_follow_texts_as_they_grow_and_slide(monkeypatch):
         for text in texts:
             fresh = [10 * len(text) + offset for offset in range(rng.integers(1, 4))]
             text += [-len(text), *fresh, 0, *fresh]
-        found = finder.lengths(rows, texts, np.array([len(text) for text in texts]))
+        found = finder.lengths(rows, texts, np.array([len(text) for text in texts]), rows)
         assert found.tolist() == [text[::-1].index(0) for text in texts]

@@ -24,7 +24,7 @@ DEPTH = 3
 
 @pytest.mark.parametrize("is_compiled", [False, True])
 @pytest.mark.parametrize("acceptance", [0, 0.4, 0.9, 1])
-def test_both_twins_accept_each_position_at_that_rate(acceptance, is_compiled):
+def test_both_simulators_accept_each_position_at_that_rate(acceptance, is_compiled):
     recorded = at_acceptance(bundled_recordings(), acceptance)
     machine, rule = Machine.of(recorded, 32, DEPTH), Rule({1: Setting(DEPTH)})
     world = SimulatedEpisode(machine) if is_compiled else EngineEpisode(Simulator(machine), Actions(DEPTH))

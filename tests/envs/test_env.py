@@ -21,7 +21,7 @@ from tests.synthetic import easy_and_hard
 GOODPUT = {"arrivals": "poisson", "rate": 0.5, "slo_ttft": 1.0, "slo_tpot": [0.07, 0.3], "num_requests": 40}
 
 
-def twin(**options):
+def simulator(**options):
     return gymnasium.make("specrl/Twin-v1", recordings=easy_and_hard(), **{"max_batch_size": 4} | options)
 
 
@@ -47,7 +47,11 @@ def with_depths(env, depths):
 
 
 def test_both_envs_pass_both_checkers_and_share_their_spaces(live_settings):
-    envs = [gymnasium.make("specrl/Live-v1", **live_settings), twin(), twin(randomise=True, **GOODPUT)]
+    envs = [
+        gymnasium.make("specrl/Live-v1", **live_settings),
+        simulator(),
+        simulator(randomise=True, **GOODPUT),
+    ]
     for env in envs:
         check_env(env.unwrapped, skip_render_check=True)
         check_env_for_sb3(env.unwrapped)
@@ -67,12 +71,12 @@ def test_both_libraries_vector_envs_step_batches_of_different_sizes(live_setting
         infos = [envs.step(envs.action_space.sample())[4] for _ in range(20)]
         assert any(len(set(info["batch_size"]) - {0}) > 1 for info in infos if info)
         assert {info["depths"].shape for info in infos if info} == {(3, 4)}
-    envs = make_vec_env(lambda: twin(max_steps=5), 2)
+    envs = make_vec_env(lambda: simulator(max_steps=5), 2)
     assert len(PPO("MultiInputPolicy", envs, n_steps=16, batch_size=32).learn(32).ep_info_buffer) == 6
 
 
 def test_the_last_choice_of_every_part_is_auto():
-    env = twin(**GOODPUT)
+    env = simulator(**GOODPUT)
     by_action, by_rule = (
         episode(env, lambda _: env.action_space.nvec - 1),
         episode(env, baseline("auto", env)),
@@ -81,7 +85,7 @@ def test_the_last_choice_of_every_part_is_auto():
 
 
 def test_each_sequence_gets_the_depth_that_it_is_given_within_the_rounds(live_settings):
-    for env in (twin(concurrency=3), gymnasium.make("specrl/Live-v1", concurrency=3, **live_settings)):
+    for env in (simulator(concurrency=3), gymnasium.make("specrl/Live-v1", concurrency=3, **live_settings)):
         action = with_depths(env, [5, 0, 2, 8])
         env.reset(seed=0)
         assert env.step(action)[4]["depths"].tolist() == [5, 0, 2, 0]
@@ -90,7 +94,7 @@ def test_each_sequence_gets_the_depth_that_it_is_given_within_the_rounds(live_se
 
 
 def test_the_observation_shows_batch_size_acceptance_and_latency():
-    env = twin(concurrency=3)
+    env = simulator(concurrency=3)
     env.reset(seed=1)
     for _ in range(8):
         observation, _, _, _, info = env.step(with_depths(env, [4] * 4))
@@ -114,14 +118,14 @@ def test_the_observation_shows_batch_size_acceptance_and_latency():
     ],
 )
 def test_the_return_orders_controllers_as_the_objective_does(options, measure):
-    env = twin(**options)
+    env = simulator(**options)
     played = [episode(env, baseline(name, env)) for name in ("off", "fixed:1", "fixed:8", "table")]
     returns, measures = [steps["reward"].sum() for steps in played], list(map(measure, played))
     assert len(set(measures)) > 2 and np.argsort(returns).tolist() == np.argsort(measures).tolist()
 
 
 def test_the_return_for_goodput_is_minus_the_requests_that_missed():
-    env, missed = twin(**GOODPUT), []
+    env, missed = simulator(**GOODPUT), []
     for name in ("off", "auto"):
         steps = episode(env, baseline(name, env))
         missed.append(40 - env.unwrapped.episode._totals().met)
@@ -134,7 +138,7 @@ def test_the_return_for_goodput_is_minus_the_requests_that_missed():
 
 
 def test_a_held_load_and_a_step_limit_truncate():
-    for env, length in ((twin(concurrency=1, num_requests=1), 96), (twin(max_steps=7), 7)):
+    for env, length in ((simulator(concurrency=1, num_requests=1), 96), (simulator(max_steps=7), 7)):
         ends = episode(env, baseline("off", env))["terminated"]
         assert len(ends) == length and not ends.any()
 
@@ -145,7 +149,7 @@ def test_a_trace_runs_on_named_hardware_with_its_lengths_hidden(tmp_path):
         "time_s,prompt_tokens,output_tokens\n" + "".join(f"{i},500,{10 + i}\n" for i in range(9))
     )
     for hide_lengths, shown in ((False, 10), (True, 32)):
-        env = twin(hardware="h100:27b", arrivals=trace, rate=3, hide_lengths=hide_lengths)
+        env = simulator(hardware="h100:27b", arrivals=trace, rate=3, hide_lengths=hide_lengths)
         env.reset(seed=0)
         assert env.unwrapped.episode.observe().tokens_left.tolist() == [shown]
         steps = episode(env, baseline("off", env))
@@ -153,7 +157,7 @@ def test_a_trace_runs_on_named_hardware_with_its_lengths_hidden(tmp_path):
 
 
 def test_under_sequence_credit_one_sequence_acts_and_only_its_luck_counts():
-    env = SequenceCredit(twin(concurrency=4, hardware="h100:27b").unwrapped)
+    env = SequenceCredit(simulator(concurrency=4, hardware="h100:27b").unwrapped)
     action = env.action_space.nvec - 1
     action[len(BATCH_PARTS)], action[BATCH_PARTS.index("rounds")] = 0, 3
     steps = episode(env, lambda _: action)
@@ -175,11 +179,11 @@ def test_under_sequence_credit_one_sequence_acts_and_only_its_luck_counts():
 )
 def test_bad_settings_are_refused(options, cause):
     with pytest.raises(InputError, match=cause):
-        twin(**options)
+        simulator(**options)
 
 
 def test_a_wrong_action_or_a_model_of_other_spaces_is_refused(tiny_target):
-    env = twin().unwrapped
+    env = simulator().unwrapped
     env.reset(seed=0)
     with pytest.raises(InputError, match="from 0 to 9"):
         env.step(with_depths(env, [10]))
@@ -193,7 +197,7 @@ def test_a_wrong_action_or_a_model_of_other_spaces_is_refused(tiny_target):
 
 def test_a_function_is_scored_like_the_rule_that_it_imitates(tmp_path):
     easy_and_hard(10).save(tmp_path / "recordings.safetensors")
-    action = with_depths(twin(), [2] * 4)
+    action = with_depths(simulator(), [2] * 4)
     report = evaluate([lambda _: action, "fixed:2"], simulate=True, recordings=tmp_path, max_batch_size=4)
     assert [row["speedup"] for row in report["rows"]] == pytest.approx([1] * 4)
 
@@ -214,7 +218,7 @@ def test_the_snippets_in_the_docs_train_serve_and_compare_an_agent(tiny_target, 
 
 
 def test_randomised_prompts_still_fit_the_cache():
-    env, contexts = twin(randomise=True, kv_cache_tokens=128, concurrency=1), set()
+    env, contexts = simulator(randomise=True, kv_cache_tokens=128, concurrency=1), set()
     for seed in range(20):
         env.reset(seed=seed)
         contexts.add(env.unwrapped.episode.observe().context.item())

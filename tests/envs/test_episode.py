@@ -1,7 +1,8 @@
-"""The compiled twin takes the same steps as the one in Python, which is held to the live engine."""
+"""The compiled episode takes the steps of the step-by-step simulator, which is held to the live engine."""
 
+import copy
+import pickle
 from dataclasses import astuple, replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,14 +13,16 @@ from specrl.engine.costs.model import Costs, PassCost
 from specrl.engine.policy.actions import Actions
 from specrl.engine.policy.rules import AUTO, Rule
 from specrl.engine.recording.recordings import RecordingSet
+from specrl.envs.env import StepEnv
 from specrl.envs.episode import EngineEpisode
-from specrl.envs.simulator import episode as compiled
-from specrl.envs.simulator.engine import OracleSetting, Simulator
-from specrl.envs.simulator.episode import CompiledWorld, SimulatedEpisode
+from specrl.envs.simulator.engine import Simulator
+from specrl.envs.simulator.episode import SimulatedEpisode
 from specrl.envs.simulator.machine import Machine, replay_request
 from specrl.envs.simulator.step import Drift
 from specrl.envs.workload.loads import Load
 from specrl.envs.workload.requests import Targets, resized
+from specrl.envs.workload.scenario import Scenario
+from specrl.evaluation.runs import run_alone
 from tests.synthetic import lifelike
 
 # Uneven figures, so that no decision sits on a tie which rounding would settle.
@@ -56,33 +59,31 @@ def machine_and_loads(draft=COSTS.draft, **changes):
     return replace(Machine.of(recorded, 6, 5), **changes), [Load(arriving, 6), Load(texts, 4, 350)]
 
 
-def both(machine):
-    worlds = EngineEpisode(Simulator(machine), Actions(5)), SimulatedEpisode(machine)
-    assert isinstance(worlds[1], CompiledWorld)
-    return worlds
-
-
 @pytest.mark.parametrize("kind", MACHINES)
-def test_any_action_gives_the_same_observation_and_tally(kind):
-    machine, loads = machine_and_loads(**MACHINES[kind])
-    (reference, fast), rng = both(machine), np.random.default_rng(1)
+def test_any_action_gives_the_same_observation_and_info(kind):
+    (machine, loads), drift, rng = (
+        machine_and_loads(**MACHINES[kind]),
+        Drift(1.1, 0.9),
+        np.random.default_rng(1),
+    )
+    reference, fast = EngineEpisode(Simulator(machine, drift), Actions(5)), SimulatedEpisode(machine)
     sizes, lost = reference.actions.sizes(6), 0
     for load in loads:
-        reference.start(load, Drift(), 0), fast.start(load, Drift(), 0)
+        np.testing.assert_equal(fast.start(load, drift, 0), reference.start(load, drift, 0))
         while not reference.is_done:
             action = np.where(rng.random(len(sizes)) < 0.15, rng.integers(sizes), sizes - 1)
-            expected, tally = reference.step(action), fast.step(action)
-            assert tally == pytest.approx(expected) and (fast.by_slot == reference.by_slot).all()
-            np.testing.assert_allclose(fast.luck, reference.luck, atol=1e-9)
-            for name, array in reference.arrays().items():
-                np.testing.assert_allclose(fast.arrays()[name], array, atol=1e-4, err_msg=name)
-            lost += tally.lost
+            expected, got = (
+                {**arrays, **info} for arrays, info in (reference.step(action), fast.step(action))
+            )
+            for name, value in expected.items():
+                np.testing.assert_allclose(got[name], value, atol=1e-6, err_msg=name)
+            lost += got["lost"]
         assert fast.is_done
     assert 0 < lost < 24 and (reference.engine.preemptions > 0) == (kind == "small cache")
 
 
 class InPython:
-    """Any other controller gets an Observation from the compiled twin, and gives it a Plan."""
+    """Any controller but a rule gets an Observation from the episode, and gives it a Plan."""
 
     priors = None
 
@@ -90,37 +91,53 @@ class InPython:
         self.decide, self.idle_plan = rule.decide, rule.idle_plan
 
 
+@pytest.mark.parametrize("drift", [Drift(), Drift(1.3, 2.0, 0.05)], ids=["true profile", "drift"])
 @pytest.mark.parametrize(
     "rule",
     [
         AUTO,
         Rule({1: Setting(5, 0.3, True, 3, 4, catch_up_limit=0.03), 3: Setting(2, min_confidence=0.5)}),
-        Rule({1: Setting(4, ema_lead=0)}),
+        Rule({1: Setting(4, uses_ema=True)}),
         Rule({1: Setting(2, step_tokens=23)}),
-        Rule({1: OracleSetting(4, lookup_depth=5)}),
+        Rule({1: Setting(4, lookup_depth=5, is_oracle=True)}),
     ],
     ids=["auto", "best-rule", "ema", "chunked", "oracle"],
 )
-def test_every_rule_gives_the_same_totals(rule):
+def test_every_rule_gives_the_same_totals(rule, drift):
     machine, loads = machine_and_loads()
-    reference, fast = both(machine)
     for load in loads:
-        assert astuple(fast.play(rule, load)) == pytest.approx(astuple(reference.play(rule, load)))
-    held = loads[1]
-    assert fast.play(InPython(rule), held).tokens == fast.play(rule, held).tokens
+        totals = astuple(SimulatedEpisode(machine).play(rule, load, drift))
+        assert totals == pytest.approx(
+            astuple(run_alone(Simulator(machine, drift), rule, load))[: len(totals)]
+        )
+        assert astuple(SimulatedEpisode(machine).play(InPython(rule), load, drift)) == totals
 
 
-def test_under_drift_its_scaled_profile_stands_in_for_the_fitted_costs():
-    machine, (_, held) = machine_and_loads()
-    load, drift = replace(held, tokens=2500), Drift(1.3, 2.0, 0.05)
-    reference, fast = (world.play(AUTO, load, drift).tokens_per_second for world in both(machine))
-    assert (
-        fast == pytest.approx(reference, rel=0.03)
-        and fast < 0.8 * SimulatedEpisode(machine).play(AUTO, load).tokens_per_second
+def test_an_episode_fits_each_models_costs_to_a_drift():
+    machine, (_, load) = machine_and_loads()
+    episode = SimulatedEpisode(machine)
+    episode.play(Rule({1: Setting(3)}), replace(load, tokens=2500), Drift(1.3, 2.0, 0.05))
+    fitted = Costs.unpack(episode.observe().arrays.costs)
+    context, depths = np.full(4, 50), np.full(4, 3)
+    assert fitted.verify_seconds(context, depths) == pytest.approx(
+        1.3 * COSTS.verify_seconds(context, depths), rel=0.05
+    )
+    assert fitted.drafting_seconds(context, depths) == pytest.approx(
+        2 * COSTS.drafting_seconds(context, depths), rel=0.1
     )
 
 
-def test_without_a_compiler_the_twin_in_python_serves(monkeypatch, tmp_path, caplog):
-    monkeypatch.setenv("CC", str(Path(tmp_path, "no-compiler")))
-    monkeypatch.setattr(compiled, "library", compiled.library.__wrapped__)
-    assert isinstance(SimulatedEpisode(machine_and_loads()[0]), EngineEpisode) and "far slower" in caplog.text
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, lambda env: pickle.loads(pickle.dumps(env))], ids=["copy", "pickle"]
+)
+def test_a_copy_of_an_env_goes_on_by_itself_as_the_original_would(clone):
+    machine, (_, load) = machine_and_loads()
+    env = StepEnv(SimulatedEpisode(machine), load.requests, Scenario([4], max_batch_size=6), randomise=True)
+    action = env.action_space.nvec - 1
+
+    def go_on(env):
+        return [env.step(action) for _ in range(20)], env.reset(), env.step(action)
+
+    env.reset(seed=3)
+    env.step(action)
+    np.testing.assert_equal(go_on(clone(env)), go_on(env))
