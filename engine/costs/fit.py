@@ -126,21 +126,8 @@ def _add_measurement(fit: CostFit, row: int, model: int, work: Work, seconds: fl
 
 
 @subroutine
-def add_step(
-    fit: CostFit, verifying: Work, pass_seconds: float, drafting: Work, draft_seconds: float
-) -> None:
-    """Count in a measured step. The fitted costs change once there is a whole group."""
+def _close_group(fit: CostFit) -> None:
     group = fit.group[0]
-    if not 0 < pass_seconds < math.inf:
-        return
-    _add_measurement(fit, group.count, TARGET, verifying, pass_seconds)
-    if drafting.num_passes and 0 < draft_seconds < math.inf:
-        group.count += not group.is_timed_whole
-        _add_measurement(fit, group.count, DRAFT, drafting, draft_seconds)
-    group.count += 1
-    group.steps += 1
-    if group.steps < GROUP_STEPS:
-        return
     # Only a simulation with no drift is ever predicted exactly. It has nothing to teach, and runs far faster.
     is_exact = True
     for row in range(group.count):
@@ -152,6 +139,24 @@ def add_step(
         for term in range(len(fit.covariance)):
             fit.parts[row, term] = 0
     group.count = group.steps = 0
+
+
+@subroutine
+def add_step(
+    fit: CostFit, verifying: Work, pass_seconds: float, drafting: Work, draft_seconds: float
+) -> None:
+    """Count in a measured step. The fitted costs change at the step after a whole group."""
+    group = fit.group[0]
+    if group.steps == GROUP_STEPS:
+        _close_group(fit)
+    if not 0 < pass_seconds < math.inf:
+        return
+    _add_measurement(fit, group.count, TARGET, verifying, pass_seconds)
+    if drafting.num_passes and 0 < draft_seconds < math.inf:
+        group.count += not group.is_timed_whole
+        _add_measurement(fit, group.count, DRAFT, drafting, draft_seconds)
+    group.count += 1
+    group.steps += 1
 
 
 @vectorised

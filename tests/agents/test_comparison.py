@@ -11,7 +11,6 @@ from specrl.engine.requests import Request, SamplingParams
 from specrl.envs.simulator.engine import Simulator
 from specrl.envs.simulator.episode import SimulatedEpisode
 from specrl.envs.simulator.machine import replay_request
-from specrl.envs.simulator.step import Drift
 from specrl.envs.workload.capacity import CapacitySearch
 from specrl.envs.workload.loads import Load
 from specrl.envs.workload.requests import Targets, resized
@@ -30,7 +29,7 @@ def test_without_turns_there_is_no_verdict_when_a_neighbour_slows_one_controller
     simulator, controllers = Simulator(machine), {"fixed": Rule({1: Setting(2)}), "off": OFF}
 
     def on_run(label):
-        simulator.set_drift(Drift(target=slowdown if label.endswith("off") else 1.0))
+        simulator.arrays.state["drift"]["target"] = slowdown if label.endswith("off") else 1.0
 
     comparison = compare(simulator, controllers, "batch 1", [Load(requests, 1, 200)], on_run=on_run)
     evaluation = Evaluation([comparison], controllers, ABOUT)

@@ -10,8 +10,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from specrl.engine.core.plan import Plan, trim
-from specrl.engine.core.sequences import MAIN
+from specrl.engine.core import acceptance
+from specrl.engine.core.plan import Plan
 from specrl.engine.core.settings import Setting
 from specrl.engine.drafters.heads.checkpoint import HeadCheckpoint
 from specrl.engine.errors import InputError
@@ -176,8 +176,8 @@ def test_a_draft_is_the_same_whatever_came_before(head, event):
                 Plan.of_depths(()), prefill_budget=11 if disturb and event == "chunks" else 64
             )
             record = engine.advance(plan)
-            if record.signals is not None and record.drafted[0] == 4:
-                found[int(record.first_positions[0])] = [*record.signals[0], record.accepted[0]]
+            if record.has_signals and record.drafted[0] == 4:
+                found[int(record.first_positions[0])] = [*record.signals[0, :4], record.accepted[0]]
 
     disturbed = engine_with(head)
     disturbed.share_prompts(event == "cached prefix")
@@ -214,7 +214,7 @@ def test_a_head_whose_cache_is_full_says_so_and_holds_nothing_in_vain(head):
     run(engine, [shared])
     _, records = run(engine, [shared] * 4, DEEP, fill=True)
     first = records[0]
-    assert (first.observation.outlook.room[MAIN] > 0).tolist() == [True, True, False, False]
+    assert (first.observation.main_room > 0).tolist() == [True, True, False, False]
     assert first.drafted.tolist() == [4, 4, 0, 0]
 
 
@@ -234,12 +234,10 @@ def test_dsparks_confidence_decides_the_trim():
     engine.fill()
     record = engine.advance(trimming)
     confidence = np.array([draft["confidence"] for draft in REFERENCE["drafts"]["dspark"]])
-    assert record.signals == pytest.approx(confidence, abs=1e-4)
-    survival = record.observation.chances.survival(np.zeros(len(prompts), int), 0, confidence)
-    assert (
-        record.used.tolist()
-        == trim(survival, record.drafted, np.ones(len(prompts)), record.observation).tolist()
-    )
+    assert record.signals[:, :4] == pytest.approx(confidence, abs=1e-4)
+    survival = acceptance.survival(engine.priors.acceptance, np.zeros(len(prompts), int), MAIN, confidence)
+    is_kept = np.arange(4) < record.used[:, None]
+    assert survival[is_kept].min() > survival[~is_kept].max() - 1e-3
     assert len(set(record.used.tolist())) > 2
 
 

@@ -16,15 +16,19 @@ from specrl import InputError, Policy
 from specrl.agents.checkpoint import RunFolder
 from specrl.engine.core.plan import Plan
 from specrl.engine.costs.hardware import on_hardware
+from specrl.engine.policy.actions import Actions
+from specrl.engine.policy.features import BATCH_FEATURES
+from specrl.engine.policy.rules import OFF
 from specrl.engine.policy.version1 import FEATURES, feature_rows
 from specrl.engine.recording.recordings import RecordingSet
 from specrl.engine.storage import open_arrays, save_arrays
 from specrl.envs.simulator.engine import Simulator
 from specrl.envs.simulator.machine import Machine, replay_request
 from specrl.envs.simulator.step import Drift
+from tests.tiny import Scripted
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "v1"
-VERSION_2 = SAMPLES.with_name("v2")
+VERSION_2, VERSION_3 = SAMPLES.with_name("v2"), SAMPLES.with_name("v3")
 POLICY = SAMPLES / "policy.safetensors"
 ROWS = np.random.RandomState(0).randn(200, len(FEATURES)).astype(np.float32)
 
@@ -76,8 +80,50 @@ def plans_of(policy):
 
 @pytest.mark.parametrize("kind", ["policy", "table", "slack"])
 def test_a_version_2_policy_of_each_kind_decides_what_it_did(kind):
-    expected = json.loads((VERSION_2 / "decisions.json").read_text())[kind]
+    policy = Policy.load(VERSION_2 / f"{kind}.safetensors")
+    # The stored steps of plain decoding read prompts as `off` does.
+    controller = Scripted(lambda seen: (OFF if policy.is_plain_at(len(seen)) else policy).decide(seen))
+    controller.priors, controller.idle_plan = policy.priors, policy.idle_plan
+    assert plans_of(controller) == json.loads((VERSION_2 / "decisions.json").read_text())[kind]
+
+
+@pytest.mark.parametrize("kind", ["random-network", "random-depth-network"])
+def test_networks_that_hang_on_every_feature_decide_what_they_did(kind):
+    expected = json.loads((VERSION_2 / "random-decisions.json").read_text())[kind]
+    assert len({depth for depths, *_ in expected for depth in depths}) >= 3
     assert plans_of(Policy.load(VERSION_2 / f"{kind}.safetensors")) == expected
+
+
+def test_a_version_3_network_reads_the_features_that_it_names_and_keeps_its_own_actions():
+    """The sample reads fewer features than there are, in another order, and has other budgets and factors."""
+    policy = Policy.load(VERSION_3 / "policy.safetensors")
+    network = policy.controller
+    assert len(network.batch_features) < len(BATCH_FEATURES) and network.actions != Actions(4)
+    assert plans_of(policy) == json.loads((VERSION_3 / "decisions.json").read_text())
+    assert plans_of(replace(policy, controller=replace(network, actions=Actions(4)))) != plans_of(policy)
+
+
+def test_the_order_in_which_a_network_names_its_features_changes_nothing(tmp_path):
+    policy = Policy.load(VERSION_2 / "random-network.safetensors")
+    network = policy.controller
+    weights = network.weights | {"trunk_in.weight": network.weights["trunk_in.weight"][:, ::-1].copy()}
+    turned = replace(network, weights=weights, batch_features=network.batch_features[::-1])
+    replace(policy, controller=turned).save(tmp_path / "policy")
+    assert plans_of(Policy.load(tmp_path / "policy")) == plans_of(policy)
+
+
+def test_loading_a_policy_imports_only_numpy_and_safetensors():
+    script = (
+        "import sys; before = set(sys.modules); from specrl import Policy; [*map(Policy.load, sys.argv[1:])];"
+        "print(*{name.partition('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"
+    )
+    files = [POLICY, *(VERSION_2 / f"{kind}.safetensors" for kind in ("policy", "table", "slack"))]
+    names = subprocess.check_output([sys.executable, "-c", script, *files], text=True).split()
+    assert {name for name in names if not name.startswith(("_", "cython"))} == {
+        "specrl",
+        "numpy",
+        "safetensors",
+    }
 
 
 def test_version_2_recordings_and_checkpoints_open_whole():

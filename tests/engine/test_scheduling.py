@@ -10,7 +10,7 @@ from specrl.engine.core.observation import SLOWDOWN, Priors
 from specrl.engine.core.scheduler import PATIENCE_SECONDS
 from specrl.engine.core.settings import Setting
 from specrl.engine.costs.model import Costs, roofline
-from specrl.engine.policy.rules import OFF
+from specrl.engine.policy.rules import OFF, Rule
 from specrl.engine.requests import Request, SamplingParams
 from specrl.envs.simulator.engine import Simulator
 from specrl.envs.simulator.machine import Machine, replay_request
@@ -89,7 +89,7 @@ def test_decode_time_leaves_out_what_the_prompt_added_to_the_pass(simulator):
 def test_prompts_go_by_deadline_with_the_hopeless_last(simulator):
     for target in (90.0, 30.0, 0.5, 60.0):  # reading each takes 2.5 s
         simulator.submit(request(200, slo_ttft=target))
-    assert simulator.observe().waiting.is_hopeless.tolist() == [False, False, True, False]
+    assert simulator.observe().arrays.waiting["is_hopeless"].tolist() == [False, False, True, False]
     assert finishing_order(simulator) == [1, 3, 0, 2]
 
 
@@ -109,7 +109,7 @@ def test_a_short_request_gets_past_a_long_one_that_is_being_read(simulator):
 def test_endless_short_requests_starve_nobody(simulator, victim, others, due):
     simulator.submit(request(500, **victim))
     while not any(done.id == 0 for done in simulator.advance(OFF).finished):
-        while simulator.observe().queue_length < 12:
+        while len(simulator.scheduler.waiting) < 12:
             simulator.submit(request(30, **others))
         assert simulator.now() < due + 2 * 500 * PER_TOKEN
     assert simulator.now() > due / 2

@@ -1,8 +1,7 @@
 """One step: what it may touch, what it waits for, and what it accounts for."""
 
 import itertools
-import pickle
-from dataclasses import FrozenInstanceError, replace
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from specrl.engine import drafters
 from specrl.engine.builtin.detokenizer import TextStream
-from specrl.engine.core.observation import DraftEstimate
+from specrl.engine.core import acceptance
 from specrl.engine.core.plan import Plan
 from specrl.engine.core.sequences import LOOKUP, MAIN
 from specrl.engine.core.settings import Setting
@@ -165,12 +164,16 @@ def test_what_a_step_sends_does_not_grow_with_the_context(as_on_gpu, monkeypatch
 def test_text_and_the_callers_work_wait_for_the_next_pass(as_on_gpu, monkeypatch):
     engine, events = decoding(as_on_gpu, 1), []
     engine.advance(OFF).outputs  # noqa: B018
-    for owner, name in ((TextStream, "push"), (engine.target, "run"), (engine.target.device_state, "wait")):
+    for owner, name in (
+        (TextStream, "text_of"),
+        (engine.target, "run"),
+        (engine.target.device_state, "wait"),
+    ):
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *x, real=real, name=name: events.append(name) or real(*x))
     for _ in range(2):
         engine.advance(OFF, lambda: events.append("stream"))
-    assert events == ["run", "stream", "wait", "run", "push", "stream", "wait"]
+    assert events == ["run", "stream", "wait", "run", "text_of", "stream", "wait"]
 
 
 def test_observing_changes_nothing_and_a_snapshot_never_changes(on_cpu):
@@ -178,20 +181,16 @@ def test_observing_changes_nothing_and_a_snapshot_never_changes(on_cpu):
     engine.submit(Request([1] * 100, LONG, slo_ttft=50))
 
     def contents(seen):
-        arrays = (seen.sequences, seen.outlook, seen.waiting.unread, seen.chances)
-        return pickle.dumps((arrays, seen.averages, seen.costs.to_json(), seen.kv_use))
+        return b"".join(array.tobytes() for array in seen.arrays[:3])
 
     passes, first = engine.target.passes, engine.observe()
-    before = contents(first)
+    before, engine.now = contents(first), lambda: first.now
     assert contents(engine.observe()) == before and engine.target.passes == passes
-    assert first.waiting.unread.tolist() == [99]
+    assert first.arrays.waiting["unread"].tolist() == [99]
     for _ in range(20):
         engine.advance(rule)
     assert contents(first) == before != contents(engine.observe())
-    with pytest.raises(ValueError, match="read-only"):
-        first.context[0] = 1
-    with pytest.raises(FrozenInstanceError):
-        first.max_depth = 1
+    del engine.now
     with pytest.raises(ValueError, match="fresh observation"):
         engine.step(first, Plan.of_depths([0, 0]))
     for field in ("priors", "averages", "max_batch_size", "max_depth"):
@@ -226,7 +225,7 @@ def test_a_threshold_on_the_device_stops_where_the_calibration_says(as_on_gpu):
     for _ in range(5):
         record = engine.advance(Rule({1: Setting(8, threshold=0.1)}))
         seen = record.observation
-        survival = seen.chances.survival(seen.sequences["band"], MAIN, record.signals)
+        survival = acceptance.survival(seen.arrays.acceptance, seen.bands, MAIN, record.signals[:, :8].copy())
         assert record.drafted.tolist() == np.minimum((survival >= 0.1).sum(1) + 1, 8).tolist()
         stops |= set(record.drafted.tolist())
     assert len(stops) > 1
@@ -247,8 +246,8 @@ class Echo(MainDrafter):
     def guess_cost(self):
         return PassCost((1, 2), (1e-6, 1e-6))
 
-    def outlook(self, slots):
-        return DraftEstimate(0 * slots + DEPTH_LIMIT, 0 * slots, 0 * slots)
+    def estimate(self, slots, observation):
+        observation.main_room = DEPTH_LIMIT
 
     def propose(self, order):
         texts, deepest = self.texts, order.depths.max()

@@ -89,8 +89,8 @@ def test_history_follows_the_outputs(start, asynchronous):
     seen = []
 
     def choose(observation):
-        history = observation.acceptance
-        seen.append((observation.sequences["generated"][0], history.hits[0, 0], history.trials[0, 0]))
+        history = observation.history[0, 0]
+        seen.append((observation.generated[0], history.hits, history.trials))
         return [4]
 
     scheduler = start(asynchronous, choose=choose)

@@ -14,7 +14,7 @@ from specrl.engine.recording.recordings import Recording
 from specrl.envs.env import StepEnv
 from specrl.envs.episode import EngineEpisode
 from specrl.envs.simulator.engine import Simulator
-from specrl.envs.simulator.episode import CompiledWorld, SimulatedEpisode
+from specrl.envs.simulator.episode import SimulatedEpisode
 from specrl.envs.simulator.machine import Machine, replay_request
 from specrl.envs.simulator.recordings import at_acceptance, bundled_recordings
 from specrl.envs.workload.scenario import Scenario
@@ -24,16 +24,15 @@ DEPTH = 3
 
 @pytest.mark.parametrize("is_compiled", [False, True])
 @pytest.mark.parametrize("acceptance", [0, 0.4, 0.9, 1])
-def test_both_simulators_accept_each_position_at_that_rate(acceptance, is_compiled):
+def test_the_simulator_accepts_each_position_at_that_rate(acceptance, is_compiled):
     recorded = at_acceptance(bundled_recordings(), acceptance)
     machine, rule = Machine.of(recorded, 32, DEPTH), Rule({1: Setting(DEPTH)})
-    world = SimulatedEpisode(machine) if is_compiled else EngineEpisode(Simulator(machine), Actions(DEPTH))
-    assert isinstance(world, CompiledWorld) == is_compiled
-    env = StepEnv(world, list(map(replay_request, recorded.recordings)), Scenario([32], num_requests=80))
+    episode = SimulatedEpisode(machine) if is_compiled else EngineEpisode(Simulator(machine), Actions(DEPTH))
+    env = StepEnv(episode, list(map(replay_request, recorded.recordings)), Scenario([32], num_requests=80))
     env.reset(seed=0)
     accepted, is_over = [], False
     while not is_over:
-        _, _, terminated, truncated, info = env.step(rule.decide(world.observe()))
+        _, _, terminated, truncated, info = env.step(rule.decide(episode.observe()))
         accepted += info["accepted"][info["depths"] == DEPTH].tolist()
         is_over = terminated or truncated
     survival = [np.mean(np.array(accepted) > position) for position in range(DEPTH)]

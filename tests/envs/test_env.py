@@ -64,7 +64,7 @@ def test_both_envs_pass_both_checkers_and_share_their_spaces(live_settings):
 def test_both_libraries_vector_envs_step_batches_of_different_sizes(live_settings):
     for name, settings in (
         ("Live", live_settings),
-        ("Simulator", {"recordings": easy_and_hard(), "max_batch_size": 4}),
+        ("Twin", {"recordings": easy_and_hard(), "max_batch_size": 4}),
     ):
         envs = gymnasium.make_vec(f"specrl/{name}-v1", 3, "sync", max_steps=5, **settings)
         envs.reset(seed=0)
@@ -100,14 +100,14 @@ def test_the_observation_shows_batch_size_acceptance_and_latency():
         observation, _, _, _, info = env.step(with_depths(env, [4] * 4))
     batch, history = (
         dict(zip(BATCH_FEATURES, observation["batch"], strict=True)),
-        env.unwrapped.episode.observe().acceptance,
+        env.unwrapped.episode.observe().history,
     )
     assert observation["mask"].tolist() == [1, 1, 1, 0] and batch["batch_size"] == pytest.approx(
         np.log2(3) / 2 - 1
     )
     assert np.expm1(4 * batch["verify_latency"] + 4) == pytest.approx(1e3 * info["verify_seconds"], rel=1e-4)
     shown = observation["sequences"].reshape(4, -1)[:3, SEQUENCE_FEATURES.index("model_rate")]
-    assert np.corrcoef(shown, history.hits[:, 0] / history.trials[:, 0])[0, 1] > 0.95
+    assert np.corrcoef(shown, history["hits"][:, 0] / history["trials"][:, 0])[0, 1] > 0.95
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_the_return_for_goodput_is_minus_the_requests_that_missed():
     env, missed = simulator(**GOODPUT), []
     for name in ("off", "auto"):
         steps = episode(env, baseline(name, env))
-        missed.append(40 - env.unwrapped.episode._totals().met)
+        missed.append(40 - env.unwrapped.episode._run.totals[0].met)
         assert (
             steps["reward"].sum() == -missed[-1] and steps["terminated"][-1] and steps["finished"].sum() == 40
         )

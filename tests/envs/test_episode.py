@@ -108,7 +108,7 @@ def test_every_rule_gives_the_same_totals(rule, drift):
     for load in loads:
         totals = astuple(SimulatedEpisode(machine).play(rule, load, drift))
         assert totals == pytest.approx(
-            astuple(run_alone(Simulator(machine, drift), rule, load))[: len(totals)]
+            tuple(vars(run_alone(Simulator(machine, drift), rule, load)).values())[: len(totals)]
         )
         assert astuple(SimulatedEpisode(machine).play(InPython(rule), load, drift)) == totals
 
