@@ -18,7 +18,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from specrl.engine.policy.file import Policy
-from specrl.engine.policy.version1 import WITHOUT_LOGITS, DepthActions, DepthNetwork
+from specrl.engine.policy.version1 import FEATURES, DepthActions, DepthNetwork
 from specrl.server.config import ServerConfig
 from specrl.server.service import Service
 from specrl.server.sockets import claim, url_of
@@ -39,7 +39,7 @@ def wait_for(condition, seconds=60):
 def pinned_policy(priors, about, action, actions=None, **fields):
     """A policy that always takes one action."""
     actions = actions or DepthActions(depth_only=True)
-    names = WITHOUT_LOGITS
+    names = tuple(name for name in FEATURES if not name.endswith("_confidence"))
     bias = np.eye(sum(actions.sizes), dtype=np.float32)[action]
     layers = [(np.zeros((len(bias), len(names)), np.float32), bias)]
     return Policy(

@@ -273,9 +273,12 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
             drafter.keep(slots)
         while not pages.fit_texts(slots):
             if not sum(pages.shrink(slot, lengths[slot]) for slot in slots.tolist()):
-                self._running.release(preempt_newest(self.scheduler.queues, self._table.states))
-                self.scheduler.refresh()
+                self._preempt()
                 slots = slot_of[self.scheduler.running]
+
+    def _preempt(self) -> None:
+        self._running.release(preempt_newest(self.scheduler.queues, self._table.states))
+        self.scheduler.refresh()
 
     @torch.inference_mode()
     def profile(self, seconds: float) -> Costs:

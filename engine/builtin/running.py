@@ -28,7 +28,7 @@ class _Entry:
 
 
 class RunningSequences:
-    """Admits requests to slots and to the cache. The target's cache always lacks a text's last token: a step feeds it."""
+    """Admits requests to slots and the cache. The cache always lacks a text's last token: a step feeds it."""
 
     def __init__(
         self, target: Runner, drafters: Sequence[Drafter], sampler: Sampler, tokenizer: Tokenizer
@@ -72,7 +72,7 @@ class RunningSequences:
 
     @property
     def vacancy(self) -> int:
-        """The largest footprint that fits. Each sequence keeps a spare page, lest a newcomer be preempted at once."""
+        """The largest footprint that fits. Each sequence keeps a spare page, against early preemption."""
         admitted = self.spare_slot - len(self._free_slots)
         return (self._pages.pool.num_free - admitted + 1) * PAGE_SIZE
 

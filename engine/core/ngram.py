@@ -21,7 +21,7 @@ Texts = Annotated[Int32s, 2]
 
 @subroutine
 def _may_match(text: Int32s, first: int, length: int) -> bool:
-    """Whether the last two tokens also end at one of the SCAN_TOKENS places from `first`, which is 1 or more."""
+    """Whether the last two tokens also end at one of SCAN_TOKENS places from `first`, which is not 0."""
     last, before, block, found = text[length - 1], text[length - 2], text[first - 1 :], False
     for place in range(SCAN_TOKENS):
         found |= (block[place + 1] == last) & (block[place] == before)

@@ -35,7 +35,7 @@ class Priors:
 
 @dataclass(frozen=True)
 class EngineTraits:
-    """How an engine differs from the built-in one. Controllers allow for it, and the simulator imitates it."""
+    """How an engine differs from the built-in one, for controllers and the simulator to allow for."""
 
     sees_logits: bool = True  # without them there is no confidence threshold, trim or choice of drafter
     # The drafter runs after each pass, before the next one's depths are picked. Its first round keeps its
@@ -92,7 +92,7 @@ class WaitingPrompt:
 
 
 class ObservationArrays(NamedTuple):
-    """The first three are a snapshot, oldest request first. The others are the engine's, and go on changing."""
+    """The first three are a snapshot, oldest request first. The others are the engine's, and change."""
 
     batch: Array[Batch]
     sequences: Array[SequenceState]

@@ -114,7 +114,7 @@ def preempt_newest(queues: Queues, table: Table) -> int:
 
 @compiled
 def footprint(context: int) -> int:
-    """The tokens of cache that a sequence needs to be admitted, if it shares none: a page more than its text."""
+    """The tokens of cache that a sequence needs to be admitted, if it shares none: its pages and one."""
     return ((context + PAGE_SIZE - 1) // PAGE_SIZE + 1) * PAGE_SIZE
 
 

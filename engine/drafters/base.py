@@ -28,7 +28,7 @@ class Order(NamedTuple):
     acceptance: Array[AcceptanceModel]
 
     def survival(self, drafter: int, signals: Floats) -> Floats:
-        """For `signals` [N, depth]: the probability that a draft is accepted up to and including each token."""
+        """For `signals` [N, depth]: the probability that a draft is accepted as far as each token."""
         return survival(self.acceptance, self.bands, drafter, signals)
 
 
@@ -58,7 +58,7 @@ class Drafter(ABC):
 
     @abstractmethod
     def estimate(self, slots: Ints, observation: Observation) -> None:
-        """Write its part of the draft estimate into the observation, which starts with zeros. Change nothing else."""
+        """Write its part of the draft estimate into the observation, where it is zeros so far."""
 
     @abstractmethod
     def propose(self, order: Order) -> Proposal:

@@ -26,7 +26,7 @@ class RoundDrafter(CachedDrafter):
         super().attach(target, sampler)
         # Embedding tables are often padded to different sizes.
         self._vocab = min(self._model.shape.vocab_size, target.model.shape.vocab_size)
-        # By slot: survival so far, threshold, least confidence, probability at confidence 0, its rise to each knot.
+        # By slot: survival so far, threshold, least confidence, probability at 0, its rise to each knot.
         self._stops = Mirror(self._device_state, (self._texts.num_slots + 1, 3 + len(KNOTS)), np.float32)
         self._knots, self._gaps = (
             self._device_state.operand(self._device_state.upload(x.astype(np.float32)))

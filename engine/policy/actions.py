@@ -50,7 +50,7 @@ class ActionTable:
 
 @dataclass(frozen=True)
 class Actions:
-    """An action is the budget, the rounds and the factors; then a depth for each slot; then a drafter for each."""
+    """An action is the budget, the rounds and the factors; then each slot's depth; then its drafter."""
 
     max_depth: int
     constants: Constants = Constants()  # noqa: RUF009 (frozen)

@@ -1,4 +1,4 @@
-"""A user's stable-baselines3 model, or any function from the envs' observation to their action, as a controller."""
+"""A user's stable-baselines3 model, or a function from observation to action, as a controller."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

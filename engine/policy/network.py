@@ -78,7 +78,7 @@ def linear(inputs: Matrix, layer: Matrix) -> Float32s:
 
 @vectorised
 def _tanh(values: Float32s) -> None:
-    """In place, by Lambert's continued fraction. The C library's tanh uses no SIMD, and would take most of the time."""
+    """In place, by Lambert's continued fraction. The C library's tanh has no SIMD, and is far slower."""
     for index in range(len(values)):
         value = min(max(values[index], -TANH_LIMIT), TANH_LIMIT)
         above, below = 1.0, 2.0 * TANH_TERMS + 1

@@ -96,7 +96,7 @@ def feature_rows(observation: Observation) -> Float32s:
 
 @dataclass(frozen=True)
 class DepthActions:
-    """Each sequence picks a depth and, unless `depth_only`, a drafter, a confidence threshold and a weight."""
+    """Each sequence picks a depth and, unless `depth_only`, a drafter, a threshold and a weight."""
 
     max_depth: int = 8
     min_depth: int = 0

@@ -1,4 +1,4 @@
-"""The length of each request's lookup match. vLLM's proposer knows it, but tells the scheduler only its draft."""
+"""The length of each request's lookup match. vLLM's proposer tells the scheduler only its draft."""
 
 from collections.abc import Iterable, Sequence
 

@@ -94,7 +94,7 @@ def _write_outcome(
     rounds: int,
     seconds: float,
 ) -> float:
-    """Returns the tokens in the pass that it accounts for. With `seconds` of 0, the cost model's are taken."""
+    """Returns the pass's tokens that it accounts for. With `seconds` of 0, the cost model's are taken."""
     batch, has_main, has_lookups = step.batch[0], seen.costs[DRAFT].exists, False
     for index, own in enumerate(step.sequences):
         observed = seen.sequences[index]

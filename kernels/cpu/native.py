@@ -93,7 +93,7 @@ class NativeLinear:
     ) -> None:
         self._library = library
         self._outputs, self._inputs = weight.shape
-        lanes = library.split_for_turns()
+        lanes = library.lanes()
         padding = -self._outputs % (4 * lanes)  # kernels read two panels at a time
         scale = None
         if quantize:

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from specrl.engine.core import acceptance
 from specrl.engine.core.plan import Plan
+from specrl.engine.core.sequences import MAIN
 from specrl.engine.core.settings import Setting
 from specrl.engine.drafters.heads.checkpoint import HeadCheckpoint
 from specrl.engine.errors import InputError
@@ -170,7 +171,7 @@ def test_a_draft_is_the_same_whatever_came_before(head, event):
                 return found
             depth = 0 if disturb and event == "pause" and step < 12 else 4
             if disturb and event == "preemption" and step == 6:
-                engine.scheduler.preempt_newest()
+                engine._preempt()
             plan = Scripted(lambda _, depth=depth: Plan.of_depths([depth]))
             plan.idle_plan = replace(
                 Plan.of_depths(()), prefill_budget=11 if disturb and event == "chunks" else 64

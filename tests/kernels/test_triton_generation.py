@@ -10,7 +10,7 @@ from specrl.kernels.reference import Backend
 from tests.tiny import Scripted, open_tiny, run
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-MIXED_DEPTHS = Scripted(lambda seen: (seen.ids + seen.sequences["generated"] + 2) % 4)
+MIXED_DEPTHS = Scripted(lambda seen: (seen.ids + seen.arrays.sequences["generated"] + 2) % 4)
 
 
 def check_generation(target, draft, requests, **settings):

@@ -12,8 +12,7 @@ from specrl.engine.core.sequences import LOOKUP, MAIN
 from specrl.engine.costs.hardware import on_hardware
 from specrl.engine.recording.recordings import RecordingSet
 from specrl.engine.requests import Request, SamplingParams
-from specrl.envs.episode import EngineEpisode
-from specrl.envs.simulator.engine import Simulator
+from specrl.envs.simulator.episode import SimulatedEpisode
 from specrl.envs.simulator.machine import Machine, replay_request
 from specrl.envs.workload.loads import Load
 from tests.cli import specrl
@@ -70,7 +69,7 @@ def test_a_policy_with_two_drafters_beats_itself_with_either(tmp_path):
             depths = np.where(plan.drafters == only, plan.depths, 4)  # which its trim or thresholds then cut
             return replace(plan, depths=depths, drafters=0 * plan.drafters + only, max_rounds=None)
 
-        episode = EngineEpisode(Simulator(Machine.of(recorded, 4, 4)), None)
+        episode = SimulatedEpisode(Machine.of(recorded, 4, 4))
         loads = (Load([replay_request(r) for r in recordings[20:]], size, 480) for size in (1, 4))
         return np.array([episode.play(Scripted(choose), load).tokens_per_second for load in loads])
 
