@@ -69,9 +69,8 @@ def simulator():
         Load(list(map(replay_request, recorded.recordings)), 32, 200_000),
     )
     steps = len(run_alone(Simulator(machine), AUTO, load).steps)
-    print(
-        f"When tuning: {steps / seconds(lambda: SimulatedEpisode(machine).play(AUTO, load)):,.0f} steps a second"
-    )
+    rate = steps / seconds(lambda: SimulatedEpisode(machine).play(AUTO, load))
+    print(f"When tuning: {rate:,.0f} steps a second")
     env = gymnasium.make("specrl.envs:specrl/Twin-v1", recordings=recorded, concurrency=32)
 
     def play(action=env.action_space.nvec - 1):

@@ -13,9 +13,11 @@ import torch
 from specrl.engine.builtin.running import RunningSequences
 from specrl.engine.builtin.sampling import Sampler
 from specrl.engine.builtin.verification import Verification
-from specrl.engine.core.arrays import Ints
-from specrl.engine.core.observation import EngineTraits, Observation, Priors
-from specrl.engine.core.record import StepRecord, add_survival, count_work, start_drafts
+from specrl.engine.core.arrays import Floats, Ints
+from specrl.engine.core.compiler import allocating
+from specrl.engine.core.observation import EngineTraits, Observation, ObservationArrays, Priors
+from specrl.engine.core.plan import PlanArrays
+from specrl.engine.core.record import StepArrays, StepRecord, add_survival, count_work, start_drafts
 from specrl.engine.core.scheduler import NO_ROW, next_prompt, pass_over, preempt_newest, take_prompt
 from specrl.engine.core.sequences import LOOKUP, MAIN
 from specrl.engine.core.settings import Setting
@@ -38,6 +40,21 @@ from specrl.engine.stepping import SteppingEngine
 
 GPU_PREFILL_TOKENS = 4096  # in one pass: the cache leaves room for no more
 Proposals = list[tuple[Ints, Proposal]]  # each with the indices of its sequences
+
+
+@allocating
+def _drafting_with(
+    drafter: int, seen: ObservationArrays, plan: PlanArrays, step: StepArrays, slots: Ints, room: Ints
+) -> tuple[Ints, Ints, Ints, Floats, Ints]:
+    """The sequences that draft with it, within the cache's `room`: their indices, then an Order's arrays."""
+    columns, thresholds, count = np.empty((4, len(slots)), np.int64), np.empty(len(slots)), 0
+    for index, own in enumerate(step.sequences):
+        own.drafted = min(own.drafted, room[index] - seen.sequences[index].context)
+        if own.drafter == drafter and own.drafted:
+            columns[0, count], columns[1, count], columns[2, count] = index, slots[index], own.drafted
+            thresholds[count], columns[3, count] = plan.sequences[index].threshold, seen.sequences[index].band
+            count += 1
+    return columns[0, :count], columns[1, :count], columns[2, :count], thresholds[:count], columns[3, :count]
 
 
 class BuiltinEngine(SteppingEngine, LiveEngine):
@@ -246,12 +263,11 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
         """The record has each sequence's drafter and depth, and gets what was really drafted."""
         seen, plan, drafted, proposals = record.observation, record.plan, record.drafted, []
         # A draft never preempts: it takes the room there is.
-        depths = np.minimum(drafted, self.target.pages.reserve(slots, seen.context + drafted) - seen.context)
-        drafted[:] = 0
+        room = self.target.pages.reserve(slots, seen.context + drafted)
         for kind, drafter in self._drafters.items():
-            if len(index := (depths * (record.drafters == kind)).nonzero()[0]):
-                own = slots[index], depths[index], plan.thresholds[index], seen.bands[index]
-                proposal = drafter.propose(Order(*own, plan.min_confidence, seen.arrays.acceptance))
+            own = _drafting_with(kind, seen.arrays, plan.arrays, record.arrays, slots, room)
+            if len(index := own[0]):
+                proposal = drafter.propose(Order(*own[1:], plan.min_confidence, seen.arrays.acceptance))
                 drafted[index] = proposal.drafted
                 proposals.append((index, proposal))
         record.used = drafted

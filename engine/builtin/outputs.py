@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from functools import partial
-from itertools import compress
+from itertools import compress, repeat
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -158,21 +158,24 @@ class Streams:
                 self._prompt_scores.pop(slots[index]),
                 False,
             )
-        ids, delivered = seen.ids, record.delivered
+        ids, delivered, ended = seen.ids, record.delivered, list(compress(range(len(reasons)), reasons))
 
         def make_outputs() -> list[Output]:
-            outputs, counts = [], delivered.tolist()
-            columns = ids.tolist(), verified.tokens.tolist(), counts, spoken, reasons, streams.tolist()
-            for index, (request_id, row, count, words, reason, stream) in enumerate(
-                zip(*columns, strict=True)
-            ):
-                del row[count:]
-                text = (
-                    texts[index]
-                    if index in texts
-                    else stream.text_of(row if words == count else row[:words], reason > 0)
-                )
-                outputs.append(_new_output((request_id, row, text, None, _REASONS[reason], None)))
+            counts = delivered.tolist()
+            rows = verified.tokens.tolist()
+            if verified.tokens.size > sum(counts):
+                rows = [row[:count] for row, count in zip(rows, counts, strict=True)]
+            with_text = rows.copy()
+            for index in ended:
+                with_text[index] = rows[index][: spoken[index]]
+            for index in texts:  # their streams have had the tokens
+                with_text[index] = []
+            pieces = list(map(TextStream.text_of, streams.tolist(), with_text, reasons))
+            for index, text in texts.items():
+                pieces[index] = text
+            ends, nothing = map(_REASONS.__getitem__, reasons), repeat(None)
+            fields = zip(ids.tolist(), rows, pieces, nothing, ends, nothing, strict=False)
+            outputs: list[Output] = list(map(_new_output, fields))
             if logprobs := verified.logprobs:
                 for index, first_row in enumerate(verified.first_rows.tolist()):
                     outputs[index] = outputs[index]._replace(logprobs=logprobs.of(first_row, counts[index]))
@@ -182,7 +185,7 @@ class Streams:
             return outputs
 
         record.make_outputs = make_outputs  # to call once, and before that of any later step
-        return list(compress(range(len(reasons)), reasons))
+        return ended
 
 
 def _places(slots: Ints, among: Collection[int]) -> list[int]:

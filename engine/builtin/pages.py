@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specrl.engine.core.arrays import Int32s, Ints
-from specrl.engine.core.compiler import compiled
+from specrl.engine.core.compiler import allocating, compiled
 from specrl.engine.models.device_state import Mirror
 from specrl.engine.models.texts import Texts
 from specrl.kernels.paging import PAGE_SIZE
@@ -44,6 +44,22 @@ def _roll_back(cached: Int32s, lengths: Ints, slots: Ints) -> bool:
         was_ahead |= cached[slot] >= lengths[slot]
         cached[slot] = min(cached[slot], lengths[slot] - 1)
     return was_ahead
+
+
+@allocating
+def _grow(room: Ints, slots: Ints, lengths: Ints, free_pages: int) -> tuple[Ints, Ints, Ints]:
+    """Returns the slots' new room, and the slot and the column in its table of each page that they get."""
+    given, wanted = np.empty(len(slots), np.int64), 0
+    for index, slot in enumerate(slots):
+        wanted += max(lengths[index] - room[slot] + PAGE_SIZE - 1, 0) // PAGE_SIZE
+    places, count = np.empty((2, min(wanted, free_pages)), np.int64), 0
+    for index, slot in enumerate(slots):
+        while room[slot] < lengths[index] and count < free_pages:
+            places[0, count], places[1, count] = slot, room[slot] // PAGE_SIZE
+            room[slot] += PAGE_SIZE
+            count += 1
+        given[index] = room[slot]
+    return given, places[0], places[1]
 
 
 class PagePool:
@@ -139,17 +155,9 @@ class PageTables:
 
     def reserve(self, slots: Ints, lengths: Ints) -> Ints:
         """Grow towards room for `lengths` tokens, the first slots first; returns the room there is."""
-        room = self._room[slots]
-        if not len(short := (room < lengths).nonzero()[0]):
-            return room
-        wanted = pages_for(lengths[short] - room[short])
-        ends = np.minimum(wanted.cumsum(), self.pool.num_free)
-        given = ends.copy()
-        given[1:] -= ends[:-1]
-        columns = np.arange(ends[-1]) + (room[short] // PAGE_SIZE - (ends - given)).repeat(given)
-        self.table.put((slots[short].repeat(given), columns), [self.pool.take() for _ in range(ends[-1])])
-        room[short] += given * PAGE_SIZE
-        self._room[slots] = room
+        room, owners, columns = _grow(self._room, slots, lengths, self.pool.num_free)
+        if len(owners):
+            self.table.put((owners, columns), [self.pool.take() for _ in range(len(owners))])
         return room
 
     def fit_texts(self, slots: Ints) -> bool:

@@ -12,7 +12,7 @@ from specrl.engine.core.arrays import Int32s, Ints
 from specrl.engine.core.compiler import allocating, subroutine
 
 MAX_MATCH = 16
-SCAN_TOKENS = 64  # that are compared at once, with SIMD
+SCAN_TOKENS = 32  # that are compared at once, with SIMD
 # By the length of the best match so far: how long an earlier one must be to take its place.
 _TO_BEAT = np.array([1, 2, 3, 6, 6, 6, *[MAX_MATCH + 1] * (MAX_MATCH - 5)])
 
@@ -20,24 +20,26 @@ Texts = Annotated[Int32s, 2]
 
 
 @subroutine
-def _may_match(text: Int32s, first: int, length: int) -> bool:
-    """Whether the last two tokens also end at one of SCAN_TOKENS places from `first`, which is not 0."""
-    last, before, block, found = text[length - 1], text[length - 2], text[first - 1 :], False
+def _may_match(block: Int32s, last: int, before: int) -> bool:
+    """Whether these two tokens stand together among the first SCAN_TOKENS + 1."""
+    found = np.int32(0)
     for place in range(SCAN_TOKENS):
-        found |= (block[place + 1] == last) & (block[place] == before)
-    return found
+        found |= np.int32((block[place + 1] == np.int32(last)) & (block[place] == np.int32(before)))
+    return bool(found)
 
 
 @subroutine
 def find_match(text: Int32s, length: int) -> tuple[int, int]:
     """Where the likeliest continuation of `text[:length]` starts, and the match's length; or two zeros."""
     best_source = best_match = 0
-    end = length - 1
+    end, last = length - 1, text[length - 1]
     while end > 0 and _TO_BEAT[best_match] <= MAX_MATCH:
         first = max(end - SCAN_TOKENS, 0)
-        if not (best_match and first) or _may_match(text, first, length):
+        if not (best_match and first) or _may_match(text[first - 1 :], last, text[length - 2]):
             for source in range(end, first, -1):
-                match = 0
+                if text[np.uint64(source - 1)] != last:  # an unsigned index needs no check for wrapping
+                    continue
+                match = 1
                 while match < min(source, MAX_MATCH) and text[source - 1 - match] == text[length - 1 - match]:
                     match += 1
                 if match >= _TO_BEAT[best_match]:

@@ -16,7 +16,7 @@ from specrl.engine.models.runner import Runner, Segments
 from specrl.kernels.reference import Backend
 
 QUANTIZE_FROM = 20_000_000  # parameters; a smaller drafter is read from the CPU's cache anyway
-PASS_TOKENS = {"cpu": 256, "cuda": 4096}  # in catching up; they bound the activations' memory
+CPU_PASS_TOKENS, GPU_PASS_TOKENS = 256, 4096  # in catching up; they bound the activations' memory
 
 
 def wants_quantizing(config: EngineConfig, backend: Backend, num_parameters: int) -> bool:
@@ -61,8 +61,11 @@ class CachedDrafter(MainDrafter):
         The lag that one step leaves always can.
         """
         counts: Ints = ends - self._pages.cached.host[slots]
-        limit = max(PASS_TOKENS[self._device_state.device.type], len(slots) * (self._max_depth + 2))
-        while counts.sum() > limit:
+        limit = max(
+            GPU_PASS_TOKENS if self._device_state.is_cuda else CPU_PASS_TOKENS,
+            len(slots) * (self._max_depth + 2),
+        )
+        while sum(counts.tolist()) > limit:
             read = np.diff(np.minimum(np.maximum(counts - 1, 0).cumsum(), limit), prepend=0)
             reading = read.nonzero()[0]
             self.runner.run(Segments(slots[reading], read[reading], 0 * reading), _read_only)

@@ -1,22 +1,43 @@
-"""Drafting one token for each sequence in a round, until its depth or its thresholds is reached."""
+"""Drafting one token for each sequence in a round, until it reaches its depth or its confidence threshold."""
 
 from collections.abc import Callable
 from functools import partial
-from itertools import product
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from specrl.engine.builtin.sampling import Sampler
-from specrl.engine.core.arrays import Floats, Ints
-from specrl.engine.core.calibration import KNOTS
+from specrl.engine.core.acceptance import AcceptanceModel, probability
+from specrl.engine.core.arrays import Array, Float32s, Floats, Ints
+from specrl.engine.core.compiler import compiled
+from specrl.engine.core.sequences import MAIN
 from specrl.engine.costs.profiling import PassTimer
 from specrl.engine.drafters.base import Order, Proposal
 from specrl.engine.drafters.cached import CachedDrafter
 from specrl.engine.models.base import Rows
-from specrl.engine.models.device_state import Download, Mirror
+from specrl.engine.models.device_state import Download
 from specrl.engine.models.runner import Runner, Segments, only_rows
+
+
+@compiled
+def _stop_doubtful(
+    active: Ints,
+    confidences: Float32s,
+    drafted: int,
+    depths: Ints,
+    survival: Floats,
+    thresholds: Floats,
+    bands: Ints,
+    min_confidence: float,
+    acceptance: Array[AcceptanceModel],
+) -> bool:
+    """After a round, lower the depth of each draft that is now too unlikely. Returns whether any was."""
+    has_stopped = False
+    for place, index in enumerate(active):
+        survival[index] *= probability(acceptance[bands[index]], MAIN, confidences[place])
+        if not (survival[index] >= thresholds[index] and confidences[place] >= min_confidence):
+            depths[index], has_stopped = drafted, True
+    return has_stopped
 
 
 class RoundDrafter(CachedDrafter):
@@ -26,66 +47,51 @@ class RoundDrafter(CachedDrafter):
         super().attach(target, sampler)
         # Embedding tables are often padded to different sizes.
         self._vocab = min(self._model.shape.vocab_size, target.model.shape.vocab_size)
-        # By slot: survival so far, threshold, least confidence, probability at 0, its rise to each knot.
-        self._stops = Mirror(self._device_state, (self._texts.num_slots + 1, 3 + len(KNOTS)), np.float32)
-        self._knots, self._gaps = (
-            self._device_state.operand(self._device_state.upload(x.astype(np.float32)))
-            for x in (KNOTS[:-1], np.diff(KNOTS))
-        )
         self._tails = {
-            (is_greedy, may_stop): partial(self._end_round, is_greedy=is_greedy, may_stop=may_stop)
-            for is_greedy, may_stop in product((True, False), repeat=2)
+            is_greedy: partial(self._end_round, is_greedy=is_greedy) for is_greedy in (True, False)
         }
 
     def timer(self, max_batch_size: int) -> PassTimer:
-        return PassTimer(self.runner, max_batch_size, 1, self._tails[True, self._model.capturable])
+        return PassTimer(self.runner, max_batch_size, 1, self._tails[True])
 
     def warm_up(self) -> None:
-        self.runner.warm_up(self._tails[True, True], self._tails[False, True], only_rows)
+        self.runner.warm_up(*self._tails.values(), only_rows)
 
     def propose(self, order: Order) -> Proposal:
-        read = self._texts.lengths[order.slots] - 1
+        lengths = self._texts.lengths[order.slots]
+        read = lengths - 1
         depths = np.minimum(order.depths, self._pages.reserve(order.slots, read + order.depths) - read)
         may_stop = bool(order.min_confidence or np.count_nonzero(order.thresholds))
-        if may_stop:
-            self._set_stops(order)
-        active = (depths > 0).nonzero()[0]
-        slots, ones, last_rounds = order.slots[active], np.ones(len(active), np.int64), set(depths.tolist())
-        counts = self._catch_up(slots, self._texts.lengths[slots] - self._unread_tokens)
-        run_round, segments = self._round_of(slots, may_stop), Segments(slots, counts, ones)
+        active, last_rounds, survival = (depths > 0).nonzero()[0], set(depths.tolist()), np.ones(len(depths))
+        slots, ones = order.slots[active], np.ones(len(active), np.int64)
+        counts = self._catch_up(slots, lengths[active] - self._unread_tokens)
+        run_round, segments = self._round_of(slots), Segments(slots, counts, ones)
         rounds: list[tuple[Ints, Download]] = []
         while len(active):
-            confidence, *above_thresholds = run_round(segments)
-            rounds.append((active, Download(self._device_state, confidence)))
-            if may_stop or len(rounds) in last_rounds:
-                stays = depths[active] > len(rounds)
-                if may_stop and np.count_nonzero(stays):
-                    stays &= Download(self._device_state, above_thresholds[0]).wait()
-                    depths[active[~stays]] = len(rounds)
-                active, slots = active[stays], slots[stays]
-                ones = ones[: len(active)]
-            segments = Segments(slots, ones, ones)
+            rounds.append((active, confidences := Download(self._device_state, run_round(segments)[0])))
+            has_stopped = len(rounds) in last_rounds
+            if may_stop and len(rounds) < max(last_rounds):
+                has_stopped |= _stop_doubtful(
+                    active, confidences.wait(), len(rounds), depths, survival, *order[2:]
+                )
+            if has_stopped:
+                active = active[depths[active] > len(rounds)]
+                slots, ones = order.slots[active], ones[: len(active)]
+            if has_stopped or len(rounds) == 1:
+                segments = Segments(slots, ones, ones)
 
         def signals() -> Floats:
-            confidences = np.zeros((len(depths), len(rounds)))
+            table = np.zeros((len(depths), len(rounds)))
             for position, (drafting, download) in enumerate(rounds):
-                confidences[drafting, position] = download.wait()
-            return confidences
+                table[slice(None) if len(drafting) == len(depths) else drafting, position] = download.wait()
+            return table
 
         return Proposal(np.maximum(depths, 0), signals)
 
-    def _set_stops(self, order: Order) -> None:
-        stops = np.ones((len(order.slots), self._stops.host.shape[1]))
-        stops[:, 1], stops[:, 2] = order.thresholds, order.min_confidence
-        stops[:, 3:] = probabilities = order.acceptance["fitted"][order.bands, : len(KNOTS)]
-        stops[:, 4:] -= probabilities[:, :-1]
-        self._stops.put(order.slots, stops)
-
-    def _round_of(self, slots: Ints, may_stop: bool) -> Callable[[Segments], tuple[Tensor, ...]]:
+    def _round_of(self, slots: Ints) -> Callable[[Segments], tuple[Tensor, ...]]:
         """One graph replay. Adjustments have no fixed shape, so they come after one."""
         sampler, runner = self._sampler, self.runner
-        # Always working out the stops halves the graphs.
-        tail = self._tails[sampler.is_greedy(slots), may_stop or self._model.capturable]
+        tail = self._tails[sampler.is_greedy(slots)]
         if sampler.adjustments.concern(slots):
             return lambda segments: tail(sampler.adjustments.apply(runner.forward(segments), segments.slots))
         return lambda segments: runner.run(segments, tail)
@@ -97,14 +103,8 @@ class RoundDrafter(CachedDrafter):
             else rows
         )
 
-    def _end_round(self, rows: Rows, *, is_greedy: bool, may_stop: bool) -> tuple[Tensor, ...]:
-        """Each row's confidence; and with `may_stop`, whether its draft is still above its thresholds."""
+    def _end_round(self, rows: Rows, *, is_greedy: bool) -> tuple[Tensor, ...]:
+        """Each row's confidence."""
         tokens, confidence = self._sampler.draw(self._in_vocabulary(rows), is_greedy=is_greedy)
         self._texts.write_after(rows.slots, rows.positions, tokens)
-        if not may_stop:
-            return (confidence,)
-        table, slots, level = map(self._device_state.operand, (self._stops.device, rows.slots, confidence))
-        stops = table[slots]
-        climbed = ((level[:, None] - self._knots) / self._gaps).clip(0, 1)
-        table[slots, 0] = survival = stops[:, 0] * (stops[:, 3] + (climbed * stops[:, 4:]).sum(1))
-        return confidence, torch.as_tensor((survival >= stops[:, 1]) & (level >= stops[:, 2]))
+        return (confidence,)

@@ -11,13 +11,13 @@ class Stopwatch:
     """Times intervals with CUDA events on a GPU. `mark` does not synchronise; `laps` does."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._device, self._is_cuda = device, device.type == "cuda"
         self._events: list[torch.cuda.Event] = []
         self._times: list[float] = []
         self.mark()
 
     def mark(self) -> None:
-        if self._device.type == "cuda":
+        if self._is_cuda:
             self._events.append(torch.cuda.Event(enable_timing=True))
             self._events[-1].record(torch.cuda.current_stream(self._device))
         else:

@@ -16,6 +16,7 @@ class DeviceState:
     def __init__(self, backend: Backend) -> None:
         self.device = backend.device
         self.is_shared = backend.device.type == "cpu" and not backend.capturable
+        self.is_cuda = backend.device.type == "cuda"  # torch takes microseconds to say
         self.read_backs = 0  # times that the host has waited
 
     def staged(self, array: NDArray[Any]) -> Tensor:
@@ -25,20 +26,16 @@ class DeviceState:
         and hands one out again only once the copy that reads it has run.
         """
         tensor = torch.from_numpy(array)
-        return tensor.pin_memory() if self.device.type == "cuda" else tensor.clone()
+        return tensor.pin_memory() if self.is_cuda else tensor.clone()
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         if self.is_shared:
             return torch.from_numpy(array)
         return self.staged(array).to(self.device, non_blocking=True)
 
-    def operand(self, tensor: Tensor) -> Any:
-        """`tensor`, or on a CPU its NumPy view, which is several times as fast for small arrays."""
-        return tensor.numpy() if self.is_shared else tensor
-
     def wait(self) -> None:
         self.read_backs += 1
-        if self.device.type == "cuda":
+        if self.is_cuda:
             torch.cuda.current_stream(self.device).synchronize()
 
 

@@ -1,11 +1,20 @@
 """The token ids of the admitted sequences, by slot."""
 
+from typing import Annotated
+
 import numpy as np
 from torch import Tensor
 
-from specrl.engine.core.arrays import Ints
+from specrl.engine.core.arrays import Int32s, Ints
+from specrl.engine.core.compiler import compiled
 from specrl.engine.costs.curve import DEPTH_LIMIT
 from specrl.engine.models.device_state import DeviceState, Mirror
+
+
+@compiled
+def _write_after(texts: Annotated[Int32s, 2], slots: Int32s, positions: Int32s, tokens: Ints) -> None:
+    for index, token in enumerate(tokens):
+        texts[slots[index], positions[index] + 1] = token
 
 
 class Texts:
@@ -34,8 +43,8 @@ class Texts:
 
     def write_after(self, slots: Tensor, positions: Tensor, tokens: Tensor) -> None:
         """On the device: the token sampled at each position."""
-        if self.device_state.is_shared:  # on small arrays NumPy is several times as fast
-            self.tokens.host[slots.numpy(), positions.numpy() + 1] = tokens.numpy()
+        if self.device_state.is_shared:
+            _write_after(self.tokens.host, slots.numpy(), positions.numpy(), tokens.numpy())
         else:
             self.tokens.device[slots, positions + 1] = tokens.int()
 

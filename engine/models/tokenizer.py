@@ -21,7 +21,6 @@ class Tokenizer:
         self.is_byte_level = isinstance(
             getattr(getattr(source, "backend_tokenizer", None), "decoder", None), ByteLevel
         )
-        self.known_pieces: dict[int, str] = {}  # the text of such tokens, as the detokenizer meets them
 
     @cached_property
     def special_tokens(self) -> dict[int, str]:
@@ -30,6 +29,11 @@ class Tokenizer:
             index: token.content for index, token in self.source.added_tokens_decoder.items() if token.special
         }
         return dict(sorted(added.items(), key=lambda item: -len(item[1])))
+
+    @cached_property
+    def known_pieces(self) -> dict[int, str]:
+        """The text of tokens that need no context. The detokenizer adds those that it meets."""
+        return dict.fromkeys(self.special_tokens if self.is_byte_level else (), "")
 
     @cached_property
     def some_word(self) -> list[int]:

@@ -2,6 +2,7 @@
 
 import ctypes
 from ctypes import POINTER, byref, c_float, c_int32, c_int64, c_void_p
+from functools import cache
 from typing import Any, cast
 
 import numpy as np
@@ -194,13 +195,21 @@ def attention(
 
 
 def sample(library: ctypes.CDLL, logits: Tensor, keys: Tensor | None) -> tuple[Tensor, Tensor]:
-    if logits.dtype != torch.float32 or logits.stride(1) != 1:
-        logits = logits.float().contiguous()
+    stride, step = logits.stride()
+    if logits.dtype != torch.float32 or step != 1:
+        return sample(library, logits.float().clone(memory_format=torch.contiguous_format), keys)
     rows, vocab = logits.shape
     tokens, shares = torch.from_numpy(np.empty(rows, np.int64)), torch.from_numpy(np.empty(rows, np.float32))
-    results = pointer(keys), pointer(tokens), pointer(shares)
-    library.sample(pointer(logits), c_int64(logits.stride(0)), rows, vocab, *results, torch.get_num_threads())
+    results = None if keys is None else keys.data_ptr(), tokens.data_ptr(), shares.data_ptr()
+    _sampler(library)(logits.data_ptr(), stride, rows, vocab, *results, torch.get_num_threads())
     return tokens, shares
+
+
+@cache
+def _sampler(library: ctypes.CDLL) -> Any:
+    """With its types declared, a call takes plain numbers, and half the time."""
+    library.sample.argtypes = c_void_p, c_int64, c_int32, c_int32, c_void_p, c_void_p, c_void_p, c_int32
+    return library.sample
 
 
 def keep_likeliest(library: ctypes.CDLL, scores: Tensor, top_k: Tensor, top_p: Tensor) -> None:

@@ -45,9 +45,11 @@ class Packer:
         self._out = pointer(self._buffer), c_int64(length)
         self._views: dict[tuple[int, bytes], Packed] = {}
 
-    def __call__(self, *segments: NDArray[Any]) -> Packed:
+    def __call__(self, slots: NDArray[Any], counts: NDArray[Any], num_logits: NDArray[Any]) -> Packed:
         """Takes slots, new tokens and logits wanted, and counts the tokens as cached."""
-        sequences, columns = len(segments[0]), [x.astype(np.int64, copy=False).tobytes() for x in segments]
+        sequences, columns = len(slots), (slots.tobytes(), counts.tobytes(), num_logits.tobytes())
+        if not len(columns[0]) == len(columns[1]) == len(columns[2]) == 8 * sequences:
+            return self(*(column.astype(np.int64) for column in (slots, counts, num_logits)))
         while (length := self._pack(self._state, *columns, sequences, self._sizes, *self._out)) > self._room:
             self._grow(2 * length)
         if (packed := self._views.get(key := (sequences, bytes(self._sizes)))) is None:
