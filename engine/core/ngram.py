@@ -13,8 +13,9 @@ from specrl.engine.core.compiler import allocating, subroutine
 
 MAX_MATCH = 16
 SCAN_TOKENS = 32  # that are compared at once, with SIMD
+GOOD_MATCH = 6  # tokens; the latest match this long ends the search
 # By the length of the best match so far: how long an earlier one must be to take its place.
-_TO_BEAT = np.array([1, 2, 3, 6, 6, 6, *[MAX_MATCH + 1] * (MAX_MATCH - 5)])
+_TO_BEAT = np.array([1, 2, 3, GOOD_MATCH, GOOD_MATCH, GOOD_MATCH])
 
 Texts = Annotated[Int32s, 2]
 
@@ -29,21 +30,27 @@ def _may_match(block: Int32s, last: int, before: int) -> bool:
 
 
 @subroutine
+def better_match(text: Int32s, source: int, length: int, best_match: int) -> int:
+    """How many of the text's last tokens also stand before `source`; 0 unless that beats a later match."""
+    match = 0
+    while match < min(source, MAX_MATCH) and text[source - 1 - match] == text[length - 1 - match]:
+        match += 1
+    return match if match >= _TO_BEAT[best_match] else 0
+
+
+@subroutine
 def find_match(text: Int32s, length: int) -> tuple[int, int]:
     """Where the likeliest continuation of `text[:length]` starts, and the match's length; or two zeros."""
     best_source = best_match = 0
     end, last = length - 1, text[length - 1]
-    while end > 0 and _TO_BEAT[best_match] <= MAX_MATCH:
+    while end > 0 and best_match < GOOD_MATCH:
         first = max(end - SCAN_TOKENS, 0)
         if not (best_match and first) or _may_match(text[first - 1 :], last, text[length - 2]):
             for source in range(end, first, -1):
-                if text[np.uint64(source - 1)] != last:  # an unsigned index needs no check for wrapping
-                    continue
-                match = 1
-                while match < min(source, MAX_MATCH) and text[source - 1 - match] == text[length - 1 - match]:
-                    match += 1
-                if match >= _TO_BEAT[best_match]:
-                    best_source, best_match = source, match
+                # An unsigned index needs no check for wrapping.
+                if text[np.uint64(source - 1)] == last and best_match < GOOD_MATCH:
+                    match = better_match(text, source, length, best_match)
+                    best_source, best_match = (source, match) if match else (best_source, best_match)
         end = first
     return best_source, best_match
 

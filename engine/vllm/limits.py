@@ -66,12 +66,15 @@ class Limiter:
         seats = scheduler.max_num_active_reqs - len(scheduler.running)
         held: list[VllmRequest] = []
         overtaking: list[VllmRequest] = []
-        for request in order if begun else ():
+        for request in order:
+            if not begun:
+                break
             unread = request.num_tokens - request.num_computed_tokens
             if request in begun:
                 if overtaking and unread > budget:
                     held.append(request)
                 budget -= unread
+                begun.remove(request)
             elif budget > 0 and len(overtaking) < seats and request not in self._refused:
                 overtaking.append(request)
                 budget -= unread

@@ -57,7 +57,7 @@ def _array(values: Iterable[int], count: int) -> Ints:
 def _estimate(seen: ObservationArrays, offered: Ints, matches: Ints) -> None:
     """Without a main drafter, vLLM's drafts count as lookup's."""
     for index, sequence in enumerate(seen.sequences):
-        match = matches[index] if len(matches) else 0
+        match = matches[index] if len(matches) and offered[index] else 0
         if seen.costs[DRAFT].exists:
             sequence.main_room, sequence.lookup_room = offered[index], DEPTH_LIMIT * (match > 0)
             sequence.lookup_match = match
@@ -228,7 +228,8 @@ class RequestTracker:
         rows, drafts, table = self.rows_of(ready), list(map(_DRAFT, ready)), self.monitor.table
         offered, matches, queued = _array(map(len, drafts), len(ready)), NO_ROWS, NO_ROWS
         if self.finds_matches:
-            matches = self._matches.lengths(rows, map(_TEXT, ready), table["context"][rows], offered)
+            has_main = self.monitor.priors.costs.draft is not None  # else vLLM's offer shows a match of 1
+            matches = self._matches.lengths(rows, map(_TEXT, ready), table["context"][rows], scans=has_main)
         if reading := self._reading(ready):
             queued = self.rows_of(reading)
             table["unread"][queued] = [

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from prometheus_client import REGISTRY
 
+from specrl.engine.core.ngram import find_matches
 from specrl.engine.core.plan import Plan
 from specrl.engine.errors import InputError
 from specrl.engine.recording import archive
@@ -396,5 +397,22 @@ def test_matches_follow_texts_as_they_grow_and_slide(monkeypatch):
         for text in texts:
             fresh = [10 * len(text) + offset for offset in range(rng.integers(1, 4))]
             text += [-len(text), *fresh, 0, *fresh]
-        found = finder.lengths(rows, texts, np.array([len(text) for text in texts]), rows)
+        found = finder.lengths(rows, texts, np.array([len(text) for text in texts]), scans=True)
         assert found.tolist() == [text[::-1].index(0) for text in texts]
+
+
+@pytest.mark.parametrize("vocabulary", [2, 7, 3000])
+def test_the_index_finds_the_matches_that_a_scan_finds(vocabulary):
+    texts, finder, rows = (
+        np.random.default_rng(0).integers(vocabulary, size=(8, 900), dtype=np.int32),
+        matches.Matches(),
+        np.arange(8),
+    )
+    for row in rows:
+        finder.start(row)
+    for length in range(1, 900, 3):
+        lengths = np.full(8, length)
+        assert (
+            finder.lengths(rows, texts.tolist(), lengths, scans=True).tolist()
+            == find_matches(texts, rows, lengths)[1].tolist()
+        )
