@@ -4,7 +4,6 @@
     python -m benchmarks.results capacity|hidden RUN --trace azure_conv.csv --out DIR
     python -m benchmarks.results throughput|live-only RUN --out DIR
     python -m benchmarks.results ablations RUN --trace azure_conv.csv
-    python -m benchmarks.results speed RUN
 
 Policies and rules learn from RUN's recordings and the trace's later rows. They are scored on the recordings
 of held-out.jsonl and the trace's first 2,000 rows.
@@ -14,12 +13,10 @@ import argparse
 import json
 import subprocess
 import sys
-import time
 from dataclasses import replace
 from pathlib import Path
 from statistics import geometric_mean
 
-import gymnasium
 import numpy as np
 import torch
 
@@ -229,26 +226,8 @@ def ablations(args, seed):
     return result
 
 
-def speed(args, seed):
-    """Steps a second through `gymnasium.make`, on one core, with its observations and resets."""
-    env = gymnasium.make("specrl/Twin-v1", recordings=args.run, hardware=H100, concurrency=32)
-    env.action_space.seed(seed)
-    result = {}
-    for name, actions in (
-        ("auto", [env.action_space.nvec - 1]),
-        ("random", [env.action_space.sample() for _ in range(100)]),
-    ):
-        env.reset(seed=seed)
-        started = time.perf_counter()
-        for step in range(20_000):
-            if any(env.step(actions[step % len(actions)])[2:4]):
-                env.reset()
-        result[name] = 20_000 / (time.perf_counter() - started)
-    return result
-
-
 def main():
-    studies = (record, capacity, hidden, throughput, live_only, ablations, speed)
+    studies = (record, capacity, hidden, throughput, live_only, ablations)
     by_name = {study.__name__.replace("_", "-"): study for study in studies}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter

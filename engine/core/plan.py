@@ -126,8 +126,8 @@ IDLE = Plan.of_depths(())
 
 
 def idle_plan(controller: Controller) -> Plan:
-    """For a step with nothing to decode. A controller that cares how prompts are read then says so."""
-    plan: Plan = getattr(controller, "idle_plan", IDLE)
+    """For a step with nothing to decode. A controller, or the `planner` that it has, may say how prompts go."""
+    plan: Plan = getattr(getattr(controller, "planner", controller), "idle_plan", IDLE)
     return plan
 
 

@@ -12,6 +12,7 @@ from specrl.engine.core.plan import Plan
 from specrl.engine.errors import InputError
 from specrl.engine.policy.actions import BATCH_PARTS, Actions
 from specrl.engine.policy.features import Arrays, blank_arrays
+from specrl.engine.policy.rules import Rule
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,8 @@ class Agent:
         return checked_action(self.function(arrays), self.actions.sizes(self.slots))
 
     @property
-    def idle_plan(self) -> Plan:
-        return self.actions.rule.idle_plan
+    def planner(self) -> Rule:
+        return self.actions.rule
 
     def decide(self, observation: Observation) -> Plan:
         return self.actions.decide(observation, self.act, self.slots)

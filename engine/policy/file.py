@@ -9,13 +9,13 @@ from typing import Any
 
 from specrl.engine.core.calibration import Calibration
 from specrl.engine.core.observation import Observation, Priors
-from specrl.engine.core.plan import Plan, idle_plan
+from specrl.engine.core.plan import Plan
 from specrl.engine.core.settings import Constants
 from specrl.engine.costs.curve import DEPTH_LIMIT
 from specrl.engine.costs.model import Costs
 from specrl.engine.policy.actions import Actions
 from specrl.engine.policy.network import Network
-from specrl.engine.policy.rules import AUTO, Rule, at_batch_size
+from specrl.engine.policy.rules import AUTO, Rule, at_batch_size, planner_of
 from specrl.engine.policy.version1 import DepthActions, DepthNetwork
 from specrl.engine.storage import Arrays, checked_about, open_arrays, save_arrays
 
@@ -64,8 +64,8 @@ class Policy:
         return at_batch_size(self.is_plain, batch_size) if self.is_plain else False
 
     @property
-    def idle_plan(self) -> Plan:
-        return idle_plan(self.controller)
+    def planner(self) -> Rule:
+        return planner_of(self.controller)
 
     @cached_property
     def draft_table(self) -> dict[int, int]:

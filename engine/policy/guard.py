@@ -11,7 +11,7 @@ import numpy as np
 from specrl.engine.core.observation import Observation, Priors
 from specrl.engine.core.plan import Controller, Plan, idle_plan, is_sound
 from specrl.engine.core.record import StepRecord
-from specrl.engine.policy.rules import AUTO
+from specrl.engine.policy.rules import AUTO, planner_of
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class Guard:
     """Wraps a controller, and stops its drafts when it must. Pass every step's record to `notice`.
 
     After an exception or a plan that makes no sense, `auto` takes over for good, and drafts only with
-    `auto_drafts`. After slowness the controller still shares out the prompts, but drafts nothing for a while:
+    `auto_drafts`. After slowness its planner still shares out the prompts, but drafts nothing for a while:
     the load that it handled badly may pass.
     """
 
@@ -48,23 +48,22 @@ class Guard:
         return self.controller.priors
 
     @property
-    def _is_broken(self) -> bool:
-        return self.reason in ("error", "nonsense")
-
-    @property
     def idle_plan(self) -> Plan:
-        return idle_plan(AUTO if self._is_broken else self.controller)
+        return idle_plan(self.controller if self.reason in (None, "slow") else AUTO)
 
     def decide(self, observation: Observation) -> Plan:
         self._steps += 1
         if self.reason == "slow" and self._steps >= self._retry_at:
             logger.warning("Trying the depth policy again.")
             self.reason = None
-        if (plan := None if self._is_broken else self._sound_plan(observation)) is None:
+        is_probe = self._steps % (PROBE_EVERY * (RARER_PROBES if self._is_well_ahead else 1)) == 0
+        if self.reason == "slow" or (is_probe and not self.reason):
+            # Not the controller's own plan, since making that may be what is slow.
+            self._probe = planner_of(self.controller).decide(observation).without_drafts(observation)
+            return self._probe
+        if self.reason or (plan := self._sound_plan(observation)) is None:
             plan = AUTO.decide(observation)
             return plan if self._auto_drafts else plan.without_drafts(observation)
-        if self.reason or self._steps % (PROBE_EVERY * (RARER_PROBES if self._is_well_ahead else 1)) == 0:
-            plan = self._probe = plan.without_drafts(observation)
         return plan
 
     def _sound_plan(self, observation: Observation) -> Plan | None:

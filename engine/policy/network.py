@@ -13,6 +13,7 @@ from specrl.engine.core.observation import Observation
 from specrl.engine.core.plan import Plan
 from specrl.engine.policy.actions import Actions
 from specrl.engine.policy.features import BATCH_FEATURES, SEQUENCE_FEATURES, Arrays
+from specrl.engine.policy.rules import Rule
 
 TRUNK_WIDTH, SEQUENCE_WIDTH = 64, 32
 TANH_TERMS, TANH_LIMIT = 16, 9.0  # enough for single precision, in which tanh is 1 past the limit
@@ -179,8 +180,8 @@ class Network:
         return _forward(self._layers, arrays["batch"][None], sequences, self._sizes, slots)
 
     @property
-    def idle_plan(self) -> Plan:
-        return self.actions.rule.idle_plan
+    def planner(self) -> Rule:
+        return self.actions.rule
 
     def decide(self, observation: Observation) -> Plan:
         return self.actions.decide(observation, self.act, len(observation))

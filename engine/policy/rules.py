@@ -98,6 +98,11 @@ OFF = Rule({1: Setting()})
 AUTO = Rule.by_cost(Constants())
 
 
+def planner_of(controller: Any) -> Rule:
+    """The rule that shares out a controller's prompts, or nearly does; `auto` if it names none."""
+    return controller if isinstance(controller, Rule) else getattr(controller, "planner", AUTO)
+
+
 @dataclass(frozen=True)
 class RuleSpec:
     """A rule as the user wrote it: some of its parameters may be left for tuning."""

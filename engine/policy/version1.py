@@ -24,6 +24,7 @@ from specrl.engine.policy.features import (
     names_of,
 )
 from specrl.engine.policy.network import linear, most_likely, packed_layer, tanh, widened
+from specrl.engine.policy.rules import OFF
 
 
 class OwnFeatures:
@@ -140,7 +141,7 @@ class DepthNetwork:
     layers: list[tuple[Float32s, Float32s]]  # (weight [out, in], bias [out])
     feature_names: tuple[str, ...]
     actions: DepthActions
-    priors = None
+    priors, planner = None, OFF  # it leaves the prompts to the engine
 
     def __post_init__(self) -> None:
         widened(np.zeros((0, len(self.feature_names)), np.float32), self.feature_names, FEATURES)

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from specrl.engine.core.observation import Observation, Priors
-from specrl.engine.core.plan import UNTRIMMED, Controller, Plan, idle_plan
+from specrl.engine.core.plan import UNTRIMMED, Controller, Plan
 from specrl.engine.core.record import Finished, StepRecord
 from specrl.engine.core.sequences import MAIN
 from specrl.engine.costs.model import Costs
+from specrl.engine.policy.rules import Rule, planner_of
 from specrl.engine.recording.recordings import AFTER_MISS, Recording, RecordingSet
 
 EXPLORE_SHARE = 0.03
@@ -31,8 +32,8 @@ class Explorer:
         return self.controller.priors
 
     @property
-    def idle_plan(self) -> Plan:
-        return idle_plan(self.controller)
+    def planner(self) -> Rule:
+        return planner_of(self.controller)
 
     def decide(self, observation: Observation) -> Plan:
         plan = self.controller.decide(observation)

@@ -25,16 +25,12 @@ def doubt_after(passes: int) -> float | None:
 class Untrained:
     """One time for the whole step cannot tell drafting from verifying, unless the depth varies."""
 
-    priors = None
+    priors, planner = None, AUTO
 
     def __init__(self) -> None:
         self._rng = np.random.default_rng(0)
         self._steps: Counter[int] = Counter()  # by the octave of the batch size
         self._trial: int | None = None  # a depth that was drafted in the last step, to be verified in this
-
-    @property
-    def idle_plan(self) -> Plan:
-        return AUTO.idle_plan
 
     def decide(self, observation: Observation) -> Plan:
         plan, trial = AUTO.decide(observation), self._trial

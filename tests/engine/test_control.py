@@ -158,7 +158,7 @@ def test_a_batch_size_that_decodes_plainly_keeps_its_prefill_budget_and_order():
 
 def test_the_guards_probes_and_fallbacks_stop_only_the_drafts():
     simulator = with_a_queue(0.0)
-    guard = Guard(Scripted(lambda seen: replace(Plan.of_depths([7]), prefill_budget=3, length_penalty=None)))
+    guard = Guard(Policy(Rule({1: Setting(7, step_tokens=11)}), Priors(KNEE)))
     plans = []
     for _ in range(400):
         guard.notice(record := simulator.advance(guard))

@@ -237,8 +237,11 @@ def test_dsparks_confidence_decides_the_trim():
     confidence = np.array([draft["confidence"] for draft in REFERENCE["drafts"]["dspark"]])
     assert record.signals[:, :4] == pytest.approx(confidence, abs=1e-4)
     survival = acceptance.survival(engine.priors.acceptance, np.zeros(len(prompts), int), MAIN, confidence)
-    is_kept = np.arange(4) < record.used[:, None]
-    assert survival[is_kept].min() > survival[~is_kept].max() - 1e-3
+    assert record.arrays.sequences["survival"][:, :4] == pytest.approx(survival, abs=1e-3)
+    # The trim also charges each token for its attention.
+    seen, is_kept = record.observation, np.arange(4) < record.used[:, None]
+    gains = survival - seen.arrays.batch[0].rate * engine.priors.costs.target.per_pair * seen.context[:, None]
+    assert gains[is_kept].min() > gains[~is_kept].max() - 1e-3
     assert len(set(record.used.tolist())) > 2
 
 

@@ -83,7 +83,7 @@ def test_a_version_2_policy_of_each_kind_decides_what_it_did(kind):
     policy = Policy.load(VERSION_2 / f"{kind}.safetensors")
     # The stored steps of plain decoding read prompts as `off` does.
     controller = Scripted(lambda seen: (OFF if policy.is_plain_at(len(seen)) else policy).decide(seen))
-    controller.priors, controller.idle_plan = policy.priors, policy.idle_plan
+    controller.priors, controller.planner = policy.priors, policy.planner
     assert plans_of(controller) == json.loads((VERSION_2 / "decisions.json").read_text())[kind]
 
 

@@ -27,7 +27,7 @@ def seen():
 @pytest.fixture(scope="module")
 def server(tiny_target, tiny_draft, seen):
     def depth_3(observation):
-        seen[:] = [(state["slo_ttft"], state["slo_tpot"]) for state in observation.sequences]
+        seen[:] = [(state["slo_ttft"], state["slo_tpot"]) for state in observation.arrays.sequences]
         return [3] * len(observation)
 
     engine = open_tiny(tiny_target, tiny_draft, max_model_len=256)

@@ -51,7 +51,7 @@ def test_a_waiting_request_outlives_a_failed_step(tiny_target, tiny_draft, monke
             "target": (engine.target, "forward"),
             "drafter": (engine.drafter, "propose"),
             "commit": (engine.drafter, "keep"),
-            "text": (TextStream, "push"),
+            "text": (TextStream, "text_of"),
         }
         fail_once(monkeypatch, *where[place])
         with pytest.raises(openai.APIError, match="engine failed"):
