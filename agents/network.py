@@ -1,4 +1,4 @@
-"""The policy's network in PyTorch, for stable-baselines3. engine/policy/agent.py runs it on NumPy."""
+"""The policy's network in PyTorch, for stable-baselines3. engine/policy/network.py runs it in serving."""
 
 import math
 from typing import Any, Self

@@ -1,6 +1,7 @@
 """The Gymnasium environment, around a live engine or the simulator. docs/training.md describes it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import gymnasium
@@ -70,7 +71,7 @@ class StepEnv(gymnasium.Env[Arrays, Ints]):
             raise gymnasium.error.ResetNeeded("Call reset() before the first step, and after the last.")
         if not isinstance(action, Plan):
             action = checked_action(action, self._sizes)
-        elif not is_sound(action, len(episode.observe())):
+        elif not is_sound(action := replace(action), len(episode.observe())):  # a copy, packed as it is now
             raise InputError("This plan does not fit the running sequences. Ask the baseline at every step.")
         observation, info = episode.step(action)
         self._steps, self._is_running = self._steps + 1, not episode.is_done

@@ -20,7 +20,7 @@ class Episode(Protocol):
     actions: Actions
     slots: int
     priors: Priors
-    machine: Machine | None  # that is simulated
+    machine: Machine | None  # the simulated one; None when live
     is_done: bool
 
     def start(self, load: Load, drift: Drift, seed: int) -> Arrays:

@@ -33,7 +33,7 @@ _NAMES = dtype_of(StepInfo).names or ()
 class InfoArrays(NamedTuple):
     step: Array[StepInfo]
     so_far: Array[StepInfo]  # the sums of `finished`, `lost` and `busy_seconds`
-    counts: Annotated[Ints, 2]  # [depth verified, accepted and delivered, slots]
+    counts: Annotated[Ints, 2]  # [3, slots]: draft tokens verified and accepted, and tokens delivered
     luck: Floats  # [slots]
 
     @classmethod

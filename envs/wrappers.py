@@ -52,7 +52,7 @@ class DifferentialReward(gymnasium.Wrapper[Any, Any, Any, Any]):
     """
 
     def __init__(self, env: gymnasium.Env[Any, Any], seconds: str) -> None:
-        """`seconds` is the key in `info` of those that the objective counts."""
+        """`seconds` names the key of `info` that holds the time to charge."""
         super().__init__(env)
         self._key = seconds
 

@@ -122,7 +122,7 @@ def live_env(
     return StepEnv(EngineEpisode(engine, Actions(config.max_depth)), requests, scenario, max_steps=max_steps)
 
 
-def twin_env(
+def simulated_env(
     recordings: Place | RecordingSet | None = None,
     hardware: str | None = None,
     max_depth: int = EngineConfig.max_depth,

@@ -254,7 +254,7 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
         return [int(seen.rows[index]) for index in ended]
 
     def _do_chores(self, meanwhile: Chore) -> None:
-        """What the last step left, since this one does not need it."""
+        """Detokenise the previous step's tokens, and run the caller's `meanwhile`."""
         if self._last_record:
             self._last_record.outputs  # noqa: B018 (streams must get their tokens in order)
         meanwhile()

@@ -1,4 +1,4 @@
-"""From a drafter's confidence to the chance that the target accepts, as fitted to recordings."""
+"""From a drafter's confidence to the probability that the target accepts, as fitted to recordings."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ USUAL_HIT_RATE = 0.7  # on the high side, since a drafter that is never tried is
 
 @dataclass(frozen=True)
 class Curves:
-    """The chances at one temperature."""
+    """The acceptance probabilities at one temperature."""
 
     temperature: float = 0.0
     model: tuple[float, ...] = tuple(_MODEL_PRIOR.tolist())  # at each of KNOTS

@@ -86,7 +86,7 @@ class WaitingPrompt:
     """One that is not yet read to its end."""
 
     unread: int  # tokens
-    due: float  # when its first token is; without a target, its place in the order
+    due: float  # the deadline of its first token; a made-up one without a target
     has_target: bool
     is_hopeless: bool  # its target cannot be met even if it is read at once
 

@@ -34,7 +34,7 @@ class SequencePlan:
 
 
 class BatchPlan:
-    """The rest of a Plan. Each flag says whether the field after it is set."""
+    """The rest of a Plan. `trims` enables the weights, and each other flag the field after it."""
 
     trims: bool
     min_confidence: float
@@ -126,7 +126,7 @@ IDLE = Plan.of_depths(())
 
 
 def idle_plan(controller: Controller) -> Plan:
-    """For a step with nothing to decode. A controller, or the `planner` that it has, may say how prompts go."""
+    """For a step with nothing to decode. The controller, or its `planner`, may say how prompts are read."""
     plan: Plan = getattr(getattr(controller, "planner", controller), "idle_plan", IDLE)
     return plan
 

@@ -29,7 +29,7 @@ class Counts:
     max_batch_size: int
     running: int
     waiting: int
-    admitted: int  # of both
+    admitted: int  # sequences that hold cache, running or waiting
     preemptions: int
     # While a step is scheduled.
     chunks: int

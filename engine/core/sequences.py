@@ -91,7 +91,7 @@ def start_sequence(
 @subroutine
 def deliver(sequence: SequenceState, tokens: int, now: float) -> None:
     if tokens and not sequence.generated:
-        later_tokens = max(sequence.tokens_left - 1, 1e-9)  # never 0 times no target
+        later_tokens = max(sequence.tokens_left - 1, 1e-9)  # not 0, which times an infinite target is NaN
         is_late = now - sequence.arrival > sequence.slo_ttft
         sequence.first_token_at = now
         sequence.deadline = -math.inf if is_late else now + sequence.slo_tpot * later_tokens

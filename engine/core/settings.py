@@ -1,6 +1,5 @@
 """The planner's settings. Every rule is one Setting, or one for each range of batch sizes."""
 
-import math
 import operator
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -48,8 +47,8 @@ class Constants:
 
     def __post_init__(self) -> None:
         weights = self.token_weight, self.queued_weight, self.pressed_weight, self.lost_weight
-        is_finite = all(0 <= value < math.inf for value in vars(self).values())
-        if not (is_finite and min(*weights, self.horizon) > 0 and self.streak < 1):
+        is_in_range = all(0 <= value < 1e9 for value in vars(self).values())
+        if not (is_in_range and min(*weights, self.horizon) > 0 and self.streak < 1):
             raise ValueError("a constant of its rule is out of range")
 
     def to_json(self) -> dict[str, float]:

@@ -41,7 +41,7 @@ def trim(seen: ObservationArrays, plan: PlanArrays, step: StepArrays) -> None:
             gains[count] = own.survival[position] * weight - attention - tie_break
             count += 1
 
-    # One that gains more than any token can cost is in, and one that gains less than any is out.
+    # A gain above the highest marginal cost is kept, and one below the lowest dropped. The rest are sorted.
     lowest, highest = _slope_range(target, tokens, tokens + count)
     doubtful, num_doubtful = np.empty(count + 1), 0
     for gain in gains[:count]:

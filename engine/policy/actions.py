@@ -3,7 +3,6 @@
 The last choice of every part leaves it to the planner, so `nvec - 1` is the planner itself.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import astuple, dataclass, field, fields
 from functools import cached_property
@@ -61,9 +60,8 @@ class Actions:
         for name, factors in self.factors.items():
             for factor in factors:  # Constants refuses what is out of range
                 Constants(**{name: factor * getattr(self.constants, name)})
-        if (
-            not all(0 <= knees < math.inf for knees in self.budget_knees)
-            or max(self.batch_sizes) > MOST_CHOICES
+        if not all(0 <= knees < 1e9 for knees in self.budget_knees) or not (
+            self.max_depth >= 0 and all(0 < size <= MOST_CHOICES for size in self.batch_sizes)
         ):
             raise ValueError("its actions are out of range")
 

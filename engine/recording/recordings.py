@@ -130,6 +130,8 @@ class RecordingSet:
                 raise ValueError("its lengths do not add up")
             if not (0 <= arrays["lookup_match"].min() <= arrays["lookup_match"].max() <= MAX_MATCH):
                 raise ValueError("a lookup match is out of range")
+            if min(arrays[name].min() for name in names if name.endswith("_run")) < 0:
+                raise ValueError("a run of accepted tokens is negative")
             if not math.isfinite(sum(arrays[name].sum() for name in names)):
                 raise ValueError("a confidence is not finite")
             pieces: dict[str, Any] = {name: np.split(arrays[name], np.cumsum(lengths)[:-1]) for name in names}

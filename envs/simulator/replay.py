@@ -78,4 +78,6 @@ def _unroll(recording: Recording, curves: Curves) -> Array[Position]:
         positions["confidences"], positions["runs"][:, MAIN] = recording.draft_signals, recording.draft_run
     positions["runs"][:, LOOKUP], positions["lookup_match"] = recording.lookup_run, recording.lookup_match
     positions["target_confidence"] = target_confidence
+    # Compiled code would go backwards on a negative run, from recordings that were made in Python.
+    positions["runs"] = positions["runs"].clip(0)
     return positions

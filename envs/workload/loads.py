@@ -61,7 +61,7 @@ class Totals:
 
 
 def undelivered_share(sequences: Array[SequenceState]) -> Floats:
-    """Of each answer. An unfinished one is not charged for that share of the drafter's prefill."""
+    """The share of each answer not yet generated, which owes that share of the drafter's prefill."""
     share: Floats = sequences["tokens_left"] / (sequences["tokens_left"] + sequences["generated"])
     return share
 

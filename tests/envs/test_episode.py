@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 from specrl.engine.core.observation import EngineTraits
+from specrl.engine.core.plan import Plan
 from specrl.engine.core.settings import Setting
 from specrl.engine.costs.model import Costs, PassCost
+from specrl.engine.errors import InputError
 from specrl.engine.policy.actions import Actions
 from specrl.engine.policy.rules import AUTO, Rule
 from specrl.engine.recording.recordings import RecordingSet
@@ -141,3 +143,30 @@ def test_a_copy_of_an_env_goes_on_by_itself_as_the_original_would(clone):
     env.reset(seed=3)
     env.step(action)
     np.testing.assert_equal(go_on(clone(env)), go_on(env))
+
+
+def test_a_plan_that_is_edited_between_steps_runs_as_it_now_is():
+    machine, (_, load) = machine_and_loads()
+    env, plan = (
+        StepEnv(SimulatedEpisode(machine), load.requests, Scenario([2], max_batch_size=6)),
+        Plan.of_depths([1, 1]),
+    )
+    env.reset(seed=0)
+    env.step(plan)
+    plan.depths[:] = 3
+    assert env.step(plan)[4]["depths"][:2].tolist() == [3, 3]
+
+
+def test_a_negative_run_is_refused_in_a_file_and_is_a_miss_in_memory(tmp_path):
+    recorded = RecordingSet(lifelike(), COSTS)
+    recorded.recordings[0].lookup_run[:] = -1
+    load = Load([replay_request(recorded.recordings[0])], 1, 30)
+    assert (
+        SimulatedEpisode(Machine.of(recorded, 1, 4))
+        .play(Rule({1: Setting(lookup_from=1, lookup_depth=4)}), load)
+        .tokens
+        == 30
+    )
+    recorded.save(tmp_path / "recordings.safetensors")
+    with pytest.raises(InputError, match="negative"):
+        RecordingSet.load(tmp_path)
