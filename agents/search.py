@@ -1,35 +1,51 @@
-"""Tunes the slack rule's constants by the cross-entropy method, on a log scale."""
+"""Tunes the slack rule's constants with separable CMA-ES (Ros and Hansen, 2008), on a log scale."""
 
 import math
 import os
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, fields
+from functools import partial
 from statistics import geometric_mean
 
 import numpy as np
+from cmaes import SepCMA
 
 from specrl.agents.task import Task
 from specrl.engine.core.arrays import Floats
 from specrl.engine.core.settings import Constants
 from specrl.engine.policy.rules import AUTO, Rule
+from specrl.envs.workload.loads import Load
 
-POPULATION, ELITE = 40, 8
-SMOOTHING = 0.6  # the elite's weight in the next spread
-RATE_GAIN = 1.0  # of the log rate, on the share met beyond the attainment
+POPULATION, UPDATES = 20, 2  # candidates in an update, and updates in a generation
+SIGMA = 0.25  # the first step size, as a share of each constant's range
+RATE_GAIN = 1.0  # the log rate rises by this times the share met beyond the attainment
+TOP = 4  # the best candidates of an update, whose share met moves the rate
 _LOWS, _HIGHS = np.log([field.metadata["range"] for field in fields(Constants)]).T
 
 
-def _rule(logs: Floats) -> Rule:
-    return Rule.by_cost(Constants(*np.exp(logs).tolist()))
+def _rule(point: Floats) -> Rule:
+    """`point` has a coordinate from 0 to 1 for each constant."""
+    return Rule.by_cost(Constants(*np.exp(_LOWS + point * (_HIGHS - _LOWS)).tolist()))
+
+
+def _score(task: Task, loads: Sequence[Load], point: Floats) -> float:
+    return geometric_mean([task.score_at(_rule(point), load) for load in loads])
 
 
 def tune_constants(task: Task, generations: int, deadline: float = math.inf) -> Rule:
-    """Each generation meets new arrivals; for capacity, at a rate that rises as the rule improves."""
-    rng, mean, spread = (
-        np.random.default_rng(task.scenario.seed),
-        np.log(astuple(Constants())),
-        (_HIGHS - _LOWS) / 4,
+    """Starts from `auto`, and returns it if the result is no better.
+
+    Each generation gets new arrivals; for capacity, at a rate that rises as the rule improves.
+    """
+    optimizer = SepCMA(
+        mean=(np.log(astuple(Constants())) - _LOWS) / (_HIGHS - _LOWS),
+        sigma=SIGMA,
+        bounds=np.tile([0.0, 1.0], (len(_LOWS), 1)),
+        n_max_resampling=0,  # clip instead, so that a constant can reach the end of its range
+        seed=task.scenario.seed % 2**32,
+        population_size=POPULATION,
     )
     rate = task.capacity(AUTO) if task.attainment else None
     with ThreadPoolExecutor(os.cpu_count()) as threads:
@@ -41,17 +57,12 @@ def tune_constants(task: Task, generations: int, deadline: float = math.inf) -> 
                 loads = [task.arriving(each, generation + 1) for each in rates]
             else:
                 loads = task.loads
-
-            def score(logs: Floats) -> float:
-                return geometric_mean([task.score_at(_rule(logs), load) for load in loads])  # noqa: B023
-
-            score(mean)  # caches the loads' arrays, which only one thread may do
-            tried = np.clip(mean + spread * rng.standard_normal((POPULATION, len(mean))), _LOWS, _HIGHS)
-            scores = np.array(list(threads.map(score, tried)))
-            best = scores.argsort()[-ELITE:]
-            # Around the old mean, so that the spread does not collapse while the mean still travels.
-            spread += SMOOTHING * (np.sqrt(((tried[best] - mean) ** 2).mean(0)) - spread)
-            mean = tried[best].mean(0)
+            score = partial(_score, task, loads)
+            for _ in range(UPDATES):
+                points = [optimizer.ask() for _ in range(POPULATION)]
+                # The first run caches the loads' arrays, which only one thread may do.
+                scores = [score(points[0]), *threads.map(score, points[1:])]
+                optimizer.tell([(point, -value) for point, value in zip(points, scores, strict=True)])
             if rate and task.attainment:
-                rate *= math.exp(RATE_GAIN * (float(scores[best].mean()) - task.attainment))
-    return max(AUTO, _rule(mean), key=lambda rule: geometric_mean(task.scores(rule)))
+                rate *= math.exp(RATE_GAIN * (sum(sorted(scores)[-TOP:]) / TOP - task.attainment))
+    return max(AUTO, _rule(optimizer.mean), key=lambda rule: geometric_mean(task.scores(rule)))
