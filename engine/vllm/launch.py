@@ -41,6 +41,10 @@ def prepare_environment(arguments: dict[str, Any]) -> None:
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    # vLLM's CPU worker calls vars() on every global of every module. The library handle of numba's llvmlite
+    # takes `__dict__` for the name of a C function, and what it returns crashes the worker.
+    if llvm := sys.modules.get("llvmlite.binding.ffi"):
+        llvm.lib._fntab["__dict__"] = {}
 
 
 def live_arguments(config: EngineConfig) -> dict[str, Any]:
