@@ -73,7 +73,7 @@ class Curriculum:
             if scenario.is_open:
                 return Task(machine, texts, scenario, effort, ATTAINMENT)
             if not self.scenario.trace:
-                texts = _with_longer_prompts(texts, machine.capacity)
+                texts = _with_longer_prompts(texts, machine.capacity())
             return Task(machine, texts, scenario, max(effort, effort_for(texts)))  # these runs are cheap
 
         self.task = task(training, self.scaled(1000, 60, 8000), held_out=False).within_reach()

@@ -103,7 +103,7 @@ def tuning_task(
     shaped = [
         replace(
             resized(text, len(like.prompt_ids)),
-            params=replace(text.params, max_tokens=like.params.max_tokens),
+            params=replace(text.params, max_tokens=like.params.max_tokens, ignore_eos=like.params.ignore_eos),
             slo_ttft=like.slo_ttft,
             slo_tpot=like.slo_tpot,
         )

@@ -9,6 +9,7 @@ from specrl.engine.errors import InputError
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NGRAM, SUFFIX = "ngram", "suffix"
+BATCH_LIMIT = 1024
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 
@@ -33,7 +34,7 @@ class EngineConfig:
         checks = {
             "engine": (self.engine in ("builtin", "vllm"), "builtin or vllm"),
             "dtype": (self.dtype in DTYPES, f"one of {', '.join(DTYPES)}"),
-            "max_batch_size": (1 <= self.max_batch_size <= 1024, "from 1 to 1024"),
+            "max_batch_size": (1 <= self.max_batch_size <= BATCH_LIMIT, f"from 1 to {BATCH_LIMIT}"),
             "max_model_len": (self.max_model_len is None or self.max_model_len >= 2, "at least 2"),
             "max_depth": (1 <= self.max_depth <= DEPTH_LIMIT, f"from 1 to {DEPTH_LIMIT}"),
             "kv_cache_tokens": (self.kv_cache_tokens is None or self.kv_cache_tokens >= 16, "at least 16"),

@@ -115,6 +115,9 @@ class Engine(ABC):
         """Fit the costs and the acceptance model from these on, unless it already does."""
         self._monitor.adopt(priors)
 
+    def load_for(self, controller: Controller) -> None:  # noqa: B027 (optional)
+        """Only this controller will run, so what it never uses need take no memory."""
+
     def split_for_turns(self, count: int) -> "Sequence[Engine]":
         """Engines on the same models, each with its own requests, for controllers that take turns.
 

@@ -21,7 +21,7 @@ Arrays = dict[str, NDArray[Any]]
 # What a stored file may say of the engine that made it. Other keys are passed over.
 _ABOUT_TYPES = {
     **dict.fromkeys(("engine", "target", "draft", "draft_method", "hardware", "dtype"), str),
-    **dict.fromkeys(("engine_args", "traits", "assumed"), dict),
+    **dict.fromkeys(("engine_args", "traits", "assumed", "deployment"), dict),
     "max_depth": int,
 }
 

@@ -56,7 +56,7 @@ class StepEnv(gymnasium.Env[Arrays, Ints]):
         super().reset(seed=seed)
         rng, drift = self.np_random, Drift()
         if self._randomise and (machine := self.episode.machine):
-            load, drift = randomised_episode(self.scenario, self.requests, rng, machine.capacity)
+            load, drift = randomised_episode(self.scenario, self.requests, rng, machine.capacity())
         else:
             load = self.scenario.episode(self.requests, rng)
         observation = self.episode.start(load, drift, int(rng.integers(2**63)))

@@ -1,6 +1,7 @@
 """Builds a scenario from `--arrivals` and the flags that say how to read a trace file."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from specrl.inputs.records import suffix_of
 
 Place = str | os.PathLike[str]
 
+LONGEST_REQUEST = 2_000_000  # tokens
 COLUMN_FLAGS = tuple(Columns.__dataclass_fields__)
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
@@ -29,6 +31,20 @@ def scenario_for(arrivals: Place | None, *, sheet: str | None = None, **fields: 
         flag = next(iter(said), "sheet").replace("_", "-")
         raise InputError(f"--{flag} describes a trace. Give one in --arrivals, or leave it out.")
     return Scenario(pattern=str(arrivals) if arrivals else None, **fields)
+
+
+def read_lengths(lengths: str | Sequence[int] | None) -> tuple[int, int] | None:
+    """`--lengths IN:OUT`, or that pair of numbers."""
+    if lengths is None:
+        return None
+    text = ":".join(map(str, lengths)) if isinstance(lengths, list | tuple) else str(lengths)
+    pair = re.fullmatch(r"\s*([1-9]\d{0,8})\s*:\s*([1-9]\d{0,8})\s*", text)
+    if not pair or int(pair[1]) + int(pair[2]) > LONGEST_REQUEST:
+        raise InputError(
+            "--lengths takes the tokens of a prompt and of its answer, such as 1024:256, "
+            f"{LONGEST_REQUEST:,} at most in all, not {text!r}."
+        )
+    return int(pair[1]), int(pair[2])
 
 
 def sheets_for(

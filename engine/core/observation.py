@@ -43,6 +43,8 @@ class EngineTraits:
     drafts_ahead: bool = False
     feedback_delay: int = 0  # 1 if a step's outcome is seen only after the next step
     ragged_charge: float = 0.0  # the share by which a step is slower when its depths differ
+    # If above 0, a plan with no budget fills each pass to this many tokens, first come, first served.
+    token_budget: int = 0
 
 
 class MovingAverages:

@@ -165,7 +165,11 @@ def prefill_budget(seen: ObservationArrays, plan: PlanArrays) -> int:
     batch = plan.batch[0]
     if batch.has_budget and (batch.prefill_budget or len(seen.sequences)):
         return batch.prefill_budget
-    return default_budget(seen)
+    if not (budget := seen.batch[0].engine.traits.token_budget):
+        return default_budget(seen)
+    for own in plan.sequences:
+        budget -= 1 + own.depth
+    return max(budget, LEAST_BUDGET)
 
 
 @subroutine

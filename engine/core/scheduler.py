@@ -122,12 +122,13 @@ def footprint(context: int) -> int:
 def rank_prompts(table: Table, rows: Ints, seen: ObservationArrays, plan: PlanArrays) -> None:
     """Set what orders them: `goes_last`, for the hopeless, and then `rank`."""
     order, now, per_token = plan.batch[0], seen.batch[0].now, seen.costs[TARGET].per_prompt_token
+    by_deadline = order.by_deadline and (order.has_budget or not seen.batch[0].engine.traits.token_budget)
     for row in rows:
         sequence = table[row]
         due, _, is_hopeless = first_token_due(sequence, now, per_token)
-        sequence.goes_last = order.by_deadline and is_hopeless and now < due + PATIENCE_SECONDS
+        sequence.goes_last = by_deadline and is_hopeless and now < due + PATIENCE_SECONDS
         sequence.rank = (
-            due + order.length_penalty * per_token * sequence.unread if order.by_deadline else sequence.id
+            due + order.length_penalty * per_token * sequence.unread if by_deadline else sequence.id
         )
         sequence.was_considered = False
 

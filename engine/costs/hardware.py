@@ -1,124 +1,28 @@
-"""Costs of simulated hardware: a saved profile, or a roofline for a named GPU."""
+"""Costs of simulated hardware: a saved profile, or models on named GPUs."""
 
 import json
-import math
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from specrl.engine.config import SUFFIX
+from specrl.engine.config import NGRAM, SUFFIX
 from specrl.engine.costs.assumptions import assumed, assuming
-from specrl.engine.costs.model import Costs, PassCost, roofline
-from specrl.engine.costs.shapes import Shape, read_shape
+from specrl.engine.costs.checkpoints import read_shape
+from specrl.engine.costs.deployment import DEFAULT_ENGINE, DRAFTERS, HEADS, MODEL, MORE_ROOM, NONE, Deployment
+from specrl.engine.costs.gpus import ENGINES, GPUS
+from specrl.engine.costs.model import Costs
+from specrl.engine.costs.shapes import PRECISIONS, Shape
 from specrl.engine.errors import InputError
 from specrl.engine.files import write_atomically
-from specrl.engine.recording.recordings import RecordingSet
+from specrl.engine.recording.recordings import Recording, RecordingSet
 from specrl.engine.storage import checked_about
 
-# Data-sheet memory bandwidth (bytes/s), dense 16-bit compute (FLOP/s) and memory (GB).
-GPUS = {
-    "a100": (2.039e12, 312e12, 80),
-    "h100": (3.35e12, 989e12, 80),
-    "h200": (4.8e12, 989e12, 141),
-    "l40s": (0.864e12, 362e12, 48),
-    "rtx4090": (1.008e12, 165e12, 24),
-}
-BANDWIDTH_SHARE, COMPUTE_SHARE = 0.8, 0.6  # assumed: what good kernels reach
 DRAFT_SHARE = 1 / 12  # of the target's size, when none is named; about that of 135M to 1.7B
+NARROW_CACHE = "kv8"
 PROFILE_VERSION = 1
-_MORE_ROOM = "Choose smaller models, 8-bit weights (27b@8bit), more GPUs (2xh100) or a larger GPU."
-
-
-@dataclass(frozen=True)
-class Roofline:
-    """Models on GPUs, which act as one with all of their bandwidth, compute and memory."""
-
-    gpu: str
-    count: int
-    target: Shape
-    draft: Shape | None
-
-    @property
-    def bandwidth(self) -> float:
-        return self.count * BANDWIDTH_SHARE * GPUS[self.gpu][0]
-
-    @property
-    def flops(self) -> float:
-        return self.count * COMPUTE_SHARE * GPUS[self.gpu][1]
-
-    @property
-    def memory(self) -> float:
-        return self.count * GPUS[self.gpu][2] * 1e9
-
-    @property
-    def models(self) -> list[Shape]:
-        return [self.target, self.draft] if self.draft else [self.target]
-
-    @property
-    def spare_bytes(self) -> float:
-        return self.memory - sum(model.weight_bytes for model in self.models)
-
-    def sequences_that_fit(self, context: int) -> int:
-        """How many sequences of this length fit in the KV cache. Raises InputError if none does."""
-        each = sum(model.sequence_bytes(context) for model in self.models)
-        if each > self.spare_bytes:
-            raise InputError(
-                f"One sequence of {context:,} tokens needs {each / 1e9:,.1f} GB of cache, and the weights "
-                f"leave {self.spare_bytes / 1e9:.1f} GB of memory. {_MORE_ROOM} Or lower --context."
-            )
-        return int(self.spare_bytes // each)
-
-    def costs(self, context: int | None = None) -> Costs:
-        """Costs are linear in the context, so sliding windows are priced for this one."""
-        return Costs(
-            self._pass(self.target, context), self._pass(self.draft, context) if self.draft else None
-        )
-
-    def _pass(self, model: Shape, context: int | None) -> PassCost:
-        cache_bytes = model.cache_bytes_per_token(context)
-        all_read = (model.shared_weights + model.expert_weights) * model.bits / 8
-        cost = roofline(model.active_weights, all_read, cache_bytes, self.bandwidth, self.flops)
-        if model.expert_weights:  # a small pass reads only some of the experts
-            sizes = sorted({*cost.tokens, *(2**n for n in range(cost.tokens[-1].bit_length()))})
-            seconds = (
-                max(model.streamed_bytes(n) / self.bandwidth, n * cost.per_prefill_token) for n in sizes
-            )
-            cost = replace(cost, tokens=tuple(sizes), seconds=tuple(seconds))
-        return replace(
-            cost,
-            per_sequence=2 * model.state_bytes / self.bandwidth,  # read, and written back
-            per_pair=model.flops_per_cache_byte * cache_bytes / self.flops,
-        )
-
-    def assumptions(self, context: int | None = None) -> list[str]:
-        machine = (
-            f"A roofline of {self.count} {self.gpu}: {BANDWIDTH_SHARE:.0%} of the data sheet's bandwidth, "
-            f"{COMPUTE_SHARE:.0%} of its 16-bit compute, and no launch overhead."
-        )
-        if self.count > 1:
-            machine += " Models are split evenly over the GPUs, which exchange results in no time."
-        sentences = [machine]
-        for role, model in zip(("target", "draft model"), self.models, strict=False):
-            active = f" ({model.active_weights / 1e9:.3g}B for a token)" if model.expert_weights else ""
-            source = (
-                "dense, with a cache guessed from Llama 3's" if model.is_guessed else "by its configuration"
-            )
-            sentence = (
-                f"The {role}, {model.name}, has {model.weights / 1e9:.3g}B weights{active} of {model.bits} "
-                f"bits, and {model.cache_bytes_per_token(context) / 1e3:.0f} kB of 16-bit cache a token "
-                f"({source})."
-            )
-            unfilled = ["Its windows are priced as never full."] if model.window and not context else []
-            sentences.append(" ".join([sentence, *model.notes, *unfilled]))
-        per_token = sum(model.cache_bytes_per_token(context) for model in self.models)
-        tokens = f", or {math.floor(self.spare_bytes / per_token):,} tokens," if per_token else ""
-        sentences.append(
-            f"The weights leave {self.spare_bytes / 1e9:.1f} GB{tokens} for the cache, with none set aside "
-            "for activations."
-        )
-        return sentences
 
 
 @dataclass(frozen=True)
@@ -158,61 +62,119 @@ def _saved_costs(path: Path) -> SavedCosts:
 def _malformed(hardware: str) -> InputError:
     return InputError(
         "--hardware takes a saved profile, or [COUNTx]GPU:MODEL[:DRAFT] such as h100:27b or "
-        f"2xh100:70b@8bit:1b, not {hardware!r}. A model is a size in billions, a config.json, its folder or "
-        f"a hub name, and may end in @8bit. The GPUs are {', '.join(GPUS)}."
+        f"2xh100:70b@fp8:1b, not {hardware!r}. A model is a size in billions, a config.json, its folder or "
+        f"a hub name. It may end in one of @{', @'.join(PRECISIONS)}, and in @{NARROW_CACHE} for an 8-bit "
+        f"cache. DRAFT may also be {', '.join(DRAFTERS)}. The GPUs are {', '.join(GPUS)}."
     )
 
 
 def _model(text: str, hardware: str) -> Shape:
-    name = re.sub(r"(?i)@8bit$", "", text)
+    name, suffixes = text, set()
+    while ending := re.fullmatch(rf"(?i)(.*)@({'|'.join([*PRECISIONS, NARROW_CACHE])})", name):
+        name, suffixes = ending[1], {*suffixes, ending[2].lower()}
+    precisions = [PRECISIONS[suffix] for suffix in suffixes - {NARROW_CACHE}]
     size = re.fullmatch(r"(\d{1,4}(?:\.\d+)?)b", name.lower())
+    is_slip = re.fullmatch(rf"(?i)[-\d.,]*[bmkt]?|.*@.*|{'|'.join(DRAFTERS)}", name)
+    if len(precisions) > 1:
+        raise _malformed(hardware)
     if size and float(size[1]) > 0:
         shape = Shape.of_size(float(size[1]))
-    elif os.path.exists(name) or not re.fullmatch(r"(?i)[-\d.,]*[bmkt]?|.*@.*|ngram", name):
+    elif os.path.exists(name) or not is_slip:  # the hub need not be asked about a slip
         shape = read_shape(name)
-    else:  # a slip in a size, which the hub need not be asked about
+    else:
         raise _malformed(hardware)
-    return shape if name == text else replace(shape, bits=8)
+    shape = shape.at(precisions[0]) if precisions else shape
+    return replace(shape, cache_bits=8) if NARROW_CACHE in suffixes else shape
 
 
-def read_hardware(hardware: str, *, has_draft: bool = True) -> Roofline | SavedCosts:
+def read_hardware(
+    hardware: str, *, has_draft: bool = True, engine: str | None = None
+) -> Deployment | SavedCosts:
     """A saved profile, a run folder, or [COUNTx]GPU:MODEL[:DRAFT]."""
     if os.path.exists(hardware):  # unlike pathlib's, this takes any text
         return _saved_costs(Path(hardware))
     named = re.fullmatch(r"(?i)(?:([1-9]\d{0,2})x)?(\w+):([^:]+)(?::([^:]+))?", hardware)
     if not named or named[2].lower() not in GPUS:
         raise _malformed(hardware)
-    target = _model(named[3], hardware)
-    if named[4]:
-        draft = _model(named[4], hardware)
+    target, drafter = _model(named[3], hardware), (named[4] or "").lower()
+    if drafter in DRAFTERS:
+        draft = HEADS[drafter](target) if drafter in HEADS else None
+    elif drafter:
+        draft, drafter = _model(named[4], hardware), MODEL
     else:
-        draft = Shape.of_size(DRAFT_SHARE * (target.active_weights / 1e9))
+        draft, drafter = Shape.of_size(DRAFT_SHARE * (target.active_weights / 1e9)), MODEL
         draft = replace(draft, notes=("None was named, so it is a twelfth of the target.",))
-    machine = Roofline(named[2].lower(), int(named[1] or 1), target, draft if has_draft else None)
+    machine = Deployment(
+        named[2].lower(), int(named[1] or 1), target, draft, drafter, engine or DEFAULT_ENGINE
+    )
+    if drafter == MODEL and not has_draft:
+        machine = machine.without_drafter
     if machine.spare_bytes <= 0:
         raise InputError(
-            f"--hardware {hardware} needs {(machine.memory - machine.spare_bytes) / 1e9:.0f} GB of memory "
-            f"for its weights, and has {machine.memory / 1e9:.0f}. {_MORE_ROOM}"
+            f"--hardware {hardware} needs {(machine.usable_bytes - machine.spare_bytes) / 1e9:.0f} GB of "
+            f"memory for its weights, and has {machine.usable_bytes / 1e9:.0f} to use. {MORE_ROOM}"
         )
     return machine
 
 
-def on_hardware(recorded: RecordingSet, hardware: str | None) -> RecordingSet:
-    """The same recordings with the costs of another machine."""
+def without_lookup(recordings: Sequence[Recording]) -> list[Recording]:
+    return [replace(r, lookup_match=0 * r.lookup_match, lookup_run=0 * r.lookup_run) for r in recordings]
+
+
+def on_deployment(
+    recorded: RecordingSet,
+    machine: Deployment,
+    context: int | None = None,
+    *,
+    has_engine_scheduling: bool = False,
+) -> RecordingSet:
+    """The same recordings on these GPUs. `context` is the load's mean, and by default the recordings'."""
+    texts, own = recorded.recordings, recorded.costs.draft
+    context = context or max(1, sum(text.prompt_tokens + len(text) for text in texts) // len(texts))
+    costs, about = machine.costs(context), recorded.about
+    if costs.draft and not own:
+        raise InputError(
+            f"These recordings are of lookup alone, and say nothing of what {machine.drafter} would get right. "
+            f"Name {NGRAM} in --hardware, or leave out --recordings."
+        )
+    if costs.draft and own and machine.drafter == MODEL:
+        is_on_host = about.get("draft") == SUFFIX
+        costs = Costs(
+            costs.target, own if is_on_host else replace(costs.draft, block=own.block, rereads=own.rereads)
+        )
+    deployment = {
+        "cache_tokens": machine.cache_tokens(context),
+        "plain_cache_tokens": machine.without_drafter.cache_tokens(context),
+        "front_end_seconds": machine.gpus.constants.front_end,
+        "token_budget": ENGINES[machine.engine] * has_engine_scheduling,
+    }
+    about = assuming(about, "costs", *machine.assumptions(context)) | {"deployment": deployment}
+    return RecordingSet(without_lookup(texts) if machine.drafter == NONE else texts, costs, about)
+
+
+def on_hardware(
+    recorded: RecordingSet, hardware: str | None, engine: str | None = None, context: int | None = None
+) -> RecordingSet:
+    """The same recordings with the costs of another machine, and with `engine`'s overheads and scheduling."""
     if hardware is None:
         return recorded
-    machine = read_hardware(hardware, has_draft=recorded.costs.draft is not None)
+    own = recorded.costs.draft
+    machine = read_hardware(hardware, has_draft=own is not None, engine=engine)
+    label = {"hardware": f"{hardware} (simulated)"}
+    if isinstance(machine, Deployment):
+        moved = on_deployment(recorded, machine, context, has_engine_scheduling=engine is not None)
+        return replace(moved, about=moved.about | label)
     costs = machine.costs()
-    if recorded.costs.draft is None:  # nothing is known of a draft model's hits
-        costs = Costs(costs.target, None)
-    elif costs.draft is None:
+    if own and not costs.draft:
         raise InputError(
             f"The profile {hardware} has no draft model, and the recordings do. Profile with --draft."
         )
-    elif recorded.about.get("draft") == SUFFIX:  # which runs on the host, whatever the GPU
-        costs = Costs(costs.target, recorded.costs.draft)
-    elif costs.draft and isinstance(machine, Roofline):
-        kind = recorded.costs.draft
-        costs = Costs(costs.target, replace(costs.draft, block=kind.block, rereads=kind.rereads))
-    about = assuming(recorded.about, "costs", *machine.assumptions())
-    return RecordingSet(recorded.recordings, costs, about | {"hardware": f"{hardware} (simulated)"})
+    if not own or recorded.about.get("draft") == SUFFIX:  # which runs on the host, whatever the GPU
+        costs = Costs(costs.target, own)
+    about = assuming(recorded.about, "costs", *machine.assumptions()) | label
+    about.pop("deployment", None)
+    return RecordingSet(recorded.recordings, costs, about)
+
+
+def names_gpus(hardware: str | None) -> bool:
+    return hardware is not None and not os.path.exists(hardware)

@@ -61,6 +61,10 @@ class Rule:
     def setting(self, batch_size: int) -> Setting:
         return at_batch_size(self.settings, batch_size)
 
+    @property
+    def uses_main_drafter(self) -> bool:
+        return any(setting.by_cost or setting.depth for setting in self.settings.values())
+
     def decide(self, observation: Observation) -> Plan:
         setting, plan = self.setting(len(observation)), PlanArrays.blank(len(observation))
         if setting.is_oracle and not observation.foresees:

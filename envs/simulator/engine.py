@@ -1,10 +1,12 @@
 """The simulator behind the engine interface, a step at a time, for reports that want every step's record."""
 
 import itertools
+from dataclasses import replace
 from typing import Any
 
 from specrl.engine.core.arrays import Ints, with_row, zeros
 from specrl.engine.core.observation import Observation
+from specrl.engine.core.plan import Controller
 from specrl.engine.core.record import StepRecord
 from specrl.engine.interface import Chore
 from specrl.engine.requests import Request
@@ -32,6 +34,9 @@ class Simulator(SteppingEngine):
         super().reset(max_batch_size)
         self.arrays.state["now"], self._ids = 0.0, itertools.count()
 
+    def load_for(self, controller: Controller) -> None:
+        self.arrays.state["capacity"] = self.machine.capacity(controller)
+
     def describe(self) -> dict[str, Any]:
         return {"engine": "twin", "target": None, "draft": None, "hardware": None}
 
@@ -44,6 +49,8 @@ class Simulator(SteppingEngine):
     def submit(self, request: Request) -> int:
         simulated = self.machine.request_row(request)
         assert request.recording
+        arrival = self.now() if request.arrival is None else request.arrival
+        request = replace(request, arrival=arrival - self.machine.front_end_seconds)
         request_id, row = self._enqueue(request, request.params.max_tokens, request.recording.temperature)
         requests = with_row(self.arrays.requests, row)
         requests[row] = simulated

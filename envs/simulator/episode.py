@@ -40,6 +40,7 @@ _NO_ACTION = np.zeros(0, np.int64)
 
 class Progress:
     tokens: int  # that a load of fixed concurrency lasts for; 0 for any other
+    fills: bool  # whether prompts are read between steps
     submitted: int  # requests; each has the row of its number
 
 
@@ -122,7 +123,7 @@ def _take_step(run: Run, seen: ObservationArrays, plan: PlanArrays, step: StepAr
     preempt_while_full(machine, queues, table)
     totals.tokens += step.batch[0].tokens
     totals.decode_seconds += step.batch[0].decode_seconds
-    if len(step.sequences) or not run.progress[0].tokens:
+    if len(step.sequences) or not run.progress[0].fills:
         totals.wall_seconds = now
     return True
 
@@ -145,18 +146,16 @@ def _submit_arrivals(run: Run) -> None:
         if request.arrival > state.now:
             break
         lengths, targets = (request.prompt_tokens, request.max_tokens), (request.slo_ttft, request.slo_tpot)
-        start_sequence(run.table, row, row, *lengths, request.arrival, request.temperature, *targets)
+        sent = request.arrival - state.front_end_seconds
+        start_sequence(run.table, row, row, *lengths, sent, request.temperature, *targets)
         enqueue(run.queues, run.table, row)
         progress.submitted += 1
 
 
 @compiled
 def _look(run: Run) -> None:
-    """Go on to the next step that has a sequence to decode, and observe it.
-
-    At a fixed concurrency, prompts are read between steps, so that the batch is always whole.
-    """
-    counts, fills = run.queues.counts[0], run.progress[0].tokens > 0
+    """Go on to the next step that has a sequence to decode, and observe it."""
+    counts, fills = run.queues.counts[0], run.progress[0].fills
     while True:
         _submit_arrivals(run)
         if not counts.waiting or (counts.running and not fills):
@@ -223,19 +222,22 @@ class SimulatedEpisode:
         self._machine, self.actions, self.is_done = machine, actions or Actions(machine.max_depth), False
         self.slots, self.priors = machine.max_batch_size, machine.priors
 
-    def _begin(self, load: Load, drift: Drift, seed: int, idle: Plan) -> None:
+    def _begin(self, load: Load, drift: Drift, seed: int, controller: Controller) -> None:
+        idle = idle_plan(controller)
         machine, requests = self._machine, self._machine.request_rows(load.requests)
         count, size = len(requests), min(load.concurrency, self.slots)
         if load.has_fixed_concurrency:  # enough of its cycle for a whole batch after its last step
             most_tokens = load.tokens + size * requests["length"].max()
-            count, idle = count * math.ceil(most_tokens / requests["length"].sum()) + size, Plan.of_depths(())
+            count = count * math.ceil(most_tokens / requests["length"].sum()) + size
+        if load.fills:
+            idle = Plan.of_depths(())
             idle.arrays.batch["has_budget"] = True
         requests = requests.take(np.arange(count) % len(requests))
         requests["arrival"] /= load.speed
         self._monitor, progress = Monitor(machine.priors, machine.max_depth, machine.traits), zeros(Progress)
-        progress["tokens"] = load.tokens
+        progress["tokens"], progress["fills"] = load.tokens, load.fills
         self._run = Run(
-            machine.start(requests, drift, seed),
+            machine.start(requests, drift, seed, controller),
             self._monitor.arrays,
             Queues.blank(size, count),
             zeros(SequenceState, count),
@@ -250,7 +252,7 @@ class SimulatedEpisode:
         _look(self._run)
 
     def start(self, load: Load, drift: Drift, seed: int) -> Arrays:
-        self._begin(load, drift, seed, self.actions.rule.idle_plan)
+        self._begin(load, drift, seed, self.actions.rule)
         self._info, self._settings = InfoArrays.blank(self.slots), self.actions.rule.setting(1).packed
         arrays, plan = self.actions.show(self.observe(), self.slots)
         self._set_plan(plan)
@@ -277,7 +279,7 @@ class SimulatedEpisode:
 
     def play(self, controller: Controller, load: Load, drift: Drift = Drift()) -> Totals:  # noqa: B008 (frozen)
         """A whole load. Under a rule it stays in compiled code, and other threads can run."""
-        self._begin(load, drift, 0, idle_plan(controller))
+        self._begin(load, drift, 0, controller)
         if isinstance(controller, Rule):
             sizes, settings = zip(*sorted(controller.settings.items()), strict=True)
             _play(self._run, np.array(sizes), packed(*settings))

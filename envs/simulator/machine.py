@@ -12,7 +12,9 @@ import numpy as np
 from specrl.engine.core.arrays import Array, dtype_of, zeros
 from specrl.engine.core.calibration import Calibration
 from specrl.engine.core.observation import EngineTraits, Priors
+from specrl.engine.core.plan import Controller
 from specrl.engine.errors import InputError
+from specrl.engine.policy.rules import Rule
 from specrl.engine.recording.recordings import Recording, RecordingSet
 from specrl.engine.requests import Request, SamplingParams
 from specrl.envs.simulator.replay import ReplayTable
@@ -33,6 +35,8 @@ class Machine:
     max_depth: int = 8
     traits: EngineTraits = EngineTraits()  # noqa: RUF009 (frozen)
     cache_tokens: int | None = None  # None for a cache that never fills
+    plain_cache_tokens: int | None = None  # with no main drafter loaded; None if that frees nothing
+    front_end_seconds: float = 0.0  # that a request has waited when it reaches the scheduler
 
     @classmethod
     def of(
@@ -50,11 +54,17 @@ class Machine:
             if not 0 <= ragged_charge <= 10:
                 raise InputError(f"--ragged-charge is a share of a step, such as 0.14, not {ragged_charge}.")
             traits = replace(traits, ragged_charge=ragged_charge)
-        return cls(priors, max_batch_size, max_depth, traits, cache_tokens)
+        given = dict(recorded.about.get("deployment") or {})
+        traits = replace(traits, token_budget=given.pop("token_budget", 0))
+        if cache_tokens:
+            given |= {"cache_tokens": cache_tokens, "plain_cache_tokens": None}
+        return cls(priors, max_batch_size, max_depth, traits, **given)
 
-    @property
-    def capacity(self) -> float:
-        return self.cache_tokens // PAGE_SIZE * PAGE_SIZE if self.cache_tokens else math.inf
+    def capacity(self, controller: Controller | None = None) -> float:
+        """Of the cache, in tokens. A rule that never uses the main drafter would be served without it."""
+        is_plain = isinstance(controller, Rule) and not controller.uses_main_drafter
+        tokens = (is_plain and self.plain_cache_tokens) or self.cache_tokens
+        return tokens // PAGE_SIZE * PAGE_SIZE if tokens else math.inf
 
     @cached_property
     def replays(self) -> ReplayTable:
@@ -69,10 +79,10 @@ class Machine:
         if (recording := request.recording) is None:
             raise InputError("The simulator can only replay requests that carry a recording.")
         prompt, length = len(request.prompt_ids), answer_length(request)
-        if prompt + length > self.capacity:
+        if prompt + length > self.capacity():
             raise InputError(
-                f"A request needs {prompt + length} tokens of cache, and there are {self.capacity}. "
-                "Raise --kv-cache-tokens."
+                f"A request needs {prompt + length} tokens of cache, and there are {self.capacity()}. "
+                "Raise --kv-cache-tokens, or give --hardware more memory."
             )
         start = self.replays.start_of(recording, self.priors.calibration.at(recording.temperature))
         given = prompt, request.params.max_tokens, request.arrival or 0.0, recording.temperature
@@ -87,11 +97,14 @@ class Machine:
         self._recent_loads.appendleft((requests, rows))
         return rows
 
-    def start(self, requests: Array[SimulatedRequest], drift: Drift, seed: int) -> MachineArrays:
+    def start(
+        self, requests: Array[SimulatedRequest], drift: Drift, seed: int, controller: Controller | None = None
+    ) -> MachineArrays:
         """At time 0."""
         state = zeros(MachineState)
         shown_capacity = self.cache_tokens or USUAL_CACHE * self.max_batch_size
-        state[0] = 0.0, self.capacity, shown_capacity, 0, (drift.target, drift.draft, drift.jitter)
+        sizes = self.capacity(controller), shown_capacity
+        state[0] = 0.0, *sizes, self.front_end_seconds, 0, (drift.target, drift.draft, drift.jitter)
         noise = np.random.default_rng(seed).standard_normal(NOISE_DRAWS) if drift.jitter else np.zeros(1)
         return MachineArrays(state, self.priors.costs.packed, requests, self.replays.positions, noise)
 

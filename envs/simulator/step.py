@@ -45,6 +45,7 @@ class MachineState:
     now: float
     capacity: float  # of the cache, in tokens
     shown_capacity: float  # that `kv_use` is a share of
+    front_end_seconds: float
     steps: int
     drift: Drift
 

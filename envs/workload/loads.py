@@ -24,10 +24,16 @@ class Load:
     concurrency: int
     tokens: int = 0
     speed: float = 1.0  # divides the arrival times
+    has_clients: bool = False  # at a fixed concurrency: prompts are scheduled as a server would schedule them
 
     @property
     def has_fixed_concurrency(self) -> bool:
         return self.tokens > 0
+
+    @property
+    def fills(self) -> bool:
+        """Whether prompts are read between steps, so that the batch is always whole."""
+        return self.has_fixed_concurrency and not self.has_clients
 
 
 @dataclass
@@ -107,12 +113,12 @@ class Feed:
         )
 
     def prepare(self) -> None:
-        """At a fixed concurrency, prompts are read between steps, so that the batch is always whole."""
         engine = self.engine
         if self.load.has_fixed_concurrency:
             for _ in range(self.load.concurrency - engine.num_requests):
                 self._submit(next(self._supply))
-            engine.fill()
+            if self.load.fills:
+                engine.fill()
             return
         if not engine.num_requests:
             self.totals.idle_seconds += max(0.0, self._next_arrival() - engine.now())

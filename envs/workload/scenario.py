@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 PATTERNS = {"poisson": poisson_times, "bursty": bursty_times}
 JOB_GAP = 1e6  # seconds, so that batch jobs never overlap
 EPISODE_ARRIVALS = 500
+CLIENT_REQUESTS = 4  # for each client in the simulator, so that medians are not those of the first burst
 
 
 class TraceRow(Protocol):
@@ -47,6 +48,7 @@ class Scenario:
     input_scale: float = 1.0
     output_scale: float = 1.0
     hide_lengths: bool = False  # controllers see one max_tokens, not a trace's answer lengths
+    lengths: tuple[int, int] | None = None  # of every prompt and answer; a concurrency is then of clients
     objective: str = "throughput"
     targets: Targets = field(default_factory=Targets)
     rounds: int = 2
@@ -78,6 +80,9 @@ class Scenario:
             "--rate goes with --arrivals poisson, bursty or a trace file.": self.rates and not self.is_open,
             "--time-scale, --input-scale, --output-scale and --hide-lengths act on a trace. "
             "Give one in --arrivals.": not self.trace and (scales != (1, 1, 1) or self.hide_lengths),
+            "--lengths gives every request one length, and a trace or a batch job has its own. Choose one.": (
+                self.lengths and (self.trace or self.objective == "makespan")
+            ),
             "--rate rescales a trace's times, and so does --time-scale. Choose one.": (
                 self.rates and self.time_scale != 1
             ),
@@ -88,6 +93,8 @@ class Scenario:
 
     def within(self, max_model_len: int) -> "Scenario":
         """This scenario with requests cut to the model's context length."""
+        if self.lengths and sum(self.lengths) > max_model_len:
+            raise InputError(f"--lengths outgrows the model's context of {max_model_len:,} tokens. Lower it.")
         if too_long := sum(sum(self._scaled(row)) > max_model_len for row in self.trace):
             logger.warning(
                 f"{too_long:,} of the trace's {len(self.trace):,} requests outgrow the model's context of "
@@ -95,6 +102,15 @@ class Scenario:
                 "--input-scale and --output-scale shrink all alike."
             )
         return replace(self, max_model_len=max_model_len)
+
+    def at_lengths(self, requests: Sequence[Request]) -> list[Request]:
+        return [resized(request, *self.lengths or ()) for request in requests]
+
+    @property
+    def mean_context(self) -> int | None:
+        """Halfway through an answer, in tokens. None if the texts decide it."""
+        lengths = [self.lengths] if self.lengths else list(map(self._scaled, self.trace))
+        return math.ceil(np.mean([prompt + output / 2 for prompt, output in lengths])) if lengths else None
 
     def has_targets(self, requests: Sequence[Request]) -> bool:
         return (
@@ -120,7 +136,8 @@ class Scenario:
         loads = {}
         for size in self.concurrency:
             rng = np.random.default_rng(self.seed)
-            wanted = self.num_requests or (max(len(requests), 3 * size) if simulated else 8)
+            enough = CLIENT_REQUESTS * size if self.lengths else 3 * size
+            wanted = self.num_requests or (max(len(requests), enough) if simulated else 8)
             count = max(size, math.ceil(wanted / rounds))
             jobs = math.ceil(count / size) if simulated else 1
             loads[f"batch {size}"] = [
@@ -149,7 +166,7 @@ class Scenario:
         """A load of fixed concurrency; or for makespan, `jobs` of 2 * `size` requests of unequal length."""
         chosen = [self.targets.assign(request, rng) for request in requests]
         if self.objective != "makespan":
-            return Load(chosen, size, sum(map(answer_length, chosen)))
+            return Load(chosen, size, sum(map(answer_length, chosen)), has_clients=bool(self.lengths))
         longest = min(request.params.max_tokens for request in chosen)
         lengths = np.maximum(1, longest * 2 ** rng.uniform(-4, 0, 2 * size * jobs)).astype(int).tolist()
         shaped = (

@@ -14,6 +14,7 @@ from specrl.cli.options import (
     Hardware,
     HideLengths,
     InputScale,
+    Lengths,
     Objective,
     OutputScale,
     PromptField,
@@ -47,6 +48,7 @@ def evaluate(
     rate: Annotated[
         str | None, Option(help="Requests a second, or a list. It rescales a trace's times.")
     ] = None,
+    lengths: Lengths = None,
     num_requests: Annotated[int | None, Option(help="Requests under each load.")] = None,
     time_scale: Annotated[float, Option(help="Multiplies a trace's times.")] = 1.0,
     input_scale: InputScale = 1.0,
@@ -89,6 +91,7 @@ def evaluate(
             concurrency=numbers(concurrency, "--concurrency", int),
             arrivals=arrivals,
             rate=numbers(rate, "--rate"),
+            lengths=lengths,
             num_requests=num_requests,
             time_scale=time_scale,
             input_scale=input_scale,

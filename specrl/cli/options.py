@@ -33,8 +33,8 @@ SloTpot = Annotated[
     str | None, Option(help="Seconds for each later token. With a list, each request draws one.")
 ]
 HARDWARE_FORMS = (
-    "a saved profile, or a roofline such as h100:27b:0.5b (GPU, target, draft model), 2xh100:70b@8bit or "
-    "h100:Qwen/Qwen3-32B. A model is a size, a config.json, its folder or a hub name."
+    "a saved profile, or GPUs and models such as h100:27b:0.5b (GPU, target, drafter) or "
+    "2xh100:Qwen/Qwen3-32B@fp8:eagle3. A model is a size, a config.json, its folder or a hub name."
 )
 Hardware = Annotated[str | None, Option(help=f"With --simulate: {HARDWARE_FORMS}")]
 Acceptance = Annotated[
@@ -42,6 +42,9 @@ Acceptance = Annotated[
     Option(
         help="With --simulate: the probability that a draft model's token is accepted. Default: as recorded."
     ),
+]
+Lengths = Annotated[
+    str | None, Option(metavar="IN:OUT", help="The tokens of every prompt and answer, such as 1024:256.")
 ]
 InputScale = Annotated[float, Option(help="Multiplies a trace's prompt lengths.")]
 OutputScale = Annotated[float, Option(help="Multiplies a trace's answer lengths.")]
@@ -77,7 +80,9 @@ def engine_flags(
         str | None,
         _engine(f"A model, a head, suffix or ngram. Default: the policy's, or {DEFAULT_DRAFT}."),
     ] = None,
-    engine: Annotated[str | None, _engine("builtin (default) or vllm.")] = None,
+    engine: Annotated[
+        str | None, _engine("builtin (default) or vllm. With --hardware: vllm, sglang or trtllm.")
+    ] = None,
     device: Annotated[str | None, _engine("auto (default), cpu, cuda or cuda:N.")] = None,
     dtype: Annotated[
         str | None,
@@ -85,7 +90,10 @@ def engine_flags(
             "float32, bfloat16 or float16. Default: auto, which is the checkpoint's, or float32 on a CPU."
         ),
     ] = None,
-    max_batch_size: Annotated[int | None, _engine("Sequences in a step. Default: 32.")] = None,
+    max_batch_size: Annotated[
+        int | None,
+        _engine("Sequences in a step. Default: 32; in eval and profile with --hardware, what fits."),
+    ] = None,
     max_model_len: Annotated[
         int | None, _engine("Tokens of prompt and answer. Default: the target's limit.")
     ] = None,

@@ -75,7 +75,7 @@ def profile(
     from specrl.engine.costs.hardware import save_costs
     from specrl.forecast import forecast
     from specrl.reports.profile_tables import print_profile
-    from specrl.simulating import given_flags
+    from specrl.simulating import given_flags, split_engine
 
     for path in (html, save):
         if path and path.is_dir():
@@ -92,14 +92,16 @@ def profile(
         result, costs = _measure(settings, params, prompt_file, prompt_field, sheet, seconds)
     else:
         own = {"prompts": prompt_file, "prompt_field": prompt_field, "sheet": sheet, "seconds": seconds}
+        engine, settings = split_engine(settings, hardware)
         _refuse_measuring_flags(given_flags(settings | own, params))
         config = config_for(settings)
         result, costs = forecast(
             hardware,
             acceptance=acceptance,
             context=context,
-            max_batch_size=config.max_batch_size,
+            max_batch_size=settings.get("max_batch_size"),
             max_depth=config.max_depth,
+            engine=engine,
         )
     if as_json:
         print(json.dumps(result.to_json()))

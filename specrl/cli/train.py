@@ -156,7 +156,7 @@ def _require_same_options(given: dict[str, Any], stored: dict[str, Any], path: P
 def _given_recordings(folder: "RunFolder", state: "Checkpoint") -> RecordingSet | None:
     """The recordings that the flags name, or None for a run that makes its own."""
     from specrl.envs.simulator.recordings import bundled_recordings, is_redrawn
-    from specrl.simulating import require_simulable, simulation_of
+    from specrl.simulating import require_simulable, simulation_of, split_engine
 
     options, flags = state.options, state.options["flags"]
     if not flags.keys() & {"recordings", "simulate"}:
@@ -173,9 +173,10 @@ def _given_recordings(folder: "RunFolder", state: "Checkpoint") -> RecordingSet 
         return given
     if flags.keys() & {"prompts", "prompt_field"}:
         raise InputError("--simulate replays recordings. Leave out --prompts and --prompt-field.")
-    require_simulable(given, options["engine"], SamplingParams(**options["sampling"]))
+    engine, settings = split_engine(options["engine"], flags.get("hardware"))
+    require_simulable(given, settings, SamplingParams(**options["sampling"]))
     cache_tokens = options["engine"].get("kv_cache_tokens")
-    return simulation_of(given, flags.get("hardware"), flags.get("acceptance"), cache_tokens)
+    return simulation_of(given, flags.get("hardware"), flags.get("acceptance"), cache_tokens, engine)
 
 
 def _run(folder: "RunFolder", state: "Checkpoint") -> "Result":
@@ -185,7 +186,7 @@ def _run(folder: "RunFolder", state: "Checkpoint") -> "Result":
     from specrl.evaluation.final_check import LIVE_CONTROLLERS
     from specrl.export.trained import check_and_export
     from specrl.scenarios import COLUMN_FLAGS, scenario_for, sheets_for
-    from specrl.simulating import refuse_simulator_flags
+    from specrl.simulating import refuse_simulator_flags, split_engine
 
     options, flags = state.options, state.options["flags"]
     if not 0 < options["minutes"] < 1e6:
@@ -201,7 +202,8 @@ def _run(folder: "RunFolder", state: "Checkpoint") -> "Result":
         "goodput" if "arrivals" in flags else start.objective if start else "throughput"
     )
     given = _given_recordings(folder, state)
-    config = config_for(options["engine"], given.about if given else start.about if start else None)
+    settings = split_engine(options["engine"], flags.get("hardware"))[1]
+    config = config_for(settings, given.about if given else start.about if start else None)
     engine_name = given.about.get("engine") if given and "simulate" in flags else config.engine
     if start and (start.needs_logits, start.max_depth) != (
         engine_name != "vllm",

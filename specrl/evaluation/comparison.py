@@ -200,7 +200,7 @@ def compare(
     result.runs = {name: [] for name in controllers}
     result.details = {name: Details() for name in controllers}
     # At fixed concurrency prefill is not part of the score, so it is done once for all controllers.
-    shared = result.has_fixed_concurrency and not engine.simulated
+    shared = rounds[0].fills and not engine.simulated
     if shared:
         result.seconds_per_prompt_token = engine.priors.costs.target.per_prefill_token
     with _sharing_prompts(engine, shared):

@@ -5,6 +5,7 @@ import os
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,9 +13,10 @@ from specrl.agents.checkpoint import RunFolder
 from specrl.agents.preparation import measure_for_tuning, tuning_task
 from specrl.agents.tuning import Tuner
 from specrl.api import agent_limits, check_fit, config_for, read_controller, with_whole_paths
-from specrl.engine.config import SUFFIX, EngineConfig
+from specrl.engine.config import BATCH_LIMIT, SUFFIX, EngineConfig
 from specrl.engine.core.observation import Priors
 from specrl.engine.core.plan import Controller
+from specrl.engine.costs.assumptions import assumed, assuming
 from specrl.engine.costs.curve import DEPTH_LIMIT
 from specrl.engine.errors import InputError
 from specrl.engine.files import write_atomically
@@ -36,8 +38,8 @@ from specrl.evaluation.verdict import Evaluation
 from specrl.inputs.prompts import Prompt
 from specrl.inputs.requests import prompts_or_bundled, usable_requests
 from specrl.reports.evaluation import evaluation_page
-from specrl.scenarios import Place, scenario_for, sheets_for
-from specrl.simulating import refuse_simulator_flags, require_simulable, simulation_of
+from specrl.scenarios import Place, read_lengths, scenario_for, sheets_for
+from specrl.simulating import refuse_simulator_flags, require_simulable, simulation_of, split_engine
 
 logger = logging.getLogger(__name__)
 
@@ -69,6 +71,7 @@ def run_evaluation(
     concurrency: Sequence[int] = (),
     arrivals: Place | None = None,
     rate: Sequence[float] = (),
+    lengths: str | Sequence[int] | None = None,
     num_requests: int | None = None,
     time_scale: float = 1.0,
     input_scale: float = 1.0,
@@ -102,6 +105,7 @@ def run_evaluation(
     if prompt_field and not prompts:
         raise InputError("--prompt-field names a field of --prompts. Give that file, or leave it out.")
     given = _by_name(controllers)
+    simulated_engine, settings = split_engine(settings, hardware)
     policies = _policies_among(given)
     folder = Path(recordings) if recordings else _folder_with_recordings([given[name] for name in policies])
     recorded = RecordingSet.load(folder) if folder else bundled_recordings() if simulate else None
@@ -119,6 +123,7 @@ def run_evaluation(
         time_unit=time_unit,
         concurrency=concurrency or (() if arrivals else sorted({1, min(4, config.max_batch_size)})),
         rates=rate,
+        lengths=read_lengths(lengths),
         num_requests=num_requests,
         time_scale=time_scale,
         input_scale=input_scale,
@@ -141,7 +146,16 @@ def run_evaluation(
         if prompts:
             raise InputError("--simulate replays recordings, not --prompts. Leave one of them out.")
         require_simulable(recorded, with_whole_paths(settings), params)
-        setup = _simulated_setup(recorded, folder, config, scenario, hardware, acceptance, ragged_charge)
+        change = partial(
+            simulation_of,
+            hardware=hardware,
+            acceptance=acceptance,
+            cache_tokens=config.kv_cache_tokens,
+            engine=simulated_engine,
+            context=scenario.mean_context,
+        )
+        is_capped = settings.get("max_batch_size") or any(map(agent_limits, given.values()))
+        setup = _simulated_setup(recorded, folder, config, scenario, change, ragged_charge, bool(is_capped))
     else:
         split = _split_prompts(Path(prompts) if prompts else None, prompt_field, prompt_sheet)
         setup = _live_setup(recorded, config, scenario, entries, *split, params, on_status)
@@ -246,22 +260,26 @@ def _simulated_setup(
     folder: Path | None,
     config: EngineConfig,
     scenario: Scenario,
-    hardware: str | None,
-    acceptance: float | None,
+    change: Callable[[RecordingSet], RecordingSet],
     ragged_charge: float | None,
+    is_capped: bool,
 ) -> _Setup:
-    """Builds the simulator, and holds out the recordings to score."""
+    """Builds the simulator, and holds out the recordings to score. `is_capped` if the user set the batch."""
     tuning, held_out = _split_recordings(recorded, RunFolder(folder or BUNDLED))
     # Changed as one set, so that the calibration fitted to one part holds for the other.
-    recorded = simulation_of(
-        replace(recorded, recordings=tuning + held_out), hardware, acceptance, config.kv_cache_tokens
-    )
-    scored = [replay_request(recording) for recording in recorded.recordings[len(tuning) :]]
+    recorded = change(replace(recorded, recordings=tuning + held_out))
+    scored = scenario.at_lengths([replay_request(each) for each in recorded.recordings[len(tuning) :]])
     recorded = replace(recorded, recordings=recorded.recordings[: len(tuning)])
+    if recorded.about.get("deployment") and scenario.is_open and not is_capped:
+        scenario = replace(scenario, max_batch_size=BATCH_LIMIT)  # the cache then decides
     machine = Machine.of(
-        recorded, config.max_batch_size, config.max_depth, config.kv_cache_tokens, ragged_charge
+        recorded, scenario.max_batch_size, config.max_depth, config.kv_cache_tokens, ragged_charge
     )
-    return _Setup(Simulator(machine), recorded.about, scenario, scored, machine, recorded.recordings)
+    about = recorded.about
+    if scenario.is_open:
+        cap = f"A batch has at most {scenario.max_batch_size:,} sequences (see --max-batch-size)."
+        about = assuming(about, "load", *assumed(about, "load"), cap)
+    return _Setup(Simulator(machine), about, scenario, scored, machine, recorded.recordings)
 
 
 def _live_setup(
@@ -284,7 +302,7 @@ def _live_setup(
     for entry in entries.values():
         if isinstance(entry, Policy):
             check_fit(entry, engine)
-    scored = usable_requests(scored_prompts, engine, seeded)
+    scored = scenario.at_lengths(usable_requests(scored_prompts, engine, seeded))
     scenario = scenario.within(engine.max_model_len)
     on_status("Measuring the engine")
     tuning = usable_requests(tuning_prompts, engine, seeded) if needs_tuning else scored[:1]

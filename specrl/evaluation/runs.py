@@ -92,6 +92,7 @@ class Runner:
         self.feed, self._controller = Feed(engine, load, self.run, self._on_submit), controller
         self._submitted: dict[int, tuple[int, Request]] = {}  # by id, with its place in the order
         self._preemptions_before = engine.preemptions
+        engine.load_for(controller)
         if controller.priors is not None:
             engine.adopt(controller.priors)
 
@@ -111,7 +112,7 @@ class Runner:
                 self.run.texts.setdefault(self._submitted[output.id][0], []).extend(output.token_ids)
             size, load = len(record.observation), self.feed.load
             is_blocked = not (size or record.prefill.tokens or len(self.engine.observe()))
-            self.run.was_cramped |= is_blocked or (load.has_fixed_concurrency and size < load.concurrency)
+            self.run.was_cramped |= is_blocked or (load.fills and size < load.concurrency)
             if size:
                 self._keep(record)
             if is_blocked or self.feed.is_done or time.monotonic() - started > TURN_SECONDS:

@@ -64,6 +64,7 @@ class Profile:
     stops_paying_at: int | None  # the batch size from which no depth pays; None if the largest still does
     simulated: bool = False
     largest_batch_in_memory: int | None = None
+    largest_plain_batch_in_memory: int | None = None  # with no drafter loaded
 
     @property
     def assumptions(self) -> list[str]:
@@ -247,7 +248,7 @@ def analyse(
             if not left_over and sequences <= max_batch_size:
                 total = rate(sequences, step)
                 budgets.append(BudgetRow(budget, sequences, step.depth, total, total / sequences))
-    # A roofline has only its corners, which are too few for a table.
+    # A simulated curve's knots are not those that a table should show.
     doublings = (2**power for power in range(target.tokens[-1].bit_length()))
     shown = sorted({*doublings, target.knee_tokens}) if assumed(about, "costs") else ()
     target_ms = _milliseconds(target, shown)
