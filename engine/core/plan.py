@@ -165,11 +165,10 @@ def prefill_budget(seen: ObservationArrays, plan: PlanArrays) -> int:
     batch = plan.batch[0]
     if batch.has_budget and (batch.prefill_budget or len(seen.sequences)):
         return batch.prefill_budget
-    if not (budget := seen.batch[0].engine.traits.token_budget):
-        return default_budget(seen)
-    for own in plan.sequences:
-        budget -= 1 + own.depth
-    return max(budget, LEAST_BUDGET)
+    budget, decoding_tokens = seen.batch[0].engine.traits.token_budget, 0
+    for index in range(len(plan.sequences)):
+        decoding_tokens += 1 + plan.sequences[index].depth
+    return max(budget - decoding_tokens, LEAST_BUDGET) if budget else default_budget(seen)
 
 
 @subroutine
