@@ -17,11 +17,12 @@ from specrl.engine.core.arrays import Floats
 from specrl.engine.core.settings import Constants
 from specrl.engine.policy.rules import AUTO, Rule
 from specrl.envs.workload.loads import Load
+from specrl.envs.workload.steady import SteadyLoad
 
 POPULATION, UPDATES = 20, 2  # candidates in an update, and updates in a generation
 SIGMA = 0.25  # the first step size, as a share of each constant's range
-RATE_GAIN = 1.0  # the log rate rises by this times the share met beyond the attainment
-TOP = 4  # the best candidates of an update, whose share met moves the rate
+RATE_GAIN = 1.0  # the log rate rises by this times the score beyond the attainment
+TOP = 4  # the best candidates of an update, whose score moves the rate
 _LOWS, _HIGHS = np.log([field.metadata["range"] for field in fields(Constants)]).T
 
 
@@ -32,6 +33,11 @@ def _rule(point: Floats) -> Rule:
 
 def _score(task: Task, loads: Sequence[Load], point: Floats) -> float:
     return geometric_mean([task.score_at(_rule(point), load) for load in loads])
+
+
+def _steady_score(task: Task, steady: SteadyLoad, rate: float, point: Floats) -> float:
+    """A growing backlog counts against a rule, or it would learn to starve the requests that it may miss."""
+    return task.trial(_rule(point), steady, rate).score
 
 
 def tune_constants(task: Task, generations: int, deadline: float = math.inf) -> Rule:
@@ -47,22 +53,24 @@ def tune_constants(task: Task, generations: int, deadline: float = math.inf) -> 
         seed=task.scenario.seed % 2**32,
         population_size=POPULATION,
     )
-    rate = task.capacity(AUTO) if task.attainment else None
+    rate, settled = task.search(AUTO) if task.attainment else (0.0, None)
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         for generation in range(generations):
             if time.monotonic() > deadline:
                 break
-            if task.scenario.is_open:
-                rates: list[float | None] = [rate] if rate else [*task.scenario.rates] or [None]
-                loads = [task.arriving(each, generation + 1) for each in rates]
+            if settled:
+                steady = SteadyLoad.of(task.arriving(1.0, generation + 1), settled.scored, settled.warm_up)
+                score = partial(_steady_score, task, steady, rate)
+            elif task.scenario.is_open:
+                rates: list[float | None] = [*task.scenario.rates] or [None]
+                score = partial(_score, task, [task.arriving(each, generation + 1) for each in rates])
             else:
-                loads = task.loads
-            score = partial(_score, task, loads)
+                score = partial(_score, task, task.loads)
             for _ in range(UPDATES):
                 points = [optimizer.ask() for _ in range(POPULATION)]
                 # The first run caches the loads' arrays, which only one thread may do.
                 scores = [score(points[0]), *threads.map(score, points[1:])]
                 optimizer.tell([(point, -value) for point, value in zip(points, scores, strict=True)])
-            if rate and task.attainment:
+            if task.attainment:
                 rate *= math.exp(RATE_GAIN * (sum(sorted(scores)[-TOP:]) / TOP - task.attainment))
     return max(AUTO, _rule(optimizer.mean), key=lambda rule: geometric_mean(task.scores(rule)))

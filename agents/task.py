@@ -14,10 +14,11 @@ from specrl.engine.requests import Request
 from specrl.envs.simulator.episode import SimulatedEpisode
 from specrl.envs.simulator.machine import Machine
 from specrl.envs.simulator.step import Drift
-from specrl.envs.workload.capacity import REACH, find_capacity, first_guess
+from specrl.envs.workload.capacity import REACH, SIMULATED, TUNING, CapacitySearch, Rigour, first_guess
 from specrl.envs.workload.loads import Load
 from specrl.envs.workload.requests import batch_sizes, cycled, resized
 from specrl.envs.workload.scenario import Scenario
+from specrl.envs.workload.steady import SteadyLoad, Trial
 
 logger = logging.getLogger(__name__)
 
@@ -94,14 +95,21 @@ class Task:
         return self.arriving(1.0)
 
     def capacity(self, controller: Controller) -> float:
+        """The highest rate that it can keep up. Finite and above 0, so that it can be a rate or a score."""
+        return self.search(controller, SIMULATED)[0]
+
+    def search(self, controller: Controller, rigour: Rigour = TUNING) -> tuple[float, SteadyLoad]:
+        """The capacity, and a load that was long enough to settle there."""
         assert self.attainment
         episode, load = SimulatedEpisode(self.machine), self._at_rate_1
-        first_rate = first_guess(self.machine.priors.costs, load.requests)
-        return find_capacity(
-            lambda rate: episode.play(controller, replace(load, speed=rate), self.drift).share_met,
-            first_rate,
-            self.attainment,
-        )
+        guess = first_guess(self.machine.priors.costs, load.requests)
+        search = CapacitySearch(load, guess, self.attainment, rigour)
+        search.finish(lambda load: episode.outcomes(controller, load, self.drift))
+        return min(max(search.capacity, guess / REACH), guess * REACH), search.steady
+
+    def trial(self, controller: Controller, steady: SteadyLoad, rate: float) -> Trial:
+        outcomes = SimulatedEpisode(self.machine).outcomes(controller, steady.at(rate), self.drift)
+        return steady.trial(outcomes, rate)
 
     def within_reach(self) -> "Task":
         """This task, with a lower attainment if even an idle engine misses too many targets."""
@@ -130,9 +138,9 @@ class Task:
         return SimulatedEpisode(self.machine).play(controller, load, self.drift).score(self.objective)
 
     def scores(self, controller: Controller) -> list[float]:
-        """The score at each load; or with an attainment, the capacity alone."""
+        """The score at each load; or with an attainment, the capacity alone, from short runs."""
         if self.attainment:
-            return [self.capacity(controller)]
+            return [self.search(controller)[0]]
         return [self.score_at(controller, load) for load in self.loads]
 
     def at_rates(self, rates: Sequence[float], num_requests: int | None = None) -> "Task":

@@ -177,10 +177,13 @@ class Tuner:
 
     def refine(self, spec: RuleSpec, rule: Rule) -> Rule:
         """Go on tuning under arrivals, where the batch size varies, one batch size at a time."""
-        task = self.task.at_rates([1.1 * self.task.capacity(rule)]) if self.task.attainment else self.task
+        task = self.task
+        capacity, steady = task.search(rule) if task.attainment else (0.0, None)
 
         @cache
         def score(*settings: tuple[int, Setting]) -> float:
+            if steady:
+                return task.trial(Rule(dict(settings)), steady, 1.1 * capacity).score
             return geometric_mean(task.scores(Rule(dict(settings))))
 
         def score_with(size: int, setting: Setting) -> float:

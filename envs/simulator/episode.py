@@ -32,7 +32,7 @@ from specrl.envs.simulator.step import (
     preempt_while_full,
     replay_step,
 )
-from specrl.envs.workload.loads import Load, Totals, undelivered_share
+from specrl.envs.workload.loads import Load, Outcome, Totals, undelivered_share
 
 NO_LIMIT = 2**62
 _NO_ACTION = np.zeros(0, np.int64)
@@ -42,6 +42,7 @@ class Progress:
     tokens: int  # that a load of fixed concurrency lasts for; 0 for any other
     fills: bool  # whether prompts are read between steps
     submitted: int  # requests; each has the row of its number
+    drains: bool  # whether it goes on after the last arrival
 
 
 class Run(NamedTuple):
@@ -53,6 +54,7 @@ class Run(NamedTuple):
     table: Table
     progress: Array[Progress]
     totals: Array[Totals]
+    outcomes: Array[Outcome]  # by row
     idle_plan: PlanArrays  # for steps that only read prompts
     seen: ObservationArrays
     plan: PlanArrays
@@ -61,8 +63,10 @@ class Run(NamedTuple):
 
 @subroutine
 def _is_done(run: Run) -> bool:
-    tokens, totals = run.progress[0].tokens, run.totals[0]
-    return totals.tokens >= tokens if tokens else totals.finished == len(run.table)
+    progress, totals = run.progress[0], run.totals[0]
+    if progress.tokens:
+        return totals.tokens >= progress.tokens
+    return (totals.finished if progress.drains else progress.submitted) == len(run.table)
 
 
 @subroutine
@@ -117,8 +121,11 @@ def _take_step(run: Run, seen: ObservationArrays, plan: PlanArrays, step: StepAr
         row = seen.sequences[index].row
         machine.requests[row].first_catch_up = machine.requests[row].first_catch_up or own.catch_up_seconds
         if own.has_ended:
+            outcome = run.outcomes[row]
+            outcome.first_token_at, outcome.ended_at = table[row].first_token_at, now
+            outcome.met = latencies(table, row, now)[2]
             totals.finished += 1
-            totals.met += latencies(table, row, now)[2]
+            totals.met += outcome.met
             dequeue(queues, table, row)
     preempt_while_full(machine, queues, table)
     totals.tokens += step.batch[0].tokens
@@ -222,7 +229,9 @@ class SimulatedEpisode:
         self._machine, self.actions, self.is_done = machine, actions or Actions(machine.max_depth), False
         self.slots, self.priors = machine.max_batch_size, machine.priors
 
-    def _begin(self, load: Load, drift: Drift, seed: int, controller: Controller) -> None:
+    def _begin(
+        self, load: Load, drift: Drift, seed: int, controller: Controller, drains: bool = True
+    ) -> None:
         idle = idle_plan(controller)
         machine, requests = self._machine, self._machine.request_rows(load.requests)
         count, size = len(requests), min(load.concurrency, self.slots)
@@ -235,7 +244,9 @@ class SimulatedEpisode:
         requests = requests.take(np.arange(count) % len(requests))
         requests["arrival"] /= load.speed
         self._monitor, progress = Monitor(machine.priors, machine.max_depth, machine.traits), zeros(Progress)
-        progress["tokens"], progress["fills"] = load.tokens, load.fills
+        progress["tokens"], progress["fills"], progress["drains"] = load.tokens, load.fills, drains
+        outcomes = zeros(Outcome, count)
+        outcomes["first_token_at"] = outcomes["ended_at"] = math.inf
         self._run = Run(
             machine.start(requests, drift, seed, controller),
             self._monitor.arrays,
@@ -243,6 +254,7 @@ class SimulatedEpisode:
             zeros(SequenceState, count),
             progress,
             zeros(Totals),
+            outcomes,
             idle.arrays,
             self._monitor.blank_observation(size, count),
             PlanArrays.blank(size),
@@ -277,15 +289,24 @@ class SimulatedEpisode:
             arrays, self._run.queues.running[:size], self.priors, machine.traits, machine.max_depth
         )
 
-    def play(self, controller: Controller, load: Load, drift: Drift = Drift()) -> Totals:  # noqa: B008 (frozen)
-        """A whole load. Under a rule it stays in compiled code, and other threads can run."""
-        self._begin(load, drift, 0, controller)
+    def _finish(self, controller: Controller) -> None:
         if isinstance(controller, Rule):
             sizes, settings = zip(*sorted(controller.settings.items()), strict=True)
             _play(self._run, np.array(sizes), packed(*settings))
         else:
             while not _advance(self._run, controller.decide(self.observe()).arrays):
                 pass
+
+    def outcomes(self, controller: Controller, load: Load, drift: Drift) -> Array[Outcome]:
+        """Of each request, as they stand once the last has arrived."""
+        self._begin(load, drift, 0, controller, drains=False)
+        self._finish(controller)
+        return self._run.outcomes
+
+    def play(self, controller: Controller, load: Load, drift: Drift = Drift()) -> Totals:  # noqa: B008 (frozen)
+        """A whole load. Under a rule it stays in compiled code, and other threads can run."""
+        self._begin(load, drift, 0, controller)
+        self._finish(controller)
         totals, rows = Totals(*self._run.totals.item()), self.observe().rows
         unfinished = self._run.table.take(rows)
         totals.decode_seconds -= float(

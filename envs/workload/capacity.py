@@ -1,18 +1,44 @@
-"""Capacity: the arrival rate at which a given share of requests still meets its targets."""
+"""Capacity: the highest arrival rate that an engine keeps up with while enough requests meet targets."""
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from specrl.engine.core.arrays import Array
 from specrl.engine.costs.model import Costs
 from specrl.engine.requests import Request
+from specrl.envs.workload.loads import Load, Outcome
 from specrl.envs.workload.requests import answer_length
+from specrl.envs.workload.steady import SteadyLoad, Trial
 
 ATTAINMENT = 0.9
-SIMULATED_PRECISION, LIVE_PRECISION = 1.01, 1.08  # the lowest rate that failed over the highest that passed
 BRACKET_STEP = 1.5
 REACH = 64  # the search gives up this many times above or below where it began
+CLEAR_MISS = 0.1  # a share met this far under the attainment fails, however short the run
+HEADROOM = 1.3  # a run that was too short is made long enough for this many times its batch
+WARM_UP_SHARE = 0.25  # the least, of the requests scored
+
+
+@dataclass(frozen=True)
+class Rigour:
+    """How long a search's runs are. A queue settles in a few latencies, in each of which a batch arrives."""
+
+    precision: float  # the lowest rate that failed over the highest that passed
+    warm_up_batches: int
+    scored_batches: int
+    fewest_scored: int = 0
+
+    def steady_load(self, load: Load, batch_size: float = 0.0) -> SteadyLoad:
+        scored = max(len(load.requests), self.fewest_scored, math.ceil(self.scored_batches * batch_size))
+        warm_up = max(WARM_UP_SHARE * scored, self.warm_up_batches * batch_size)
+        return SteadyLoad.of(load, scored, math.ceil(warm_up))
+
+
+SIMULATED = Rigour(1.01, 6, 18, 5000)
+TUNING = Rigour(1.01, 3, 4)  # it only ranks rules, on the same arrivals
+LIVE = Rigour(1.08, 2, 3)
 
 
 def first_guess(costs: Costs, requests: Sequence[Request]) -> float:
@@ -22,30 +48,38 @@ def first_guess(costs: Costs, requests: Sequence[Request]) -> float:
 
 
 class CapacitySearch:
-    """Until `is_done`, run at `rate` and `report`. It brackets the capacity, and then bisects."""
+    """Until `is_done`, run `steady.at(rate)` and `report`. It brackets the capacity, and then bisects.
 
-    def __init__(self, first_rate: float, attainment: float, precision: float) -> None:
+    `steady` grows longer whenever a run shows that it is too short for its batch to settle.
+    """
+
+    def __init__(self, load: Load, first_rate: float, attainment: float, rigour: Rigour) -> None:
         self.rate = self._first_rate = first_rate
-        self._attainment, self._precision = attainment, precision
+        self._load, self._attainment, self._rigour = load, attainment, rigour
         self._passed, self._failed, self._step = 0.0, math.inf, BRACKET_STEP
         self._is_reopened = False
+        self.steady = rigour.steady_load(load)
 
     @property
     def is_done(self) -> bool:
         if self._is_reopened:
             return False
-        is_bracketed = self._failed <= self._passed * self._precision
+        is_bracketed = self._failed <= self._passed * self._rigour.precision
         return is_bracketed or not 1 / REACH < self.rate / self._first_rate < REACH
 
     @property
     def capacity(self) -> float:
-        """0 if no rate passed; infinite if none failed, as with too few requests to build a queue."""
+        """0 if no rate passed; infinite if none failed."""
         return self._passed if self._failed < math.inf else math.inf
 
-    def report(self, share_met: float) -> bool:
-        """Returns whether that rate passed."""
+    def report(self, trial: Trial) -> bool:
+        """Returns whether that rate passed. If the run was too short to tell, the rate stays."""
+        is_short = self.steady.warm_up < self._rigour.warm_up_batches * trial.batch_size
+        if is_short and trial.share_met > self._attainment - CLEAR_MISS:
+            self.steady = self._rigour.steady_load(self._load, HEADROOM * trial.batch_size)
+            return False
         self._is_reopened = False
-        if has_passed := share_met >= self._attainment:
+        if has_passed := trial.share_met >= self._attainment and not trial.excess_growth:
             self._passed = self.rate
         else:
             self._failed = self.rate
@@ -56,18 +90,11 @@ class CapacitySearch:
             self._step = min(self._step**2, BRACKET_STEP)
         return has_passed
 
+    def finish(self, outcomes_of: Callable[[Load], Array[Outcome]]) -> None:
+        while not self.is_done:
+            self.report(self.steady.trial(outcomes_of(self.steady.at(self.rate)), self.rate))
+
     def reopen(self) -> None:
         """Run again at the capacity found, and lower it if that fails."""
         self.rate = self.capacity if 0 < self.capacity < math.inf else self.rate
-        self._passed, self._step, self._is_reopened = 0.0, self._precision, True
-
-
-def find_capacity(share_met_at: Callable[[float], float], first_rate: float, attainment: float) -> float:
-    """Searches from `first_rate`. The result is finite and above 0, so it can be a rate or a score.
-
-    With no target for the first token, a queue costs nothing and every rate may pass.
-    """
-    search = CapacitySearch(first_rate, attainment, SIMULATED_PRECISION)
-    while not search.is_done:
-        search.report(share_met_at(search.rate))
-    return min(max(search.capacity, first_rate / REACH), first_rate * BRACKET_STEP**2)
+        self._passed, self._step, self._is_reopened = 0.0, self._rigour.precision, True

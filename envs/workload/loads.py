@@ -25,6 +25,7 @@ class Load:
     tokens: int = 0
     speed: float = 1.0  # divides the arrival times
     has_clients: bool = False  # at a fixed concurrency: prompts are scheduled as a server would schedule them
+    redraw: Callable[[int], "Load"] | None = None  # of random arrivals: the same load with this many requests
 
     @property
     def has_fixed_concurrency(self) -> bool:
@@ -34,6 +35,14 @@ class Load:
     def fills(self) -> bool:
         """Whether prompts are read between steps, so that the batch is always whole."""
         return self.has_fixed_concurrency and not self.has_clients
+
+
+class Outcome:
+    """Of one request. Times are seconds on the load's clock, and infinite until they come."""
+
+    first_token_at: float
+    ended_at: float
+    met: bool  # its latency targets
 
 
 @dataclass

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -192,7 +193,9 @@ class Scenario:
             chosen = self.as_traced(requests, rows)
         arrivals = zip(chosen, (times - times[0]).tolist(), strict=True)
         return Load(
-            [replace(self.targets.assign(r, rng), arrival=time) for r, time in arrivals], self.max_batch_size
+            [replace(self.targets.assign(r, rng), arrival=time) for r, time in arrivals],
+            self.max_batch_size,
+            redraw=partial(self.open_load, requests, rate, seed=seed) if self.pattern else None,
         )
 
     def as_traced(self, requests: Sequence[Request], rows: Sequence[TraceRow]) -> list[Request]:
@@ -216,6 +219,12 @@ class Scenario:
         """The tokens of the prompt and of the answer."""
         prompt, output = row.prompt_tokens * self.input_scale, row.output_tokens * self.output_scale
         return max(1, round(prompt)), max(1, round(output))
+
+
+def count_jobs(load: Load) -> int:
+    """How many batch jobs it holds, each of requests that come at once. 0 for any other kind of load."""
+    starts = {request.arrival or 0.0 for request in load.requests}
+    return 0 if load.has_fixed_concurrency or any(start % JOB_GAP for start in starts) else len(starts)
 
 
 def label_of(rate: float | None) -> str:

@@ -4,7 +4,9 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -15,9 +17,11 @@ from specrl.engine.core.sequences import DRAFTER_NAMES
 from specrl.engine.interface import Engine
 from specrl.engine.policy.rules import OFF
 from specrl.envs.simulator.episode import SimulatedEpisode
-from specrl.envs.workload.capacity import LIVE_PRECISION, SIMULATED_PRECISION, CapacitySearch, first_guess
+from specrl.envs.simulator.step import Drift
+from specrl.envs.workload.capacity import LIVE, SIMULATED, CapacitySearch, first_guess
 from specrl.envs.workload.loads import Load
 from specrl.envs.workload.requests import resized
+from specrl.envs.workload.scenario import count_jobs
 from specrl.evaluation.runs import Details, Run, Runner, run_alone, take_turns
 
 MIN_BLOCKS = 16  # for the paired block bootstrap
@@ -117,7 +121,8 @@ class Comparison:
         met = sum(done.met_targets for done in finished)
         busy = sum(run.busy_seconds for run in runs)
         shared_prefill = self.seconds_per_prompt_token * sum(run.prompt_tokens for run in runs)
-        wall = sum(run.wall_seconds for run in runs) + shared_prefill
+        jobs = sum(map(count_jobs, self.rounds))  # the gaps between them are no part of any
+        wall = busy if jobs else sum(run.wall_seconds for run in runs) + shared_prefill
         speedup = self.tokens_per_second(name) / self.tokens_per_second(baseline)
         ratios = np.full(1, speedup) if self.capacities else self.resampled(name) / self.resampled(baseline)
         capacity = self.capacities.get(name)
@@ -130,7 +135,7 @@ class Comparison:
             "speedup": speedup,
             "speedup_interval": interval_of(ratios),
             "end_to_end_tokens_per_second": sum(run.tokens for run in runs) / wall,
-            "goodput": met / wall,
+            "goodput": sum(run.met for run in runs) / wall,
             "share_met": met / len(finished) if finished else None,
             "share_met_interval": interval_of(self.resampled(name, "goodput"))
             if finished and not self.capacities
@@ -138,6 +143,7 @@ class Comparison:
             **({} if capacity is None else {"capacity": capacity if capacity < math.inf else None}),
             "requests": len(finished),
             "busy_seconds": busy,
+            **({"job_seconds": busy / jobs} if jobs else {}),
             **_percentiles("ttft", [done.ttft for done in finished]),
             **_percentiles("tpot", [done.tpot for done in finished if done.generated > 1]),
             "mean_depth": float(np.mean([depth for _, _, depth in details.timeline])),
@@ -236,22 +242,27 @@ def compare_capacities(
         Comparison("capacity", [load], engine.simulated),
         first_guess(engine.priors.costs, load.requests),
     )
-    precision = SIMULATED_PRECISION if engine.simulated else LIVE_PRECISION
-    searches = {name: CapacitySearch(guess, attainment, precision) for name in controllers}
+    rigour = SIMULATED if engine.simulated else LIVE
+    searches = {name: CapacitySearch(load, guess, attainment, rigour) for name in controllers}
     for name, search in searches.items() if fast_episode else ():
         assert fast_episode
         on_run(f"capacity: {name}")
-        while not search.is_done:
-            search.report(fast_episode.play(controllers[name], replace(load, speed=search.rate)).share_met)
+        search.finish(partial(fast_episode.outcomes, controllers[name], drift=Drift()))
         search.reopen()
     with _sharing_prompts(engine, False):
         while names := [name for name, search in searches.items() if not search.is_done]:
             on_run(f"capacity: {', '.join(f'{name} at {searches[name].rate:.3g}' for name in names)}")
             entries = [
-                (controllers[name], replace(load, speed=searches[name].rate), Details()) for name in names
+                (controllers[name], searches[name].steady.at(searches[name].rate), Details())
+                for name in names
             ]
-            for name, run, (_, _, details) in zip(names, _run_all(engine, entries)[0], entries, strict=True):
-                if searches[name].report(run.share_met) or not searches[name].capacity:
+            for name, run, (_, played, details) in zip(
+                names, _run_all(engine, entries)[0], entries, strict=True
+            ):
+                search, outcomes = searches[name], run.outcomes(played)
+                is_scored = search.steady.is_scored(outcomes["ended_at"], played.speed)
+                if search.report(search.steady.trial(outcomes, played.speed)) or not search.capacity:
+                    run.requests = list(compress(run.requests, is_scored)) or run.requests
                     result.runs[name], result.details[name] = [run], details
     result.is_in_turns = True  # each run is at its own rate, so their speeds say nothing of the machine's
     result.capacities = {name: search.capacity for name, search in searches.items()}

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from specrl.engine.core.arrays import Array, dtype_of
 from specrl.engine.core.plan import Controller
 from specrl.engine.core.record import Finished, StepRecord
 from specrl.engine.core.sequences import NUM_DRAFTERS
 from specrl.engine.costs.curve import DEPTH_LIMIT
 from specrl.engine.interface import Engine
 from specrl.engine.requests import Request
-from specrl.envs.workload.loads import Feed, Load, Totals
+from specrl.envs.workload.loads import Feed, Load, Outcome, Totals
 from specrl.envs.workload.requests import size_class
 
 TURN_STEPS, TURN_SECONDS = 4, 0.1  # a turn ends after either
@@ -80,6 +81,15 @@ class Run(Totals):
     verify_seconds: float = 0.0  # measured
     profiled_verify_seconds: float = 0.0
     was_cramped: bool = False  # a full KV cache held requests back
+
+    def outcomes(self, load: Load) -> Array[Outcome]:
+        """Of a load that ran to its end. It also puts `requests` in their order of arrival."""
+        self.requests.sort(key=lambda done: done.id)
+        rows = []
+        for request, done in zip(load.requests, self.requests, strict=True):
+            first = (request.arrival or 0.0) / load.speed + done.ttft
+            rows.append((first, first + done.tpot * (done.generated - 1), done.met_targets))
+        return np.array(rows, dtype_of(Outcome))  # type: ignore[return-value]
 
 
 class Runner:

@@ -34,13 +34,14 @@ def overview(evaluation: Evaluation) -> tuple[str, Grid]:
         if evaluation.objective == "goodput":
             return _number(row["share_met"], 100, "%")
         if evaluation.objective == "makespan":
-            return f"{cells[baseline, load]['busy_seconds'] / row['busy_seconds']:.2f}"
+            speed = f"{cells[baseline, load]['busy_seconds'] / row['busy_seconds']:.2f}"
+            return f"{speed} ({_number(row['job_seconds'], unit=' s')})" if "job_seconds" in row else speed
         return f"{row['speedup']:.2f}"
 
     captions = {
         "throughput": f"decode throughput over {baseline}",
         "goodput": "requests that met their targets",
-        "makespan": f"speed at finishing a job, over {baseline}",
+        "makespan": f"speed at finishing a job, over {baseline} (and a job's time)",
     }
     loads = [comparison.label for comparison in evaluation.comparisons]
     rows = [[name, *(cell(name, load) for load in loads)] for name in evaluation.controllers]

@@ -11,10 +11,11 @@ from specrl.engine.requests import Request, SamplingParams
 from specrl.envs.simulator.engine import Simulator
 from specrl.envs.simulator.episode import SimulatedEpisode
 from specrl.envs.simulator.machine import replay_request
-from specrl.envs.workload.capacity import CapacitySearch
+from specrl.envs.workload.capacity import SIMULATED, CapacitySearch
 from specrl.envs.workload.loads import Load
 from specrl.envs.workload.requests import Targets, resized
 from specrl.envs.workload.scenario import Scenario
+from specrl.envs.workload.steady import Trial
 from specrl.evaluation.comparison import compare, compare_capacities
 from specrl.evaluation.final_check import plain_where_it_lost
 from specrl.evaluation.runs import run_alone
@@ -119,9 +120,9 @@ def test_a_controller_whose_text_differs_is_reported(tiny_target, tiny_draft, mo
 
 @pytest.mark.parametrize(("truth", "found"), [(7.3, 7.3), (0.11, 0.11), (1e-9, 0), (1e9, float("inf"))])
 def test_the_search_finds_the_highest_rate_that_passes(truth, found):
-    search = CapacitySearch(1.0, 0.9, 1.01)
+    search = CapacitySearch(Load([Request([1])], 1), 1.0, 0.9, replace(SIMULATED, fewest_scored=0))
     while not search.is_done:
-        search.report(0.9 if search.rate <= truth else 0.89)
+        search.report(Trial(0.9 if search.rate <= truth else 0.89))
     assert found / 1.01 <= search.capacity <= found
 
 
@@ -156,5 +157,5 @@ def test_live_capacities_are_searched_in_turns_and_give_no_verdict_where_no_rate
     requests = [Request([1, 2, i], SamplingParams(2), arrival=1.0 * i, slo_ttft=1e-9) for i in range(3)]
     found = compare_capacities(engine, controllers, Load(requests, 2), 0.9)
     evaluation = Evaluation([found], controllers, ABOUT, "goodput")
-    assert [(row["capacity"], row["requests"]) for row in evaluation.rows] == [(0, 3)] * 2
+    assert [(row["capacity"], row["share_met"]) for row in evaluation.rows] == [(0, 0)] * 2
     assert "no controller meets these targets" in evaluation.verdict()
