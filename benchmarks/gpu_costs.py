@@ -29,12 +29,10 @@ from specrl.engine.files import write_atomically
 
 # Where the fit starts, and what it is drawn back to: round figures for well-tuned kernels.
 PRIOR = Constants(0.85, 0.7, 0.6, 200, 0.85, 0.5, 0.85, 0.6, 0.85, 10, 0.7, 4e-6, 4e-5, 3e-5, 1e-5, 0.03)
-BY_ENGINE = ("launch", "all_reduce", "link_share", "activation_copies", "per_sequence", "front_end")
-FACTORS = (
-    *(f"bandwidth_share.{gpu}" for gpu in ("h100", "h200")),
-    *(f"{name}.{engine}" for name in BY_ENGINE for engine in ENGINES),
-)
-SHRINKAGE = 0.3  # the residual, in log time, that moving a constant by a factor of e must save
+BY_ENGINE = ("launch", "all_reduce", "activation_copies", "per_sequence", "front_end")
+# The H100 and the H200 ran different models, so a factor for either would stand for those models.
+FACTORS = tuple(f"{name}.{engine}" for name in BY_ENGINE for engine in ENGINES)
+SHRINKAGE = 1.0  # the residual, in log time, that moving a constant by a factor of e must save
 OUTLIER = 0.1  # the residual past which the loss flattens
 TTFT_WEIGHT = 0.3  # it depends on scheduler settings that the runs do not state
 SUFFIXES = {"fp8": "@fp8", "fp4": "@4bit", "unstated": ""}
@@ -96,7 +94,7 @@ def closed_form(runs: Sequence[Run], table: Table) -> Floats:
     The simulator is too slow to fit through. Prompts are read in full passes, beside the decoding sequences.
     """
     deployment, engine = runs[0].deployment, runs[0].engine
-    gpus = GpuGroup(GPUS[deployment.gpu], deployment.count, constants_for(deployment.gpu, engine, table))
+    gpus = GpuGroup(GPUS[deployment.gpu], deployment.count, constants_for(engine, table))
     prompt, output, clients = np.array([(run.prompt, run.output, run.clients) for run in runs], float).T
     context = prompt + output / 2
     per_sequence, per_context, per_pair = gpus.rates(deployment.target, int(context.mean()))
@@ -138,7 +136,7 @@ def _least_squares(runs: Sequence[Run]) -> dict[str, float]:
 
 
 def fit(runs: Sequence[Run]) -> dict[str, float]:
-    """A series of unstated precision is taken as FP8 or as 16-bit, whichever the stated runs predict better."""
+    """A series of unstated precision is taken as FP8 or 16-bit, whichever the stated runs support."""
     known = [run for run in runs if run.precision != "unstated"]
     table = _least_squares(known)
     for series in sorted({run.series for run in runs if run.precision == "unstated"}):

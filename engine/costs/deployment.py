@@ -79,7 +79,7 @@ class Deployment:
 
     @property
     def gpus(self) -> GpuGroup:
-        return GpuGroup(GPUS[self.gpu], self.count, constants_for(self.gpu, self.engine))
+        return GpuGroup(GPUS[self.gpu], self.count, constants_for(self.engine))
 
     @property
     def models(self) -> list[Shape]:

@@ -16,7 +16,7 @@ from specrl.engine.costs.model import PassCost
 from specrl.engine.costs.shapes import Shape, Weights
 
 FITTED = Path(__file__).with_name("fitted.json")
-SIZES = (*(round(2 ** (half / 2)) for half in range(2, 31)),)
+SIZES = (1, *(round(2 ** (half / 2)) for half in range(2, 31)))  # tokens, up to 32,768
 LOGIT_TOKENS = 1024  # the tokens of a larger pass are a prompt's, which need no logits
 ACTIVATION_BYTES = 2
 
@@ -39,12 +39,13 @@ GPUS = {
     "l40s": Gpu(0.864e12, 362e12, 8, 48.3e9, 32e9),
     "rtx4090": Gpu(1.008e12, 165e12, 8, 25.8e9, 32e9),
 }
-# The tokens in a pass that each engine's server allows by default on an 80 GB GPU.
-ENGINES = {"vllm": 8192, "sglang": 8192, "trtllm": 8192}
+# Each engine's default for the tokens in a pass. vLLM's server raises its own to 8,192 on an H100, but the
+# published runs match its scheduler's default far better.
+ENGINES = {"vllm": 2048, "sglang": 8192, "trtllm": 8192}
 
 
 class Constants(NamedTuple):
-    """For one engine on one kind of GPU. A share is of the data sheet's rate, and the rest are seconds."""
+    """For one engine. A share is of the data sheet's rate, and the rest are seconds."""
 
     bandwidth_share: float  # in streaming weights
     compute_share: float  # of a wide 16-bit matmul
@@ -71,12 +72,10 @@ def fitted() -> dict[str, Any]:
     return stored
 
 
-def constants_for(gpu: str, engine: str, table: Mapping[str, float] | None = None) -> Constants:
-    """The table has each constant, and for some a factor named `constant.gpu` or `constant.engine`."""
+def constants_for(engine: str, table: Mapping[str, float] | None = None) -> Constants:
+    """The table has each constant, and for some a factor named `constant.engine`."""
     known = table or fitted()["constants"]
-    return Constants(
-        *(known[n] * known.get(f"{n}.{gpu}", 1) * known.get(f"{n}.{engine}", 1) for n in Constants._fields)
-    )
+    return Constants(*(known[name] * known.get(f"{name}.{engine}", 1) for name in Constants._fields))
 
 
 @dataclass(frozen=True)
@@ -136,7 +135,7 @@ class GpuGroup:
 
     def pass_cost(self, model: Shape, context: int | None, block: int = 0) -> PassCost:
         """A drafter with a `block` puts that many tokens of each sequence into its pass."""
-        sizes, large = (1, *SIZES), SIZES[-1]
+        sizes, large = SIZES, SIZES[-1]
         seconds = self.pass_seconds(model, np.array(sizes) * max(block, 1))
         per_prefill_token = float(self.layer_seconds(model, large)) / large
         flops = 2 * model.active_weights * max(block, 1)

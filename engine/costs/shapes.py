@@ -30,6 +30,9 @@ class Weights(NamedTuple):
         return self._replace(size=self.size * factor)
 
 
+NO_WEIGHTS = Weights()
+
+
 @dataclass(frozen=True)
 class Shape:
     name: str
@@ -40,8 +43,8 @@ class Shape:
     cache_heads: int  # over more GPUs than these the cache is copied; 1 for latent attention
     full_cache: float  # numbers for a token, in the layers that keep all of the context
     flops_per_cached: float  # of one token, for each cached number that it attends to
-    embedding: Weights = Weights()  # only looked up; empty if it is tied to the output layer
-    experts: Weights = Weights()
+    embedding: Weights = NO_WEIGHTS  # only looked up; empty if it is tied to the output layer
+    experts: Weights = NO_WEIGHTS
     expert_share: float = 0.0  # of those, what one token is routed to
     expert_layers: int = 0
     windowed_cache: float = 0.0

@@ -8,6 +8,7 @@ from specrl.engine.vllm.compatibility import changed_interface, check_interface
 from specrl.engine.vllm.setup import Setup
 
 try:
+    from vllm.platforms import current_platform
     from vllm.v1.core.sched.async_scheduler import AsyncScheduler
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.core.sched.request_queue import FCFSRequestQueue
@@ -26,7 +27,9 @@ class CheckedScheduler(SyncScheduler):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(vllm_config, *args, **kwargs)
         _check(self)
-        self.setup = Setup.of(vllm_config, vllm.__version__)
+        # On CUDA this asks NVML, so it starts no context in the scheduler's process.
+        device_name = current_platform.get_device_name() if current_platform.is_cuda() else ""
+        self.setup = Setup.of(vllm_config, vllm.__version__, device_name)
 
 
 def build_scheduler(cls: type, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:

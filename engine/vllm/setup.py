@@ -1,17 +1,21 @@
 """What specrl must know of a vLLM's configuration. It imports no vLLM."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from specrl.engine.config import NGRAM, SUFFIX
 from specrl.engine.core.observation import EngineTraits
-from specrl.engine.costs.model import USUAL_CPU, USUAL_GPU, Costs, PassCost, roofline
+from specrl.engine.costs.checkpoints import shape_of
+from specrl.engine.costs.gpus import GPUS, GpuGroup, constants_for
+from specrl.engine.costs.model import USUAL_CPU, Costs, PassCost, roofline
+from specrl.engine.costs.shapes import PRECISIONS, Shape
 from specrl.engine.errors import InputError
 from specrl.engine.vllm.command import drafts_in_rounds, is_lookup
 
 FREE = 1e-3  # of the target's cost: a drafter whose work no plan can change counts as part of the pass
 HEAD_SHARE = 0.1  # of the target's cost, for a round of a head that has few layers
+USUAL_GPU = "h100"  # for one of another name; the online fit then scales the guess
 GUESSED_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 4096)
 
 
@@ -34,7 +38,7 @@ class Setup:
         return EngineTraits(sees_logits=False, drafts_ahead=True, feedback_delay=int(self.asynchronous))
 
     @classmethod
-    def of(cls, vllm_config: Any, version: str) -> "Setup":
+    def of(cls, vllm_config: Any, version: str, device_name: str = "") -> "Setup":
         speculation, model = vllm_config.speculative_config, vllm_config.model_config
         if getattr(speculation, "enable_adaptive_verification", False):
             raise InputError(
@@ -60,10 +64,12 @@ class Setup:
                 f"On a CPU, vLLM {version} crashes when a model with recurrent layers speculates with lookup "
                 "or with prefix caching. Use the method mtp and --no-enable-prefix-caching."
             )
-        target, varies_rounds = _guess_pass(model, is_cpu), shortens and _varies_rounds(vllm_config)
+        varies_rounds = shortens and _varies_rounds(vllm_config)
+        target = _guess_pass(model, vllm_config.parallel_config, vllm_config, device_name)
         draft = None if method == "ngram" else target.scaled(HEAD_SHARE if varies_rounds else FREE)
         if varies_rounds and method == "draft_model":
-            draft = _guess_pass(speculation.draft_model_config, is_cpu)
+            split = speculation.draft_parallel_config
+            draft = _guess_pass(speculation.draft_model_config, split, vllm_config, device_name)
         return cls(
             about,
             Costs(target, draft),
@@ -116,17 +122,36 @@ def _least_budget(vllm_config: Any) -> int | None:
     return 1 + int(vllm_config.num_speculative_tokens)
 
 
-def _guess_pass(model_config: Any, is_cpu: bool) -> PassCost:
-    """A pass's cost, guessed as for a dense decoder. Its many knots let the online fit reshape it."""
-    text, width = model_config.hf_text_config, model_config.get_hidden_size()
-    layers, inner = (
-        getattr(text, "num_hidden_layers", 1),
-        getattr(text, "intermediate_size", None) or 4 * width,
-    )
-    parameters = width * (layers * (3 * width + 3 * inner) + model_config.get_vocab_size())
-    bandwidth, flops = USUAL_CPU if is_cpu else USUAL_GPU
-    itemsize = model_config.dtype.itemsize
-    ideal = roofline(parameters, parameters * itemsize, layers * width * itemsize, bandwidth, flops)
+def _shape(model_config: Any) -> Shape:
+    """A configuration that cannot be counted must not stop a server, so it is taken for a dense decoder."""
+    try:
+        shape = shape_of(model_config.model, model_config.hf_config.to_dict())
+    except (ValueError, TypeError, AttributeError, ArithmeticError):
+        width, layers = (
+            model_config.get_hidden_size(),
+            getattr(model_config.hf_text_config, "num_hidden_layers", 1),
+        )
+        shape = Shape.of_size(width * (15 * width * layers + model_config.get_vocab_size()) / 1e9)
+    # vLLM can quantise a 16-bit checkpoint as it loads it.
+    return shape.at(PRECISIONS["fp8"]) if model_config.quantization == "fp8" else shape
+
+
+def _guess_pass(model_config: Any, parallel_config: Any, vllm_config: Any, device_name: str) -> PassCost:
+    """A pass's cost before any is measured. Its many knots let the online fit reshape it."""
+    shape = _shape(model_config)
+    if vllm_config.device_config.device_type == "cpu":
+        return _guess_cpu_pass(shape, model_config.dtype.itemsize)
+    if str(vllm_config.cache_config.cache_dtype).startswith("fp8"):
+        shape = replace(shape, cache_bits=8)
+    gpu = next((name for name in GPUS if name in device_name.lower().replace(" ", "")), USUAL_GPU)
+    gpus = GpuGroup(GPUS[gpu], parallel_config.tensor_parallel_size, constants_for("vllm"))
+    # vLLM's drafters read a prompt in the target's pass, so no separate prefill is charged.
+    return replace(gpus.pass_cost(shape, None), per_prefill_token=0.0)
+
+
+def _guess_cpu_pass(shape: Shape, itemsize: int) -> PassCost:
+    weights = shape.active_weights
+    ideal = roofline(weights, weights * itemsize, shape.cached_per_token(None) * itemsize, *USUAL_CPU)
     # Real passes have no sharp knee.
     seconds = tuple(
         (ideal.seconds[0] ** 2 + (n * ideal.per_prefill_token) ** 2) ** 0.5 for n in GUESSED_SIZES
