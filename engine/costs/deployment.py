@@ -105,7 +105,7 @@ class Deployment:
         if (each := self._sequence_bytes(context)) > self.spare_bytes:
             raise InputError(
                 f"One sequence of {context:,} tokens needs {each / 1e9:,.1f} GB of cache, and the weights "
-                f"leave {self.spare_bytes / 1e9:.1f} GB of memory. {MORE_ROOM} Or lower --context or --lengths."
+                f"leave {self.spare_bytes / 1e9:.1f} GB of memory. {MORE_ROOM} Or shorten the sequences."
             )
         return int(self.spare_bytes / each * context)
 

@@ -134,7 +134,7 @@ def on_deployment(
     costs, about = machine.costs(context), recorded.about
     if costs.draft and not own:
         raise InputError(
-            f"These recordings are of lookup alone, and say nothing of what {machine.drafter} would get right. "
+            f"These recordings are of lookup alone, and say nothing of {machine.drafter}'s hits. "
             f"Name {NGRAM} in --hardware, or leave out --recordings."
         )
     if costs.draft and own and machine.drafter == MODEL:
