@@ -128,7 +128,11 @@ def _local_shape(name: str, path: Path) -> Shape:
     sidecar = file.with_name(file.name.removesuffix("config.json") + SIDECAR)
     if not file.name.endswith("config.json"):
         sidecar = file.with_name(SIDECAR)
-    return shape_of(name, _read_object(file), _read_object(sidecar) if sidecar.exists() else None)
+    whole = _read_object(file)
+    for older in ("quantize_config.json", "quant_config.json"):  # early GPTQ and AWQ
+        if file.with_name(older).exists() and not whole.get("quantization_config"):
+            raise ValueError(f"its {older} is not read; state it as quantization_config in {file.name}")
+    return shape_of(name, whole, _read_object(sidecar) if sidecar.exists() else None)
 
 
 def _hub_shape(name: str) -> Shape:

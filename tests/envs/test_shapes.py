@@ -162,3 +162,10 @@ def test_a_configuration_that_cannot_be_priced_is_refused(tmp_path, content, cau
     (tmp_path / "config.json").write_text(json.dumps(content))
     with pytest.raises(InputError, match=re.escape(cause)):
         read_shape(str(tmp_path))
+
+
+def test_quantisation_stated_only_in_an_older_sidecar_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SMALL))
+    (tmp_path / "quantize_config.json").write_text('{"bits": 4}')
+    with pytest.raises(InputError, match="quantize_config"):
+        read_shape(str(tmp_path))
