@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from specrl.engine.requests import Request
 from specrl.envs.simulator.episode import SimulatedEpisode
 from specrl.envs.simulator.machine import Machine
 from specrl.envs.simulator.step import Drift
-from specrl.envs.workload.capacity import REACH, SIMULATED, TUNING, CapacitySearch, Rigour, first_guess
+from specrl.envs.workload.capacity import REACH, SIMULATED, TUNING, Rigour, find_capacity, first_guess
 from specrl.envs.workload.loads import Load
 from specrl.envs.workload.requests import batch_sizes, cycled, resized
 from specrl.envs.workload.scenario import Scenario
@@ -103,9 +103,9 @@ class Task:
         assert self.attainment
         episode, load = SimulatedEpisode(self.machine), self._at_rate_1
         guess = first_guess(self.machine.priors.costs, load.requests)
-        search = CapacitySearch(load, guess, self.attainment, rigour)
-        search.finish(lambda load: episode.outcomes(controller, load, self.drift))
-        return min(max(search.capacity, guess / REACH), guess * REACH), search.steady
+        play = partial(episode.outcomes, controller, drift=self.drift)
+        found = find_capacity(play, load, guess, self.attainment, rigour)
+        return min(max(found.capacity, guess / REACH), guess * REACH), found.steady
 
     def trial(self, controller: Controller, steady: SteadyLoad, rate: float) -> Trial:
         outcomes = SimulatedEpisode(self.machine).outcomes(controller, steady.at(rate), self.drift)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,6 +39,7 @@ class Rigour:
 
 SIMULATED = Rigour(1.01, 6, 18, 5000)
 TUNING = Rigour(1.01, 3, 4)  # it only ranks rules, on the same arrivals
+ROUGH, ROUGH_REQUESTS = Rigour(1.05, 3, 4), 500
 LIVE = Rigour(1.08, 2, 3)
 
 
@@ -55,17 +57,19 @@ class CapacitySearch:
 
     def __init__(self, load: Load, first_rate: float, attainment: float, rigour: Rigour) -> None:
         self.rate = self._first_rate = first_rate
+        self.batch_size = 0.0  # at the highest rate that passed
         self._load, self._attainment, self._rigour = load, attainment, rigour
         self._passed, self._failed, self._step = 0.0, math.inf, BRACKET_STEP
-        self._is_reopened = False
         self.steady = rigour.steady_load(load)
 
     @property
     def is_done(self) -> bool:
-        if self._is_reopened:
-            return False
         is_bracketed = self._failed <= self._passed * self._rigour.precision
         return is_bracketed or not 1 / REACH < self.rate / self._first_rate < REACH
+
+    @property
+    def has_passed(self) -> bool:
+        return self._passed > 0
 
     @property
     def capacity(self) -> float:
@@ -78,23 +82,54 @@ class CapacitySearch:
         if is_short and trial.share_met > self._attainment - CLEAR_MISS:
             self.steady = self._rigour.steady_load(self._load, HEADROOM * trial.batch_size)
             return False
-        self._is_reopened = False
-        if has_passed := trial.share_met >= self._attainment and not trial.excess_growth:
-            self._passed = self.rate
+        if passes := trial.share_met >= self._attainment and not trial.excess_growth:
+            self._passed, self.batch_size = self.rate, trial.batch_size
         else:
             self._failed = self.rate
         if self._passed and self._failed < math.inf:
             self.rate = math.sqrt(self._passed * self._failed)
         else:
-            self.rate *= self._step if has_passed else 1 / self._step
+            self.rate *= self._step if passes else 1 / self._step
             self._step = min(self._step**2, BRACKET_STEP)
-        return has_passed
+        return passes
 
-    def finish(self, outcomes_of: Callable[[Load], Array[Outcome]]) -> None:
-        while not self.is_done:
-            self.report(self.steady.trial(outcomes_of(self.steady.at(self.rate)), self.rate))
+    def tighten(self, load: Load, rigour: Rigour) -> None:
+        """Search again with longer runs, in small steps from the capacity found."""
+        self.rate = self._first_rate = self.capacity
+        self._load, self._rigour = load, rigour
+        self._passed, self._failed, self._step = 0.0, math.inf, rigour.precision**2
+        self.steady = rigour.steady_load(self._load, self.batch_size)
 
-    def reopen(self) -> None:
-        """Run again at the capacity found, and lower it if that fails."""
-        self.rate = self.capacity if 0 < self.capacity < math.inf else self.rate
-        self._passed, self._step, self._is_reopened = 0.0, self._rigour.precision, True
+
+class Found(NamedTuple):
+    """A capacity, and the run at that rate; or, if no rate passed, the last run."""
+
+    capacity: float
+    rate: float
+    steady: SteadyLoad
+    outcomes: Array[Outcome]
+
+
+def find_capacity(
+    outcomes_of: Callable[[Load], Array[Outcome]],
+    load: Load,
+    first_rate: float,
+    attainment: float,
+    rigour: Rigour,
+) -> Found:
+    """In the simulator. Short runs come near the capacity first, so that few long ones are needed."""
+    sample = load.redraw(min(len(load.requests), ROUGH_REQUESTS)) if load.redraw else load
+    search = CapacitySearch(sample, first_rate, attainment, ROUGH)
+
+    def finish() -> Found:
+        while not search.is_done:
+            rate, steady = search.rate, search.steady
+            outcomes = outcomes_of(steady.at(rate))
+            if search.report(steady.trial(outcomes, rate)) or not search.has_passed:
+                kept = rate, steady, outcomes
+        return Found(search.capacity, *kept)
+
+    if 0 < (found := finish()).capacity < math.inf:
+        search.tighten(load, rigour)
+        return finish()
+    return found

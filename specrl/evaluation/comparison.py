@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -13,20 +13,22 @@ import numpy as np
 
 from specrl.engine.core.arrays import Floats
 from specrl.engine.core.plan import Controller
+from specrl.engine.core.record import Finished
 from specrl.engine.core.sequences import DRAFTER_NAMES
 from specrl.engine.interface import Engine
 from specrl.engine.policy.rules import OFF
 from specrl.envs.simulator.episode import SimulatedEpisode
 from specrl.envs.simulator.step import Drift
-from specrl.envs.workload.capacity import LIVE, SIMULATED, CapacitySearch, first_guess
+from specrl.envs.workload.capacity import LIVE, SIMULATED, CapacitySearch, Found, find_capacity, first_guess
 from specrl.envs.workload.loads import Load
-from specrl.envs.workload.requests import resized
+from specrl.envs.workload.requests import answer_length, resized
 from specrl.envs.workload.scenario import count_jobs
 from specrl.evaluation.runs import Details, Run, Runner, run_alone, take_turns
 
 MIN_BLOCKS = 16  # for the paired block bootstrap
 RESAMPLES = 2000
 LEAST_SCORE = 1e-4  # so that every ratio exists
+DETAILED_REQUESTS = 1000  # at most, of a simulated capacity, are played a step at a time
 
 
 def interval_of(resampled: Floats) -> list[float]:
@@ -126,6 +128,10 @@ class Comparison:
         speedup = self.tokens_per_second(name) / self.tokens_per_second(baseline)
         ratios = np.full(1, speedup) if self.capacities else self.resampled(name) / self.resampled(baseline)
         capacity = self.capacities.get(name)
+        tokens, goodput = sum(run.tokens for run in runs) / wall, sum(run.met for run in runs) / wall
+        if capacity and capacity < math.inf:  # in the steady state, requests end as fast as they come
+            tokens = capacity * float(np.mean([done.generated for done in finished]))
+            goodput = capacity * met / len(finished)
         return {
             "controller": name,
             "load": self.label,
@@ -134,8 +140,8 @@ class Comparison:
             "tokens_per_second": self.tokens_per_second(name),
             "speedup": speedup,
             "speedup_interval": interval_of(ratios),
-            "end_to_end_tokens_per_second": sum(run.tokens for run in runs) / wall,
-            "goodput": sum(run.met for run in runs) / wall,
+            "end_to_end_tokens_per_second": tokens,
+            "goodput": goodput,
             "share_met": met / len(finished) if finished else None,
             "share_met_interval": interval_of(self.resampled(name, "goodput"))
             if finished and not self.capacities
@@ -236,34 +242,46 @@ def compare_capacities(
 ) -> Comparison:
     """Finds each controller's capacity. `load` has one request a second.
 
-    If given, `fast_episode` searches first, keeping no details, and `engine` only confirms its result.
+    If given, `fast_episode` searches, and `engine` plays a sample at the result, for the steps' details.
     """
-    result, guess = (
-        Comparison("capacity", [load], engine.simulated),
-        first_guess(engine.priors.costs, load.requests),
-    )
-    rigour = SIMULATED if engine.simulated else LIVE
-    searches = {name: CapacitySearch(load, guess, attainment, rigour) for name in controllers}
-    for name, search in searches.items() if fast_episode else ():
-        assert fast_episode
-        on_run(f"capacity: {name}")
-        search.finish(partial(fast_episode.outcomes, controllers[name], drift=Drift()))
-        search.reopen()
+    result = Comparison("capacity", [load], engine.simulated)
+    result.is_in_turns = True  # each run is at its own rate, so their speeds say nothing of the machine's
+    guess = first_guess(engine.priors.costs, load.requests)
+    if fast_episode and fast_episode.machine:
+        for name, controller in controllers.items():
+            on_run(f"capacity: {name}")
+            play = partial(fast_episode.outcomes, controller, drift=Drift())
+            found = find_capacity(play, load, guess, attainment, SIMULATED)
+            result.capacities[name], result.details[name] = found.capacity, Details()
+            sample = replace(load, requests=load.requests[:DETAILED_REQUESTS], speed=found.rate)
+            run = run_alone(engine, controller, sample, result.details[name])
+            run.requests = _scored_requests(found, fast_episode.machine.front_end_seconds) or run.requests
+            result.runs[name] = [run]
+        return result
+    searches = {name: CapacitySearch(load, guess, attainment, LIVE) for name in controllers}
     with _sharing_prompts(engine, False):
-        while names := [name for name, search in searches.items() if not search.is_done]:
-            on_run(f"capacity: {', '.join(f'{name} at {searches[name].rate:.3g}' for name in names)}")
-            entries = [
-                (controllers[name], searches[name].steady.at(searches[name].rate), Details())
-                for name in names
-            ]
-            for name, run, (_, played, details) in zip(
-                names, _run_all(engine, entries)[0], entries, strict=True
-            ):
-                search, outcomes = searches[name], run.outcomes(played)
+        while going := {name: search for name, search in searches.items() if not search.is_done}:
+            on_run(f"capacity: {', '.join(f'{name} at {each.rate:.3g}' for name, each in going.items())}")
+            entries = [(controllers[name], s.steady.at(s.rate), Details()) for name, s in going.items()]
+            runs, _ = _run_all(engine, entries)
+            for (name, search), run, (_, played, details) in zip(going.items(), runs, entries, strict=True):
+                outcomes = run.outcomes(played)
                 is_scored = search.steady.is_scored(outcomes["ended_at"], played.speed)
-                if search.report(search.steady.trial(outcomes, played.speed)) or not search.capacity:
+                if search.report(search.steady.trial(outcomes, played.speed)) or not search.has_passed:
                     run.requests = list(compress(run.requests, is_scored)) or run.requests
                     result.runs[name], result.details[name] = [run], details
-    result.is_in_turns = True  # each run is at its own rate, so their speeds say nothing of the machine's
     result.capacities = {name: search.capacity for name, search in searches.items()}
     return result
+
+
+def _scored_requests(found: Found, front_end_seconds: float) -> list[Finished]:
+    scored = []
+    for index in np.flatnonzero(found.steady.is_scored(found.outcomes["ended_at"], found.rate)).tolist():
+        request, (first, end, met) = found.steady.load.requests[index], found.outcomes[index].item()
+        arrival, generated = (request.arrival or 0.0) / found.rate, answer_length(request)
+        latencies = first - arrival + front_end_seconds, (end - first) / max(generated - 1, 1)
+        targets = request.slo_ttft, request.slo_tpot
+        scored.append(
+            Finished(index, generated, arrival, request.params.temperature, *latencies, met, *targets)
+        )
+    return scored

@@ -126,21 +126,20 @@ def test_the_search_finds_the_highest_rate_that_passes(truth, found):
     assert found / 1.01 <= search.capacity <= found
 
 
-@pytest.mark.parametrize("fast_episode_slowdown", [1.0, 0.9])
-def test_capacity_is_a_rate_that_the_simulator_itself_passes(fast_episode_slowdown):
+def test_capacity_is_a_rate_that_the_simulator_itself_passes():
     machine, requests = machine_and_requests(8)
     scenario = Scenario(pattern="poisson", targets=Targets((1.0,), (0.13,)), max_batch_size=8)
     load = scenario.open_load([resized(r, 30, 6) for r in requests], 1.0, 40)
-    hopeful = replace(machine.priors, costs=machine.priors.costs.scaled(fast_episode_slowdown, 1))
-    found = compare_capacities(
-        Simulator(machine), {"off": OFF}, load, 0.8, SimulatedEpisode(replace(machine, priors=hopeful))
-    )
+    found = compare_capacities(Simulator(machine), {"off": OFF}, load, 0.8, SimulatedEpisode(machine))
     row = found.row("off", "off")
-    assert (
-        row["share_met"]
-        >= 0.8
-        > run_alone(Simulator(machine), OFF, replace(load, speed=1.25 * row["capacity"])).share_met
+    longer = load.redraw(600)
+    slower, faster = (
+        run_alone(Simulator(machine), OFF, replace(longer, speed=share * row["capacity"])).share_met
+        for share in (0.8, 1.25)
     )
+    assert min(row["share_met"], slower) >= 0.8 > faster
+    assert row["goodput"] == pytest.approx(row["share_met"] * row["capacity"])
+    assert row["end_to_end_tokens_per_second"] == pytest.approx(6 * row["capacity"])
 
 
 def test_controllers_that_fill_their_shared_cache_finish_and_give_no_verdict(tiny_target):
