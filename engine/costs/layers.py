@@ -153,9 +153,9 @@ def _mixer_kinds(config: Config) -> list[str]:
             config.pass_over("hybrid_override_pattern")
             if unknown := sorted(set(named) - _KINDS.keys()):
                 raise ValueError(f"in its {key}, layers of the kind {unknown[0]} cannot be priced")
-            if len(named) < (layers := count("num_hidden_layers", 0) or len(named)):
-                raise ValueError(f"its {key} lists {len(named)} of its {layers} layers")
-            return [_KINDS[name] for name in named[:layers]]
+            if len(named) < (stated := count("num_hidden_layers", 0) or len(named)):
+                raise ValueError(f"its {key} lists {len(named)} of its {stated} layers")
+            return [_KINDS[name] for name in named[:stated]]
     layers = range(count("num_hidden_layers"))
     if interval:
         return [RECURRENT if (layer + 1) % interval else FULL for layer in layers]
