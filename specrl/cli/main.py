@@ -13,6 +13,7 @@ from specrl.cli.evaluate import evaluate
 from specrl.cli.export import export
 from specrl.cli.generate import generate
 from specrl.cli.help import Command, Group
+from specrl.cli.plan import plan
 from specrl.cli.profile import profile
 from specrl.cli.serve import serve
 from specrl.cli.train import train
@@ -24,7 +25,7 @@ from specrl.engine.errors import InputError
 OPENMP_DEFAULTS = {} if "OMP_WAIT_POLICY" in os.environ else {"GOMP_SPINCOUNT": "2000"}
 
 app = typer.Typer(cls=Group, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (train, generate, evaluate, profile, serve, export, workload):
+for command in (train, generate, evaluate, profile, plan, serve, export, workload):
     app.command("eval" if command is evaluate else None, cls=Command)(command)
 
 
