@@ -28,7 +28,7 @@ from specrl.envs.simulator.episode import SimulatedEpisode
 from specrl.envs.simulator.machine import Machine, replay_request
 from specrl.envs.workload.requests import Targets, bundled_prompts
 from specrl.envs.workload.scenario import Scenario
-from specrl.scenarios import Place, scenario_for
+from specrl.scenarios import Place, read_lengths, scenario_for
 
 Numbers = float | Sequence[float]
 
@@ -46,6 +46,7 @@ def _scenario(
     slo_ttft: Numbers | None = None,
     slo_tpot: Numbers | None = None,
     objective: str | None = None,
+    lengths: str | Sequence[int] | None = None,
     **fields: Any,
 ) -> Scenario:
     """Under arrivals with latency targets, the objective is goodput unless it is named."""
@@ -54,6 +55,7 @@ def _scenario(
         arrivals,
         concurrency=_listed(concurrency),
         rates=_listed(rate),
+        lengths=read_lengths(lengths),
         objective=objective or ("goodput" if arrivals and targets != Targets() else "throughput"),
         targets=targets,
         max_batch_size=max_batch_size,
@@ -118,7 +120,7 @@ def live_env(
         )
     scenario = _scenario(config.max_batch_size, **settings)
     engine, requests = _open_live(config, prompts, params, profile_seconds)
-    scenario = scenario.within(engine.max_model_len)
+    scenario, requests = scenario.within(engine.max_model_len), scenario.at_lengths(requests)
     return StepEnv(EngineEpisode(engine, Actions(config.max_depth)), requests, scenario, max_steps=max_steps)
 
 
@@ -140,12 +142,10 @@ def simulated_env(
     config = EngineConfig(
         max_batch_size=_batch_limit(settings), max_depth=max_depth, kv_cache_tokens=kv_cache_tokens
     )
-    scenario, recorded = (
-        _scenario(config.max_batch_size, **settings),
-        on_hardware(_recorded(recordings), hardware),
-    )
+    scenario = _scenario(config.max_batch_size, **settings)
+    recorded = on_hardware(_recorded(recordings), hardware, context=scenario.mean_context)
     machine = Machine.of(recorded, config.max_batch_size, max_depth, kv_cache_tokens, ragged_charge)
-    requests = [replay_request(recording) for recording in recorded.recordings]
+    requests = scenario.at_lengths([replay_request(recording) for recording in recorded.recordings])
     return StepEnv(SimulatedEpisode(machine), requests, scenario, max_steps=max_steps, randomise=randomise)
 
 

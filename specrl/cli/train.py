@@ -153,7 +153,7 @@ def _require_same_options(given: dict[str, Any], stored: dict[str, Any], path: P
                 )
 
 
-def _given_recordings(folder: "RunFolder", state: "Checkpoint") -> RecordingSet | None:
+def _given_recordings(folder: "RunFolder", state: "Checkpoint", context: int | None) -> RecordingSet | None:
     """The recordings that the flags name, or None for a run that makes its own."""
     from specrl.envs.simulator.recordings import bundled_recordings, is_redrawn
     from specrl.simulating import require_simulable, simulation_of, split_engine
@@ -176,7 +176,7 @@ def _given_recordings(folder: "RunFolder", state: "Checkpoint") -> RecordingSet 
     engine, settings = split_engine(options["engine"], flags.get("hardware"))
     require_simulable(given, settings, SamplingParams(**options["sampling"]))
     cache_tokens = options["engine"].get("kv_cache_tokens")
-    return simulation_of(given, flags.get("hardware"), flags.get("acceptance"), cache_tokens, engine)
+    return simulation_of(given, flags.get("hardware"), flags.get("acceptance"), cache_tokens, engine, context)
 
 
 def _run(folder: "RunFolder", state: "Checkpoint") -> "Result":
@@ -201,7 +201,17 @@ def _run(folder: "RunFolder", state: "Checkpoint") -> "Result":
     objective = flags.get("objective") or (
         "goodput" if "arrivals" in flags else start.objective if start else "throughput"
     )
-    given = _given_recordings(folder, state)
+    prompt_sheet, trace_sheet = sheets_for(flags.get("sheet"), flags.get("prompts"), flags.get("arrivals"))
+    scenario = scenario_for(
+        flags.get("arrivals"),
+        **{name: flags[name] for name in ("input_scale", "output_scale", "hide_lengths") if name in flags},
+        **{name: flags.get(name) for name in COLUMN_FLAGS},
+        sheet=trace_sheet,
+        objective=objective,
+        targets=Targets(tuple(flags.get("slo_ttft", ())), tuple(flags.get("slo_tpot", ()))),
+        seed=options["seed"],
+    )
+    given = _given_recordings(folder, state, scenario.mean_context)
     settings = split_engine(options["engine"], flags.get("hardware"))[1]
     config = config_for(settings, given.about if given else start.about if start else None)
     engine_name = given.about.get("engine") if given and "simulate" in flags else config.engine
@@ -212,22 +222,12 @@ def _run(folder: "RunFolder", state: "Checkpoint") -> "Result":
         raise InputError(
             "The --from policy was trained with another --engine or --max-depth. Use the same ones."
         )
-    prompt_sheet, trace_sheet = sheets_for(flags.get("sheet"), flags.get("prompts"), flags.get("arrivals"))
     prompts = prompts_or_bundled(
         Path(flags["prompts"]) if "prompts" in flags else None, flags.get("prompt_field"), prompt_sheet
     )
     if "prompts" in flags:
         random.Random(0).shuffle(prompts)  # files are often grouped by kind, and only the first get recorded
-    scenario = scenario_for(
-        flags.get("arrivals"),
-        **{name: flags[name] for name in ("input_scale", "output_scale", "hide_lengths") if name in flags},
-        **{name: flags.get(name) for name in COLUMN_FLAGS},
-        sheet=trace_sheet,
-        objective=objective,
-        targets=Targets(tuple(flags.get("slo_ttft", ())), tuple(flags.get("slo_tpot", ()))),
-        seed=options["seed"],
-        max_batch_size=config.max_batch_size,
-    )
+    scenario = replace(scenario, max_batch_size=config.max_batch_size)
     scenario.check()
     recipe = Recipe(
         minutes=options["minutes"],

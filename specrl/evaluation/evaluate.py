@@ -401,4 +401,7 @@ def _live_measurements(
 
     if recorded is None or is_redrawn(recorded) or not same("target", "draft", "engine"):
         return measure_for_tuning(engine, tuning[:48], MEASURING_SECONDS if needs_tuning else 0.0)
-    return recorded if same("hardware") else replace(recorded, costs=engine.profile(MEASURING_SECONDS / 4))
+    if same("hardware"):
+        return recorded
+    costs = engine.profile(MEASURING_SECONDS / 4)
+    return replace(recorded, costs=costs, about=recorded.about | {"deployment": None})

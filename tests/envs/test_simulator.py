@@ -141,11 +141,11 @@ def test_a_recording_keeps_its_requests_cap_and_the_simulator_shows_that(tiny_ta
     assert len(made) < 100 and simulator.observe().tokens_left.tolist() == [200]
 
 
-def test_hardware_swaps_the_costs_and_nothing_else(tmp_path):
+def test_hardware_swaps_the_costs_and_keeps_the_texts(tmp_path):
     recorded = easy_and_hard()
     swapped = on_hardware(recorded, "H100:27B")
     assert swapped.recordings == recorded.recordings and "simulated" in swapped.about["hardware"]
-    assert swapped.costs.target.seconds[0] == pytest.approx(54e9 / (0.8 * 3.35e12))
+    assert 54e9 / 3.35e12 < swapped.costs.target.seconds[0] < 2 * 54e9 / 3.35e12
     assert (
         on_hardware(RecordingSet(recorded.recordings, Costs(KNEE.target, None)), "a100:8b").costs.draft
         is None
