@@ -1,12 +1,13 @@
 """The simulated tables of docs/results.md. Each study prints one JSON object for each seed.
 
-    python -m benchmarks.results record RUN held-out.jsonl    # first; loads the models
+    python -m benchmarks.results bundled RUN                  # first: makes RUN of the bundled recordings
+    python -m benchmarks.results record RUN held-out.jsonl    # or, for a run of your own; loads the models
     python -m benchmarks.results capacity|hidden RUN --trace azure_conv.csv --out DIR
     python -m benchmarks.results throughput|live-only RUN --out DIR
     python -m benchmarks.results ablations RUN --trace azure_conv.csv
 
-Policies and rules learn from RUN's recordings and the trace's later rows. They are scored on the recordings
-of held-out.jsonl and the trace's first 2,000 rows.
+Policies and rules learn from RUN's recordings and the trace's later rows. They are scored on other
+recordings and the trace's first 2,000 rows.
 """
 
 import argparse
@@ -40,8 +41,9 @@ from specrl.envs.episode import EngineEpisode
 from specrl.envs.simulator.engine import Simulator
 from specrl.envs.simulator.episode import SimulatedEpisode
 from specrl.envs.simulator.machine import Machine, replay_request
+from specrl.envs.simulator.recordings import BUNDLED, bundled_recordings
 from specrl.envs.simulator.step import Drift
-from specrl.envs.workload.requests import Targets
+from specrl.envs.workload.requests import Targets, split_held_out
 from specrl.envs.workload.scenario import Scenario
 from specrl.inputs.arrivals import read_arrivals
 from specrl.inputs.prompts import read_prompts
@@ -118,6 +120,16 @@ def record(args, seed):
     found = engine.record(usable_requests(read_prompts(args.prompts), engine, SamplingParams(seed=0)))
     replace(trained, recordings=list(found.values())).save(args.run / "scored.safetensors")
     return {"recorded": len(found)}
+
+
+def bundled(args, seed):
+    """The bundled held-out texts are scored, so the run holds out others for training to choose on."""
+    recorded, scored = bundled_recordings(), RecordingSet.load(RunFolder(BUNDLED).held_out).recordings
+    parts = dict(zip(("recordings", "held-out"), split_held_out(recorded.recordings), strict=True))
+    args.run.mkdir(parents=True)
+    for name, texts in (parts | {"scored": scored}).items():
+        replace(recorded, recordings=texts).save(args.run / f"{name}.safetensors")
+    return {name: len(texts) for name, texts in parts.items()} | {"scored": len(scored)}
 
 
 def capacity(args, seed, hide_lengths=False):
@@ -227,7 +239,7 @@ def ablations(args, seed):
 
 
 def main():
-    studies = (record, capacity, hidden, throughput, live_only, ablations)
+    studies = (bundled, record, capacity, hidden, throughput, live_only, ablations)
     by_name = {study.__name__.replace("_", "-"): study for study in studies}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -244,7 +256,7 @@ def main():
     args = parser.parse_args()
     if args.study != "record":
         torch.set_num_threads(1)
-    for seed in args.seeds[: 1 if args.study == "record" else None]:
+    for seed in args.seeds[: 1 if args.study in ("bundled", "record") else None]:
         result = by_name[args.study](args, seed)
         print(json.dumps({"seed": seed, **result}, default=lambda array: array.round(3).tolist()), flush=True)
 

@@ -55,7 +55,8 @@ def _dflash(target: Shape) -> Shape:
 
 def _mtp(target: Shape) -> Shape:
     dense = target.dense._replace(size=target.dense.size / target.layers + 2 * target.hidden**2)
-    head = _head(target, "mtp", 1, dense, "It is one more layer of the target's.")
+    missing = "" if target.has_mtp or target.is_guessed else " The configuration names no such head."
+    head = _head(target, "mtp", 1, dense, f"It is one more layer of the target's.{missing}")
     if not target.expert_layers:
         return head
     experts = target.experts.scaled(1 / target.expert_layers)

@@ -69,7 +69,7 @@ def _malformed(hardware: str) -> InputError:
 
 
 def _model(text: str, hardware: str) -> Shape:
-    name, suffixes = text, set()
+    name, suffixes = text, set[str]()
     while ending := re.fullmatch(rf"(?i)(.*)@({'|'.join([*PRECISIONS, NARROW_CACHE])})", name):
         name, suffixes = ending[1], {*suffixes, ending[2].lower()}
     precisions = [PRECISIONS[suffix] for suffix in suffixes - {NARROW_CACHE}]
