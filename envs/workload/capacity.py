@@ -20,6 +20,7 @@ REACH = 64  # the search gives up this many times above or below where it began
 CLEAR_MISS = 0.1  # a share met this far under the attainment fails, however short the run
 HEADROOM = 1.3  # a run that was too short is made long enough for this many times its batch
 WARM_UP_SHARE = 0.25  # the least, of the requests scored
+FEWEST_TO_SHOW_GROWTH = 24  # in the warm-up; after fewer, one burst can look like a backlog that grows
 
 
 @dataclass(frozen=True)
@@ -31,13 +32,13 @@ class Rigour:
     scored_batches: int
     fewest_scored: int = 0
 
-    def steady_load(self, load: Load, batch_size: float = 0.0) -> SteadyLoad:
+    def steady_load(self, load: Load, batch_size: float = 0.0, least_warm_up: int = 0) -> SteadyLoad:
         scored = max(len(load.requests), self.fewest_scored, math.ceil(self.scored_batches * batch_size))
-        warm_up = max(WARM_UP_SHARE * scored, self.warm_up_batches * batch_size)
+        warm_up = max(WARM_UP_SHARE * scored, self.warm_up_batches * batch_size, least_warm_up)
         return SteadyLoad.of(load, scored, math.ceil(warm_up))
 
 
-SIMULATED = Rigour(1.01, 6, 18, 5000)
+SIMULATED = Rigour(1.01, 6, 18, 8000)
 TUNING = Rigour(1.01, 3, 4)  # it only ranks rules, on the same arrivals
 ROUGH, ROUGH_REQUESTS = Rigour(1.05, 3, 4), 500
 LIVE = Rigour(1.08, 2, 3)
@@ -78,9 +79,10 @@ class CapacitySearch:
 
     def report(self, trial: Trial) -> bool:
         """Returns whether that rate passed. If the run was too short to tell, the rate stays."""
-        is_short = self.steady.warm_up < self._rigour.warm_up_batches * trial.batch_size
+        least = max(self.steady.warm_up, FEWEST_TO_SHOW_GROWTH if trial.excess_growth else 0)
+        is_short = self.steady.warm_up < max(least, self._rigour.warm_up_batches * trial.batch_size)
         if is_short and trial.share_met > self._attainment - CLEAR_MISS:
-            self.steady = self._rigour.steady_load(self._load, HEADROOM * trial.batch_size)
+            self.steady = self._rigour.steady_load(self._load, HEADROOM * trial.batch_size, least)
             return False
         if passes := trial.share_met >= self._attainment and not trial.excess_growth:
             self._passed, self.batch_size = self.rate, trial.batch_size

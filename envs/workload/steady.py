@@ -16,7 +16,7 @@ from specrl.engine.core.arrays import Array, Floats
 from specrl.envs.workload.loads import Load, Outcome
 from specrl.envs.workload.requests import answer_length, cycled
 
-MOST_GROWTH = 0.01  # of the backlog, as a share of the tokens that arrived
+MOST_GROWTH = 0.0025  # of the backlog, as a share of the tokens that arrived
 STRAY_REQUESTS = 1  # by which a short run's backlog may grow, since requests end whole
 COMPARED_SHARE = 0.25  # of the warm-up, at its end: the backlog is a mean over these arrivals
 GROWTH_PENALTY = 5.0  # in a score, 1% of growth costs as much as 5% of requests that miss

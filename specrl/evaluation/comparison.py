@@ -16,7 +16,7 @@ from specrl.engine.core.plan import Controller
 from specrl.engine.core.record import Finished
 from specrl.engine.core.sequences import DRAFTER_NAMES
 from specrl.engine.interface import Engine
-from specrl.engine.policy.rules import OFF
+from specrl.engine.policy.rules import OFF, Rule
 from specrl.envs.simulator.episode import SimulatedEpisode
 from specrl.envs.simulator.step import Drift
 from specrl.envs.workload.capacity import LIVE, SIMULATED, CapacitySearch, Found, find_capacity, first_guess
@@ -248,10 +248,13 @@ def compare_capacities(
     result.is_in_turns = True  # each run is at its own rate, so their speeds say nothing of the machine's
     guess = first_guess(engine.priors.costs, load.requests)
     if fast_episode and fast_episode.machine:
+        # Only rules stay in compiled code, and all controllers must get the same arrivals.
+        is_compiled = all(isinstance(controller, Rule) for controller in controllers.values())
+        rigour = SIMULATED if is_compiled else replace(SIMULATED, fewest_scored=0)
         for name, controller in controllers.items():
             on_run(f"capacity: {name}")
             play = partial(fast_episode.outcomes, controller, drift=Drift())
-            found = find_capacity(play, load, guess, attainment, SIMULATED)
+            found = find_capacity(play, load, guess, attainment, rigour)
             result.capacities[name], result.details[name] = found.capacity, Details()
             sample = replace(load, requests=load.requests[:DETAILED_REQUESTS], speed=found.rate)
             run = run_alone(engine, controller, sample, result.details[name])

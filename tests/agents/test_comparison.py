@@ -20,6 +20,7 @@ from specrl.evaluation.comparison import compare, compare_capacities
 from specrl.evaluation.final_check import plain_where_it_lost
 from specrl.evaluation.runs import run_alone
 from specrl.evaluation.verdict import Evaluation
+from specrl.reports.evaluation import evaluation_page
 from tests.synthetic import ABOUT, machine_and_requests, recording
 from tests.tiny import Scripted, open_tiny
 
@@ -158,3 +159,18 @@ def test_live_capacities_are_searched_in_turns_and_give_no_verdict_where_no_rate
     evaluation = Evaluation([found], controllers, ABOUT, "goodput")
     assert [(row["capacity"], row["share_met"]) for row in evaluation.rows] == [(0, 0)] * 2
     assert "no controller meets these targets" in evaluation.verdict()
+
+
+def test_batch_jobs_show_their_time_and_rates_that_leave_out_the_gaps_between_them():
+    machine, requests = machine_and_requests(4)
+    scenario, controllers = Scenario([4], objective="makespan", num_requests=12), {"off": OFF}
+    ((label, rounds),) = scenario.loads(requests, simulated=True).items()
+    comparison = compare(Simulator(machine), controllers, label, rounds)
+    evaluation = Evaluation([comparison], controllers, ABOUT, "makespan")
+    (row,), (run,) = evaluation.to_json()["rows"], comparison.runs["off"]
+    jobs = [Load([replace(r, arrival=0.0) for r in rounds[0].requests[i : i + 8]], 4) for i in (0, 8, 16)]
+    seconds = sum(run_alone(Simulator(machine), OFF, job).wall_seconds for job in jobs)
+    assert row["job_seconds"] == pytest.approx(seconds / 3)
+    assert row["end_to_end_tokens_per_second"] == pytest.approx(run.tokens / seconds)
+    assert row["goodput"] == pytest.approx(24 / seconds)
+    assert f"1.00 ({seconds / 3:.1f} s)" in evaluation_page([evaluation])
