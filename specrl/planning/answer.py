@@ -24,6 +24,7 @@ class Row:
     tpot_p99: float
     cost_per_hour: float | None
     cost_per_million_tokens: float | None
+    confirmed: bool = False  # whether the rate is well under the capacity, or was kept up over a long run
     # Shares of this split's GPUs, before rounding to whole replicas. None where there is nothing to compare.
     speculation_saves: float | None = None  # the best fixed depth, against `off`
     controller_saves: float | None = None  # `auto`, against the best fixed depth; with no drafter, `off`
@@ -32,6 +33,10 @@ class Row:
     def cost(self) -> float:
         """What rows are ranked by: dollars an hour, or GPUs if there is no price."""
         return self.cost_per_hour or self.gpus
+
+    @property
+    def kind(self) -> str:
+        return self.controller if self.controller in ("off", "auto") else "fixed"
 
     @property
     def load_per_replica(self) -> float:

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 from itertools import product
 
 from specrl.engine.config import BATCH_LIMIT, NGRAM
@@ -21,27 +20,17 @@ from specrl.planning.sizing import Replica
 from specrl.simulating import simulation_of
 
 MOST_THREADS = 8  # past these they only wait for the interpreter
+KINDS = {"off": "Plain decoding", "fixed": "A fixed depth", "auto": "specrl's controller"}
+Sizes = dict[Row | Rejected, Replica]  # each with the replica that gave it
 
 
 def plan(question: Question, on_status: Callable[[str], None] = lambda _: None) -> Answer:
     recorded = simulation_of(bundled_recordings(), None, question.acceptance, None)
     deployments, rejected = _candidates(question)
-    rows: list[Row] = []
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_THREADS))
-    try:
-        results = pool.map(lambda each: Replica(question, each, recorded).sizes(), deployments)
-        for index, each in enumerate(deployments):
-            detail = f"drafter {each.drafter}, {index + 1} of {len(deployments)}"
-            on_status(f"Simulating {each.count} x {each.gpu}: {detail}")
-            sizes = next(results)
-            rows += [size for size in sizes if isinstance(size, Row)]
-            rejected += [size for size in sizes if isinstance(size, Rejected)]
-    finally:
-        pool.shutdown(cancel_futures=True)
-    # Of rows that cost the same, the one with the most room for growth comes first.
-    rows = sorted(
-        map(partial(_with_savings, rows), rows), key=lambda r: (r.cost, -r.replicas * r.load_per_replica)
-    )
+    replicas = [Replica(question, deployment, recorded) for deployment in deployments]
+    sizes = _confirmed(_sizes(replicas, on_status), on_status)
+    rejected += [size for size in sizes if isinstance(size, Rejected)]
+    rows = [_with_savings(_ranked(sizes), row) for row in _ranked(sizes)]
     if rows:
         chosen = _deployment(question, rows[0].gpu, rows[0].tensor_parallel, rows[0].drafter)
     else:
@@ -62,6 +51,40 @@ def plan(question: Question, on_status: Callable[[str], None] = lambda _: None) 
         return answer
     command, notes = serve_command(question, rows[0])
     return replace(answer, command=command, command_notes=notes)
+
+
+def _sizes(replicas: Sequence[Replica], on_status: Callable[[str], None]) -> Sizes:
+    sizes: Sizes = {}
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_THREADS))
+    try:
+        results = pool.map(Replica.sizes, replicas)
+        for number, replica in enumerate(replicas, 1):
+            split = replica.deployment
+            detail = f"drafter {split.drafter}, {number} of {len(replicas)}"
+            on_status(f"Simulating {split.count} x {split.gpu}: {detail}")
+            sizes |= dict.fromkeys(next(results), replica)
+    finally:
+        pool.shutdown(cancel_futures=True)  # so that an interrupt need not wait for the rest
+    return sizes
+
+
+def _ranked(sizes: Sizes) -> list[Row]:
+    """Of rows that cost the same, the one with the most room for growth comes first."""
+    rows = [size for size in sizes if isinstance(size, Row)]
+    return sorted(rows, key=lambda row: (row.cost, -row.replicas * row.load_per_replica))
+
+
+def _confirmed(sizes: Sizes, on_status: Callable[[str], None]) -> Sizes:
+    """Sizes the best row of each kind again, by long runs, until the best are those that passed them."""
+    sizes = dict(sizes)
+    for kind in KINDS:
+        while (
+            best := next((row for row in _ranked(sizes) if row.kind == kind), None)
+        ) and not best.confirmed:
+            on_status(f"Confirming the best: {best.gpus:,} {best.gpu}, controller {best.controller}")
+            replica = sizes.pop(best)
+            sizes[replica.size(best.controller, confirm=True)] = replica
+    return sizes
 
 
 def _deployment(question: Question, gpu: str, count: int, drafter: str) -> Deployment:
@@ -129,15 +152,11 @@ def _verdict(question: Question, rows: Sequence[Row]) -> str:
         f"Best, in simulation: {_fleet(best)}, as {replicas} at tensor parallel {best.tensor_parallel}, with "
         f"{drafter} and the controller {best.controller}."
     ]
-    others = {
-        "Plain decoding": [row for row in rows if row.controller == "off"],
-        "A fixed depth": [row for row in rows if row.controller not in ("off", "auto")],
-        "specrl's controller": [row for row in rows if row.controller == "auto"],
-    }
-    was_tried = (True, len(question.drafters) > 1, question.engine == "vllm")
-    for (name, kind), tried in zip(others.items(), was_tried, strict=True):
-        if tried and best not in kind:
-            sentences.append(f"{name} needs {_fleet(kind[0])}." if kind else f"{name} misses the targets.")
+    was_tried = {"off": True, "fixed": len(question.drafters) > 1, "auto": question.engine == "vllm"}
+    for kind, name in KINDS.items():
+        if was_tried[kind] and kind != best.kind:
+            rival = next((row for row in rows if row.kind == kind), None)
+            sentences.append(f"{name} needs {_fleet(rival)}." if rival else f"{name} misses the targets.")
     return " ".join(sentences)
 
 

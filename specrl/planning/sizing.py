@@ -41,7 +41,7 @@ def rule_named(name: str) -> Rule:
 
 
 class Replica:
-    """Each is used by one thread."""
+    """Only one thread may use it at a time."""
 
     def __init__(self, question: Question, deployment: Deployment, recorded: RecordingSet) -> None:
         self.question, self.deployment, scenario = question, deployment, question.scenario
@@ -85,13 +85,11 @@ class Replica:
 
     def _keeps_up(self, controller: str, rate: float, latency: Latency) -> bool:
         """Near the capacity, the short runs that found it are not enough to go by."""
-        if (is_met := latency.share_met >= self.question.attainment) and rate > NEAR * self.capacity(
-            controller
-        ):
-            batch_size = min(rate * latency.response_mean, BATCH_LIMIT)
-            steady = SIMULATED.steady_load(self._load(self._task.arrivals), batch_size)
-            return self._passes(self._task.trial(rule_named(controller), steady, rate))
-        return is_met
+        if rate < NEAR * self.capacity(controller):
+            return True
+        batch_size = min(rate * latency.response_mean, BATCH_LIMIT)
+        steady = SIMULATED.steady_load(self._load(self._task.arrivals), batch_size)
+        return self._passes(self._task.trial(rule_named(controller), steady, rate))
 
     def latency(self, controller: str, rate: float) -> Latency:
         wanted = RESPONSES_IN_A_RUN * rate * self.idle(controller).response_mean
@@ -135,7 +133,7 @@ class Replica:
         unloaded = users / (self.question.think_time + self.idle(controller).response_mean)
         low, high, rate = (0.0, 0.0), (most_users, self.capacity(controller)), math.inf
         for attempt in range(8):
-            rate = float(np.interp(users, *zip(low, high, strict=True)))
+            rate = float(np.interp(users, [low[0], high[0]], [low[1], high[1]]))
             rate = rate if attempt else min(unloaded, (rate + high[1]) / 2)
             found, latency = self._users_at(controller, rate)
             if abs(found / users - 1) < USERS_TOLERANCE:
@@ -143,7 +141,8 @@ class Replica:
             low, high = ((found, rate), high) if found < users else (low, (found, rate))
         return rate, latency
 
-    def size(self, controller: str) -> Row | Rejected:
+    def size(self, controller: str, *, confirm: bool = False) -> Row | Rejected:
+        """With `confirm`, the replicas must also keep up over a long run, which takes far longer to find."""
         question, deployment = self.question, self.deployment
         if not (capacity := self.capacity(controller)):
             return self._rejected(controller, "Even when idle", self.idle(controller))
@@ -155,7 +154,8 @@ class Replica:
                 rate, latency = self._under_users(controller, load / replicas, most_users)
             else:
                 rate, latency = load / replicas, self.latency(controller, load / replicas)
-            if self._keeps_up(controller, rate, latency):
+            is_met = latency.share_met >= question.attainment
+            if is_met and (not confirm or self._keeps_up(controller, rate, latency)):
                 break
             replicas += math.ceil(0.01 * 1.6**raises * replicas)
         else:
@@ -180,6 +180,7 @@ class Replica:
             latency.tpot_p99,
             price and price * gpus,
             price and price * gpus / millions_an_hour,
+            confirm,
         )
 
     def _rejected(self, controller: str, when: str, latency: Latency) -> Rejected:

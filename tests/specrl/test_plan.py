@@ -50,7 +50,7 @@ def test_rows_are_ranked_by_cost_and_their_figures_agree(tmp_path):
     )
     (answer,) = result.lines()
     rows = answer["rows"]
-    assert len(rows) == 8 and rows[0]["gpu"] == "h100" and "Simulating" in result.err
+    assert len(rows) == 8 and rows[0]["gpu"] == "h100" and rows[0]["confirmed"] and "Simulating" in result.err
     assert [row["cost_per_hour"] for row in rows] == sorted(row["cost_per_hour"] for row in rows)
     for row in rows:
         assert row["gpus"] == row["replicas"] * row["tensor_parallel"]
