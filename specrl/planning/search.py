@@ -16,7 +16,7 @@ from specrl.kernels.paging import PAGE_SIZE
 from specrl.planning.answer import Answer, Rejected, Row
 from specrl.planning.command import serve_command
 from specrl.planning.question import Question
-from specrl.planning.sizing import Replica
+from specrl.planning.sizing import SEARCH_REQUESTS, Replica
 from specrl.simulating import simulation_of
 
 MOST_THREADS = 8  # past these they only wait for the interpreter
@@ -186,7 +186,7 @@ def _assumptions(question: Question, recorded: RecordingSet) -> list[str]:
         sentences.append("N-gram lookup finds as much in your texts as it did in those recordings.")
     if scenario.trace:
         rows = len(scenario.trace)
-        stretch = "the trace" if rows <= 1000 else f"1,000 consecutive requests of the trace's {rows:,}"
+        stretch = f"{min(rows, SEARCH_REQUESTS):,} consecutive requests of the trace's {rows:,}"
         sentences.append(f"Each replica gets the lengths and bursts of {stretch}, at its share of the rate.")
     else:
         prompt, output = scenario.lengths or (0, 0)

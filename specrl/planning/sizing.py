@@ -12,7 +12,7 @@ from specrl.engine.costs.hardware import on_deployment
 from specrl.engine.policy.rules import Rule, parse_rule
 from specrl.engine.recording.recordings import RecordingSet
 from specrl.envs.simulator.machine import Machine, replay_request
-from specrl.envs.workload.capacity import SIMULATED, TUNING
+from specrl.envs.workload.capacity import CLEAR_MISS, SIMULATED, TUNING
 from specrl.envs.workload.loads import Load
 from specrl.envs.workload.requests import answer_length
 from specrl.envs.workload.steady import SteadyLoad, Trial
@@ -26,8 +26,10 @@ FIRST_TRIED = "fixed:2"
 LONG_MATCH = 3  # lookup is also tried with this as vLLM's prompt_lookup_min
 SCREENING = replace(TUNING, precision=1.02)  # a plan needs some fifty capacities
 NEAR = 0.9  # of such a capacity, above which a long run must confirm a rate
-EFFORT = 6000  # a Task's, for 1,000 arrivals
-IDLE_REQUESTS, IDLE_GAP = 92, 1e4  # seconds apart, so that each is served alone
+# A search for capacity runs this many requests, or fewer if their answers would have more tokens than this.
+SEARCH_REQUESTS, SEARCH_TOKENS = 1000, 200_000
+LONG_RUN = 5  # times as many, to confirm a rate
+IDLE_SAMPLE, IDLE_GAP = 50, 1e4  # requests, and the seconds between them
 # A run at random arrivals lasts for about this many idle response times, within these counts of requests.
 RESPONSES_IN_A_RUN, FEWEST_REQUESTS, MOST_REQUESTS = 32, 256, 8192
 MOST_RAISES = 12  # of the replicas, where the load misses its targets although it is under the capacity
@@ -49,7 +51,9 @@ class Replica:
         machine = Machine.of(recorded, BATCH_LIMIT, MAX_DEPTH)
         machine = replace(machine, traits=replace(machine.traits, sees_logits=False))  # as vLLM's scheduler
         texts = scenario.at_lengths([replay_request(each) for each in recorded.recordings])
-        self._task = Task(machine, texts, scenario, EFFORT, question.attainment)
+        affordable = SEARCH_TOKENS // scenario.lengths[1] if scenario.lengths else SEARCH_REQUESTS
+        scenario = replace(scenario, num_requests=min(max(affordable, FEWEST_REQUESTS), SEARCH_REQUESTS))
+        self._task = Task(machine, texts, scenario, SEARCH_TOKENS, question.attainment)
         self._episode = TimedEpisode(machine)
         self._loads: dict[int, Load] = {}
         self._idle: dict[str, Latency] = {}
@@ -66,13 +70,16 @@ class Replica:
         return self._loads[count]
 
     def idle(self, controller: str) -> Latency:
+        """With each request alone: of a sample, or of them all if the sample narrowly misses the targets."""
         if controller not in self._idle:
-            load = self._load(FEWEST_REQUESTS)
-            sample = load.requests[:: max(1, len(load.requests) // IDLE_REQUESTS)]
-            alone = [replace(request, arrival=IDLE_GAP * index) for index, request in enumerate(sample)]
-            self._idle[controller] = self._episode.latency(
-                rule_named(controller), Load(alone, load.concurrency)
-            )
+            requests = self._load(FEWEST_REQUESTS).requests
+            for sample in (requests[:: max(1, len(requests) // IDLE_SAMPLE)], requests):
+                alone = [replace(request, arrival=IDLE_GAP * index) for index, request in enumerate(sample)]
+                self._idle[controller] = self._episode.latency(
+                    rule_named(controller), Load(alone, BATCH_LIMIT)
+                )
+                if not 0 < self.question.attainment - self._idle[controller].share_met < CLEAR_MISS:
+                    break
         return self._idle[controller]
 
     def capacity(self, controller: str) -> float:
@@ -88,7 +95,8 @@ class Replica:
         if rate < NEAR * self.capacity(controller):
             return True
         batch_size = min(rate * latency.response_mean, BATCH_LIMIT)
-        steady = SIMULATED.steady_load(self._load(self._task.arrivals), batch_size)
+        rigour = replace(SIMULATED, fewest_scored=LONG_RUN * self._task.arrivals)
+        steady = rigour.steady_load(self._load(self._task.arrivals), batch_size)
         return self._passes(self._task.trial(rule_named(controller), steady, rate))
 
     def latency(self, controller: str, rate: float) -> Latency:

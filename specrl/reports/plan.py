@@ -72,7 +72,12 @@ def print_plan(answer: Answer) -> None:
         console.print(table)
         more = f"The page and --json have all {len(answer.rows)} rows. " * (len(answer.rows) > SHOWN_ROWS)
         console.print(f"\n{more}{LEGEND}\n", soft_wrap=True)
-    listing("Ruled out:", list(map(_rejection, answer.rejected)))
+    # The last to be tried have the most GPUs, and so come closest to the targets.
+    shown = [each for each in answer.rejected if not each.fits]
+    shown += [each for each in answer.rejected if each.fits][-SHOWN_ROWS:]
+    left_out = len(answer.rejected) - len(shown)
+    others = [f"{left_out} more miss the targets. The page and --json have them."] if left_out else []
+    listing("Ruled out:", [*map(_rejection, shown), *others])
     listing("Assumed:", answer.assumptions)
     console.print(answer.verdict, style="bold", soft_wrap=True)
     if answer.command:
