@@ -60,8 +60,9 @@ def test_refining_under_arrivals_mends_a_bad_rule(arrivals):
 
 def test_tuned_slack_has_more_capacity_than_tuned_chunked(arrivals):
     chunked, slack = (Tuner(arrivals).tune(RuleSpec(name)) for name in ("chunked", "slack"))
-    assert arrivals.capacity(slack) > max(arrivals.capacity(chunked), arrivals.capacity(AUTO))
-    assert arrivals.capacity(chunked) > arrivals.capacity(parse_rule("chunked:2048:3").complete())
+    tuned = arrivals.capacity(chunked)
+    assert arrivals.capacity(slack) > max(tuned, arrivals.capacity(AUTO))
+    assert tuned > arrivals.capacity(parse_rule("chunked:2048:3").complete())
 
 
 def test_rules_are_tuned_on_rows_that_are_not_scored(arrivals):
