@@ -33,7 +33,6 @@ from specrl.engine.costs.hardware import on_hardware
 from specrl.engine.load import open_engine
 from specrl.engine.policy.actions import Actions
 from specrl.engine.policy.file import from_stored_form
-from specrl.engine.policy.network import Network
 from specrl.engine.policy.rules import AUTO, OFF, RuleSpec
 from specrl.engine.recording.recordings import RecordingSet
 from specrl.envs.env import StepEnv
@@ -111,7 +110,7 @@ def train(args, name, seed, *flags):
         subprocess.run(words, check=True, stdout=sys.stderr)
     policy, state = Policy.load(folder.policy), folder.load_checkpoint()
     rules = {name: from_stored_form(stored, {}) for name, stored in state.rules.items()}
-    return policy, Network(ppo.actor_in(state.network), Actions(8, rules.get("slack", AUTO).constants)), rules
+    return policy, ppo.network_in(state.network, Actions(8, rules.get("slack", AUTO).constants)), rules
 
 
 def record(args, seed):

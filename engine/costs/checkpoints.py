@@ -161,6 +161,6 @@ def read_shape(name: str) -> Shape:
         return _local_shape(name, path) if is_local else _hub_shape(name)
     except (OSError, ValueError, RuntimeError) as error:
         raise InputError(
-            f"Cannot take a model's shape from {name!r}: {str(error).rstrip('.')}. In --hardware, name a "
+            f"Cannot take a model's shape from {name!r}: {str(error).rstrip('.')}. Name a "
             "decoder's config.json, its folder, a hub name that you can reach, or a size such as 27b."
         ) from error

@@ -22,6 +22,10 @@ from specrl.engine.storage import checked_about
 
 DRAFT_SHARE = 1 / 12  # of the target's size, when none is named; about that of 135M to 1.7B
 NARROW_CACHE = "kv8"
+MODEL_FORMS = (
+    "A model is a size such as 70b, a config.json, its folder or a hub name. "
+    f"It may end in one of @{', @'.join(PRECISIONS)}, and in @{NARROW_CACHE} for an 8-bit cache."
+)
 PROFILE_VERSION = 1
 
 
@@ -62,27 +66,33 @@ def _saved_costs(path: Path) -> SavedCosts:
 def _malformed(hardware: str) -> InputError:
     return InputError(
         "--hardware takes a saved profile, or [COUNTx]GPU:MODEL[:DRAFT] such as h100:27b or "
-        f"2xh100:70b@fp8:1b, not {hardware!r}. A model is a size in billions, a config.json, its folder or "
-        f"a hub name. It may end in one of @{', @'.join(PRECISIONS)}, and in @{NARROW_CACHE} for an 8-bit "
-        f"cache. DRAFT may also be {', '.join(DRAFTERS)}. The GPUs are {', '.join(GPUS)}."
+        f"2xh100:70b@fp8:1b, not {hardware!r}. {MODEL_FORMS} DRAFT may also be {', '.join(DRAFTERS)}. "
+        f"The GPUs are {', '.join(GPUS)}."
     )
 
 
-def _model(text: str, hardware: str) -> Shape:
+def split_suffixes(text: str) -> tuple[str, set[str]]:
+    """A model's name, and what follows its @ signs."""
     name, suffixes = text, set[str]()
     while ending := re.fullmatch(rf"(?i)(.*)@({'|'.join([*PRECISIONS, NARROW_CACHE])})", name):
         name, suffixes = ending[1], {*suffixes, ending[2].lower()}
+    return name, suffixes
+
+
+def read_model(text: str, malformed: InputError) -> Shape:
+    """Raises `malformed` if the text has none of MODEL_FORMS."""
+    name, suffixes = split_suffixes(text)
     precisions = [PRECISIONS[suffix] for suffix in suffixes - {NARROW_CACHE}]
     size = re.fullmatch(r"(\d{1,4}(?:\.\d+)?)b", name.lower())
     is_slip = re.fullmatch(rf"(?i)[-\d.,]*[bmkt]?|.*@.*|{'|'.join(DRAFTERS)}", name)
     if len(precisions) > 1:
-        raise _malformed(hardware)
+        raise malformed
     if size and float(size[1]) > 0:
         shape = Shape.of_size(float(size[1]))
     elif os.path.exists(name) or not is_slip:  # the hub need not be asked about a slip
         shape = read_shape(name)
     else:
-        raise _malformed(hardware)
+        raise malformed
     shape = shape.at(precisions[0]) if precisions else shape
     return replace(shape, cache_bits=8) if NARROW_CACHE in suffixes else shape
 
@@ -96,11 +106,11 @@ def read_hardware(
     named = re.fullmatch(r"(?i)(?:([1-9]\d{0,2})x)?(\w+):([^:]+)(?::([^:]+))?", hardware)
     if not named or named[2].lower() not in GPUS:
         raise _malformed(hardware)
-    target, drafter = _model(named[3], hardware), (named[4] or "").lower()
+    target, drafter = read_model(named[3], _malformed(hardware)), (named[4] or "").lower()
     if drafter in DRAFTERS:
         draft = HEADS[drafter](target) if drafter in HEADS else None
     elif drafter:
-        draft, drafter = _model(named[4], hardware), MODEL
+        draft, drafter = read_model(named[4], _malformed(hardware)), MODEL
     else:
         draft, drafter = Shape.of_size(DRAFT_SHARE * (target.active_weights / 1e9)), MODEL
         draft = replace(draft, notes=("None was named, so it is a twelfth of the target.",))

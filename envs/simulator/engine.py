@@ -50,8 +50,8 @@ class Simulator(SteppingEngine):
         simulated = self.machine.request_row(request)
         assert request.recording
         arrival = self.now() if request.arrival is None else request.arrival
-        request = replace(request, arrival=arrival - self.machine.front_end_seconds)
-        request_id, row = self._enqueue(request, request.params.max_tokens, request.recording.temperature)
+        sent = replace(request, arrival=arrival - self.machine.front_end_seconds)
+        request_id, row = self._enqueue(sent, request.params.max_tokens, request.recording.temperature)
         requests = with_row(self.arrays.requests, row)
         requests[row] = simulated
         self.arrays = self.arrays._replace(requests=requests, positions=self.machine.replays.positions)

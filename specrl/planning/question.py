@@ -1,7 +1,6 @@
 """What `specrl plan` is asked: a model, the GPUs to consider, a load and its latency targets."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -9,8 +8,8 @@ from typing import Any, NamedTuple
 from specrl.engine.config import BATCH_LIMIT, NGRAM
 from specrl.engine.costs.deployment import DEFAULT_ENGINE, DRAFTERS, HEADS, NONE
 from specrl.engine.costs.gpus import ENGINES, GPUS
-from specrl.engine.costs.hardware import NARROW_CACHE, read_hardware
-from specrl.engine.costs.shapes import PRECISIONS, Shape
+from specrl.engine.costs.hardware import MODEL_FORMS, read_model, split_suffixes
+from specrl.engine.costs.shapes import Shape
 from specrl.engine.errors import InputError
 from specrl.envs.simulator.recordings import check_acceptance
 from specrl.envs.workload.capacity import ATTAINMENT
@@ -21,7 +20,6 @@ from specrl.scenarios import Place, read_lengths, scenario_for
 DEFAULT_LENGTHS = (1024, 256)
 TENSOR_PARALLEL = (1, 2, 4, 8)  # within one node, where the cost model was fitted
 LARGEST_FIGURE = 1e9  # for a rate, users, seconds or a price
-_SUFFIXES = [*PRECISIONS, NARROW_CACHE]
 
 
 class Model(NamedTuple):
@@ -153,23 +151,10 @@ def _choices(text: str, flag: str, known: Sequence[str]) -> list[str]:
     return words
 
 
-def _shape(text: str) -> Shape:
-    try:  # on more memory than any model needs, since each split is tried later
-        deployment: Any = read_hardware(f"999xb200:{text}:{NONE}")
-    except InputError as error:
-        if not str(error).startswith("--hardware"):
-            raise InputError(str(error).replace("--hardware", "--model")) from error
-        raise InputError(
-            f"--model takes a size such as 70b, a config.json, its folder or a hub name, not {text!r}. "
-            f"It may end in one of @{', @'.join(PRECISIONS)}, and in @{NARROW_CACHE} for an 8-bit cache."
-        ) from error
-    shape: Shape = deployment.target
-    return shape
-
-
 def _model(text: str) -> Model:
-    shape, name = _shape(text), re.sub(rf"(?i)(@({'|'.join(_SUFFIXES)}))+$", "", text)
-    return Model(name, shape, shape if name == text else _shape(name))
+    malformed = InputError(f"--model cannot be {text!r}. {MODEL_FORMS}")
+    shape, name = read_model(text, malformed), split_suffixes(text)[0]
+    return Model(name, shape, shape if name == text else read_model(name, malformed))
 
 
 def _drafters(text: str | None, target: Shape, acceptance: float | None) -> list[str]:
