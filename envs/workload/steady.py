@@ -77,7 +77,7 @@ class SteadyLoad:
 
     def trial(self, outcomes: Array[Outcome], rate: float) -> Trial:
         """`outcomes` are of a run at `rate`, in the order of arrival."""
-        scored = outcomes[self.is_scored(outcomes["ended_at"], rate)]
+        scored = outcomes.take(np.flatnonzero(self.is_scored(outcomes["ended_at"], rate)))
         most_running = min(self.load.concurrency, len(outcomes))
         if not len(scored):  # all came before any ended
             return Trial(1.0, 1.0, most_running)

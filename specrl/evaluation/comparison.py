@@ -280,7 +280,10 @@ def compare_capacities(
 def _scored_requests(found: Found, front_end_seconds: float) -> list[Finished]:
     scored = []
     for index in np.flatnonzero(found.steady.is_scored(found.outcomes["ended_at"], found.rate)).tolist():
-        request, (first, end, met) = found.steady.load.requests[index], found.outcomes[index].item()
+        request, (first, end, met) = (
+            found.steady.load.requests[index],
+            found.outcomes[index : index + 1].item(),
+        )
         arrival, generated = (request.arrival or 0.0) / found.rate, answer_length(request)
         latencies = first - arrival + front_end_seconds, (end - first) / max(generated - 1, 1)
         targets = request.slo_ttft, request.slo_tpot
