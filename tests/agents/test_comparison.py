@@ -133,7 +133,7 @@ def test_capacity_is_a_rate_that_the_simulator_itself_passes():
     load = scenario.open_load([resized(r, 30, 6) for r in requests], 1.0, 40)
     found = compare_capacities(Simulator(machine), {"off": OFF}, load, 0.8, SimulatedEpisode(machine))
     row = found.row("off", "off")
-    longer = load.redraw(600)
+    longer = load.redraw(1500)
     slower, faster = (
         run_alone(Simulator(machine), OFF, replace(longer, speed=share * row["capacity"])).share_met
         for share in (0.8, 1.25)
