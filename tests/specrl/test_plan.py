@@ -187,8 +187,8 @@ def test_the_frontier_keeps_only_rows_that_buy_lower_latency():
         ("--rate 1 --engine builtin", "vllm, sglang"),
         ("--rate 1 --lengths 1024", "1024:256"),
         ("--rate 1 --time-unit ms", "describes a trace"),
-        ("--rate 1 --model 70b@fp7", "--model takes"),
-        ("--rate 1 --model ./missing.json", "--model"),
+        ("--rate 1 --model 70b@fp7", "--model cannot be"),
+        ("--rate 1 --model ./missing.json", "missing.json"),
         ("--rate 1 --html .", "is a folder"),
     ],
 )
