@@ -327,7 +327,7 @@ def load(scale: Scale) -> bool:
         submit_batch(engine, scale, range(size))
         engine.submit(Request([1] * scale.long_prompt_tokens))
         records = []
-        while engine.observe().queue_length:
+        while len(engine.observe().arrays.waiting):
             records.append(engine.advance(OFF))
         seconds = sum(record.seconds for record in records)
         print(
