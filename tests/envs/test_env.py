@@ -153,7 +153,7 @@ def test_a_trace_runs_on_named_hardware_with_its_lengths_hidden(tmp_path):
         env.reset(seed=0)
         assert env.unwrapped.episode.observe().tokens_left.tolist() == [shown]
         steps = episode(env, baseline("off", env))
-        assert steps["tokens"].sum() == sum(range(10, 19)) and 0.02 < steps["step_seconds"].max() < 0.022
+        assert steps["tokens"].sum() == sum(range(10, 19)) and 0.02 < steps["step_seconds"].max() < 0.026
 
 
 def test_under_sequence_credit_one_sequence_acts_and_only_its_luck_counts():

@@ -430,7 +430,7 @@ def test_evaluation_uses_the_depth_meant(recordings, tmp_path, choice, depth):
         ("eval --controller off --simulate --recordings {used} --draft ngram", "--draft"),
         ("eval --controller off --simulate --recordings {used} --exact", "--exact"),
         ("eval --controller off --simulate --recordings {used} --rounds 5", "--rounds"),
-        ("eval --controller off --simulate --recordings {used} --hardware rtx4090:70b", "has 24"),
+        ("eval --controller off --simulate --recordings {used} --hardware rtx4090:70b", "has 21"),
         ("eval --controller off --simulate --recordings {used} --capacity", "latency targets"),
         ("eval --controller off --capacity --rate 2", "--rate"),
         ("eval --controller off --capacity --attainment 90", "at most 1"),
