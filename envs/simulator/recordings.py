@@ -52,8 +52,8 @@ def at_acceptance(recorded: RecordingSet, acceptance: float | None) -> Recording
     check_acceptance(acceptance)
     if recorded.costs.draft is None:
         raise InputError(
-            "--acceptance is a draft model's, and these recordings are of lookup alone. "
-            "Leave it out, or leave out --recordings."
+            "--acceptance is a draft model's, and these recordings or this --hardware have lookup alone. "
+            "Leave it out, or name a drafter in --hardware and leave out --recordings."
         )
     rng, redrawn = np.random.default_rng(0), []
     donors = [_signals_of(recorded.recordings, outcome) for outcome in (0, 1)]
