@@ -95,15 +95,19 @@ class Deployment:
         return self.count * (MEMORY_SHARE * GPUS[self.gpu].memory - ACTIVATION_RESERVE)
 
     @property
-    def spare_bytes(self) -> float:
-        return self.usable_bytes - sum(model.weight_bytes for model in self.models)
+    def weight_bytes(self) -> float:
+        return sum(model.weight_bytes for model in self.models)
 
-    def _sequence_bytes(self, context: int) -> float:
+    @property
+    def spare_bytes(self) -> float:
+        return self.usable_bytes - self.weight_bytes
+
+    def sequence_bytes(self, context: int) -> float:
         return sum(model.sequence_bytes(context, self.count) for model in self.models)
 
     def cache_tokens(self, context: int) -> int:
         """That the memory holds, in sequences of this length. Raises InputError if not even one fits."""
-        if (each := self._sequence_bytes(context)) > self.spare_bytes:
+        if (each := self.sequence_bytes(context)) > self.spare_bytes:
             raise InputError(
                 f"One sequence of {context:,} tokens needs {each / 1e9:,.1f} GB of cache, and the weights "
                 f"leave {self.spare_bytes / 1e9:.1f} GB of memory. {MORE_ROOM} Or shorten the sequences."

@@ -135,10 +135,9 @@ class GpuGroup:
 
     def pass_cost(self, model: Shape, context: int | None, block: int = 0) -> PassCost:
         """A drafter with a `block` puts that many tokens of each sequence into its pass."""
-        sizes, large = SIZES, SIZES[-1]
-        seconds = self.pass_seconds(model, np.array(sizes) * max(block, 1))
-        per_prefill_token = float(self.layer_seconds(model, large)) / large
+        seconds = self.pass_seconds(model, np.array(SIZES) * max(block, 1))
+        per_prefill_token = float(self.layer_seconds(model, SIZES[-1])) / SIZES[-1]
         flops = 2 * model.active_weights * max(block, 1)
         return PassCost(
-            sizes, tuple(seconds.tolist()), *self.rates(model, context), per_prefill_token, flops, block
+            SIZES, tuple(seconds.tolist()), *self.rates(model, context), per_prefill_token, flops, block
         )

@@ -121,7 +121,7 @@ def read_hardware(
         machine = machine.without_drafter
     if machine.spare_bytes <= 0:
         raise InputError(
-            f"--hardware {hardware} needs {(machine.usable_bytes - machine.spare_bytes) / 1e9:.0f} GB of "
+            f"--hardware {hardware} needs {machine.weight_bytes / 1e9:.0f} GB of "
             f"memory for its weights, and has {machine.usable_bytes / 1e9:.0f} to use. {MORE_ROOM}"
         )
     return machine

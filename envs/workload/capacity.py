@@ -84,7 +84,7 @@ class CapacitySearch:
         if is_short and trial.share_met > self._attainment - CLEAR_MISS:
             self.steady = self._rigour.steady_load(self._load, HEADROOM * trial.batch_size, least)
             return False
-        if passes := trial.share_met >= self._attainment and not trial.excess_growth:
+        if passes := trial.passes(self._attainment):
             self._passed, self.batch_size = self.rate, trial.batch_size
         else:
             self._failed = self.rate

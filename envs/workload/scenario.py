@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from specrl.engine.errors import InputError
+from specrl.engine.errors import InputError, refuse_first
 from specrl.engine.requests import Request
 from specrl.envs.reward import check_objective
 from specrl.envs.workload.loads import Load
@@ -88,9 +88,7 @@ class Scenario:
                 self.rates and self.time_scale != 1
             ),
         }
-        for message, applies in faults.items():
-            if applies:
-                raise InputError(message)
+        refuse_first(faults)
 
     def within(self, max_model_len: int) -> "Scenario":
         """This scenario with requests cut to the model's context length."""

@@ -29,6 +29,9 @@ class Trial(NamedTuple):
     excess_growth: float = 0.0  # of the backlog, beyond what is allowed
     batch_size: float = 0.0  # the mean
 
+    def passes(self, attainment: float) -> bool:
+        return self.share_met >= attainment and not self.excess_growth
+
     @property
     def score(self) -> float:
         """For tuning: above 0, and the share met if the engine keeps up."""

@@ -18,7 +18,7 @@ from specrl.engine.core.observation import Priors
 from specrl.engine.core.plan import Controller
 from specrl.engine.costs.assumptions import assumed, assuming
 from specrl.engine.costs.curve import DEPTH_LIMIT
-from specrl.engine.errors import InputError
+from specrl.engine.errors import InputError, refuse_first
 from specrl.engine.files import write_atomically
 from specrl.engine.interface import Engine, LiveEngine
 from specrl.engine.policy.agent import agent_for
@@ -249,9 +249,7 @@ def _check(
             capacity and scenario.trace and not scenario.trace[scenario.arrivals_for(simulate) - 1].time
         ),
     }
-    for message, applies in faults.items():
-        if applies:
-            raise InputError(message)
+    refuse_first(faults)
     scenario.check(needs_rate=not capacity)
 
 

@@ -10,7 +10,7 @@ from specrl.engine.costs.deployment import DEFAULT_ENGINE, DRAFTERS, HEADS, NONE
 from specrl.engine.costs.gpus import ENGINES, GPUS
 from specrl.engine.costs.hardware import MODEL_FORMS, read_model, split_suffixes
 from specrl.engine.costs.shapes import Shape
-from specrl.engine.errors import InputError
+from specrl.engine.errors import InputError, refuse_first
 from specrl.envs.simulator.recordings import check_acceptance
 from specrl.envs.workload.capacity import ATTAINMENT
 from specrl.envs.workload.requests import Targets
@@ -94,7 +94,7 @@ def read_question(
     )
     scenario.check(needs_rate=False)
     trace = scenario.trace
-    _refuse(
+    refuse_first(
         {
             "--rate and --users are two kinds of load. Choose one.": rate and users,
             "Give a load: --rate in requests a second, --users, or a trace in --arrivals.": not (
@@ -136,12 +136,6 @@ def read_question(
         prices,
         engine or DEFAULT_ENGINE,
     )
-
-
-def _refuse(faults: Mapping[str, Any]) -> None:
-    for message, applies in faults.items():
-        if applies:
-            raise InputError(message)
 
 
 def _choices(text: str, flag: str, known: Sequence[str]) -> list[str]:

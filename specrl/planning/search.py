@@ -102,9 +102,11 @@ def _misfit(deployment: Deployment, longest_request: int) -> str | None:
         return f"{count} GPUs cannot share its {target.cache_heads} cache heads evenly."
     usable, spare = deployment.usable_bytes / 1e9, deployment.spare_bytes / 1e9
     if spare <= 0:
-        return f"The weights need {usable - spare:,.0f} GB, and there are {usable:,.0f} to use."
+        return (
+            f"The weights need {deployment.weight_bytes / 1e9:,.0f} GB, and there are {usable:,.0f} to use."
+        )
     tokens = longest_request + 2 * PAGE_SIZE  # a sequence keeps a spare page, and the cache is of whole ones
-    if (needed := sum(model.sequence_bytes(tokens, count) for model in deployment.models) / 1e9) > spare:
+    if (needed := deployment.sequence_bytes(tokens) / 1e9) > spare:
         return f"The longest request needs {needed:,.1f} GB of cache, and the weights leave {spare:,.1f}."
     return None
 

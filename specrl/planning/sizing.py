@@ -15,7 +15,7 @@ from specrl.envs.simulator.machine import Machine, replay_request
 from specrl.envs.workload.capacity import CLEAR_MISS, SIMULATED, TUNING
 from specrl.envs.workload.loads import Load
 from specrl.envs.workload.requests import answer_length
-from specrl.envs.workload.steady import SteadyLoad, Trial
+from specrl.envs.workload.steady import SteadyLoad
 from specrl.planning.answer import Rejected, Row
 from specrl.planning.latency import Latency, TimedEpisode
 from specrl.planning.question import Question
@@ -97,7 +97,7 @@ class Replica:
         batch_size = min(rate * latency.response_mean, BATCH_LIMIT)
         rigour = replace(SIMULATED, fewest_scored=LONG_RUN * self._task.arrivals)
         steady = rigour.steady_load(self._load(self._task.arrivals), batch_size)
-        return self._passes(self._task.trial(rule_named(controller), steady, rate))
+        return self._task.trial(rule_named(controller), steady, rate).passes(self.question.attainment)
 
     def latency(self, controller: str, rate: float) -> Latency:
         wanted = RESPONSES_IN_A_RUN * rate * self.idle(controller).response_mean
@@ -119,7 +119,7 @@ class Replica:
             capacity, steady = self._searches[best]
             rate = SCREENING.precision * capacity
             trials = {name: self._task.trial(rule_named(name), steady, rate) for name in names}
-            names = [name for name in names if self._passes(trials[name])]
+            names = [name for name in names if trials[name].passes(self.question.attainment)]
             rival = max(
                 names, key=lambda name: (trials[name].share_met, -trials[name].batch_size), default=best
             )
@@ -127,9 +127,6 @@ class Replica:
                 break
             best = rival
         return best
-
-    def _passes(self, trial: Trial) -> bool:
-        return trial.share_met >= self.question.attainment and not trial.excess_growth
 
     def _users_at(self, controller: str, rate: float) -> tuple[float, Latency]:
         """By Little's law: each user sends one request in a think time and a response time."""
