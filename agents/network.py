@@ -1,101 +1,74 @@
-"""The policy's network in PyTorch, for stable-baselines3. engine/policy/network.py runs it in serving."""
+"""The network in PyTorch, as a stable-baselines3 policy. engine/policy/network.py runs it in serving."""
 
-import math
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
-from stable_baselines3.common.distributions import MultiCategoricalDistribution
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import Tensor, nn
+from torch.distributions import Normal
 
-from specrl.engine.policy.actions import Actions
-from specrl.engine.policy.features import BATCH_FEATURES, SEQUENCE_FEATURES
-from specrl.engine.policy.network import layer_shapes
+from specrl.engine.core.arrays import Bools
+from specrl.engine.core.settings import RANGES
+from specrl.engine.policy.network import NUM_OUTPUTS, WIDTH, Network, output_names
+from specrl.engine.policy.price_features import BATCH_FEATURES, BATCH_WIDTH, SEQUENCE_FEATURES
 
-CRITIC_WIDTH = 64
-
-
-class _Networks(nn.Module):
-    """The actor and the critic. Their input is the batch's features, then one sequence's."""
-
-    def __init__(self, actions: Actions) -> None:
-        super().__init__()
-        shapes = layer_shapes(actions)
-        self.actor = nn.ModuleDict(
-            {name: nn.Linear(inputs, outputs) for name, (outputs, inputs) in shapes.items()}
-        )
-        inputs = len(BATCH_FEATURES) + len(SEQUENCE_FEATURES)
-        self.critic = nn.Sequential(
-            nn.Linear(inputs, CRITIC_WIDTH), nn.Tanh(), nn.Linear(CRITIC_WIDTH, CRITIC_WIDTH), nn.Tanh()
-        )
-        self.latent_dim_pi, self.latent_dim_vf = 1, CRITIC_WIDTH
-
-    def forward_actor(self, features: Tensor) -> Tensor:
-        """The logits."""
-        layers, batch, sequence = (
-            self.actor,
-            features[:, : len(BATCH_FEATURES)],
-            features[:, len(BATCH_FEATURES) :],
-        )
-        trunk = layers["trunk_out"](layers["trunk_in"](batch).tanh()).tanh()
-        hidden = (layers["from_sequence"](sequence) + layers["from_trunk"](trunk)).tanh()
-        return torch.cat([layers["batch_head"](trunk), layers["sequence_head"](hidden)], 1)
-
-    def forward_critic(self, features: Tensor) -> Tensor:
-        latent: Tensor = self.critic(features)
-        return latent
-
-    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        return self.forward_actor(features), self.forward_critic(features)
+OUTPUTS = output_names(RANGES, SEQUENCE_FEATURES)
+HAS_TARGETS = BATCH_FEATURES.index("has_targets")
+_OF_DRAFTS = ("token_weight", "streak", "threshold_scale", "catch_up_margin", "draft_price", "ragged_factor")
+_OF_PROMPTS = ("untargeted_budget", "length_penalty")
 
 
-class _PaddedMultiCategorical(MultiCategoricalDistribution):
-    """A multi-categorical in one padded tensor. SB3's object for each part is slower than an env step."""
+def effective_outputs(*, schedules_prompts: bool) -> Bools:
+    """[without targets or with them, outputs]: those that can change an episode's score.
 
-    def __init__(self, sizes: list[int]) -> None:
-        super().__init__(sizes)
-        counts, choices = torch.tensor(sizes)[:, None], torch.arange(max(sizes))
-        self._places = counts.cumsum(0) - counts + torch.minimum(choices, counts - 1)
-        self._padding = -1e9 * (choices >= counts)
-
-    def proba_distribution(self, action_logits: Tensor) -> Self:
-        self._logs = (action_logits[:, self._places] + self._padding).log_softmax(2)  # [rows, parts, choices]
-        return self
-
-    def log_prob(self, actions: Tensor) -> Tensor:
-        return self._logs.gather(2, actions.long()[..., None]).sum((1, 2))
-
-    def entropy(self) -> Tensor:
-        return -(self._logs.exp() * self._logs).sum((1, 2))
-
-    def sample(self) -> Tensor:
-        return (self._logs - torch.empty_like(self._logs).exponential_().log()).argmax(2)
-
-    def mode(self) -> Tensor:
-        return self._logs.argmax(2)
-
-
-class TwoHeadPolicy(ActorCriticPolicy):
-    """A head for the batch's actions and one for a sequence's.
-
-    As a warm start, each part of an action is at first left to the rule with probability `rule_share`.
+    Noise in the others would only make them wander.
     """
+    untargeted = (*_OF_DRAFTS, *_OF_PROMPTS) if schedules_prompts else _OF_DRAFTS
+    is_slope = [" by " in name and not name.endswith(("tightness", "lateness")) for name in OUTPUTS]
+    return np.array([np.isin(OUTPUTS, untargeted) | is_slope, np.not_equal(OUTPUTS, "untargeted_budget")])
 
-    mlp_extractor: Any
 
-    def __init__(self, *arguments: Any, actions: Actions, rule_share: float | None, **settings: Any) -> None:
-        self._actions = actions
+class PricePolicy(ActorCriticPolicy):
+    """A Gaussian around the network's outputs. It has no critic: a group of episodes is its own baseline."""
+
+    def __init__(
+        self, *arguments: Any, start: Network, explored: Bools, noise: tuple[float, float], **settings: Any
+    ) -> None:
+        """`noise` is the first standard deviation, without targets and with them."""
+        self._start, self._explored, self._noise = start, torch.tensor(explored), noise
         super().__init__(*arguments, **settings)
-        self.action_net = nn.Identity()  # the heads give the logits
-        self.action_dist = _PaddedMultiCategorical(actions.sizes(1).tolist())
-        for name, sizes in (("batch_head", actions.batch_sizes), ("sequence_head", actions.sequence_sizes)):
-            head = self.mlp_extractor.actor[name]
-            self.init_weights(head, gain=0.01)
-            for end, size in zip(np.cumsum(sizes), sizes, strict=True):
-                head.bias.data[end - 1] = (
-                    math.log((size - 1) * rule_share / (1 - rule_share)) if rule_share else 0
-                )
 
-    def _build_mlp_extractor(self) -> None:
-        self.mlp_extractor = _Networks(self._actions)
+    def _build(self, lr_schedule: Any) -> None:
+        self.layers = nn.ModuleDict(
+            {"hidden": nn.Linear(BATCH_WIDTH, WIDTH), "output": nn.Linear(WIDTH + BATCH_WIDTH, NUM_OUTPUTS)}
+        )
+        self.layers.load_state_dict({k: torch.tensor(v) for k, v in self._start.wide_weights.items()})
+        self.log_std = nn.Parameter(torch.tensor(self._noise).log()[:, None].repeat(1, NUM_OUTPUTS))
+        self.optimizer = torch.optim.AdamW(self.parameters(), lr_schedule(1), **self.optimizer_kwargs)
+
+    @property
+    def network(self) -> Network:
+        weights = {name: value.numpy().copy() for name, value in self.layers.state_dict().items()}
+        return Network(weights, self._start.prices)
+
+    def _around(self, features: Tensor) -> tuple[Normal, Tensor]:
+        """The distribution, and which of its entries are explored."""
+        mean = self.layers["output"](torch.cat([self.layers["hidden"](features).tanh(), features], 1))
+        has_targets = (features[:, HAS_TARGETS] > 0).long()
+        return Normal(mean, self.log_std[has_targets].exp()), self._explored[has_targets]
+
+    def forward(self, obs: Tensor, deterministic: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+        """Neighbours get opposite noise, which cancels all of its effect but the gradient's."""
+        normal, explored = self._around(obs)
+        noise = torch.randn(len(obs) // 2, 1, NUM_OUTPUTS) * torch.tensor([[1.0], [-1.0]])
+        actions = normal.loc + normal.scale * noise.flatten(0, 1) * explored * (not deterministic)
+        return actions, *self.evaluate_actions(obs, actions)[:2]
+
+    def evaluate_actions(self, obs: Any, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        normal, explored = self._around(obs)
+        log_probs, entropies = normal.log_prob(actions) * explored, normal.entropy() * explored
+        return self.predict_values(obs), log_probs.sum(1), entropies.sum(1)
+
+    def predict_values(self, obs: Any) -> Tensor:
+        return torch.zeros(len(obs), 1)

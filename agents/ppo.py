@@ -1,80 +1,48 @@
-"""stable-baselines3's PPO on specrl's envs, with loading and saving of its weights."""
+"""stable-baselines3's PPO over whole episodes.
 
+One step's noise averages out, and one episode's luck is far larger than what a price changes. So an action
+is a draw of noise that stays on the network's outputs for an episode, while the network decides every step.
+A group of such episodes has the same arrivals and texts, and each one's advantage is its rank in the group.
+"""
+
+import os
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
-import gymnasium
 import numpy as np
 import torch
+from gymnasium import spaces
 from stable_baselines3 import PPO
+from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.logger import Logger
-from stable_baselines3.common.vec_env import DummyVecEnv
+from stable_baselines3.common.vec_env import VecEnv
 
-from specrl.agents.network import TwoHeadPolicy
-from specrl.engine.policy.actions import Actions
-from specrl.engine.policy.features import BATCH_FEATURES, SEQUENCE_FEATURES
-from specrl.engine.policy.network import Network, widened
-from specrl.engine.requests import Request
-from specrl.engine.storage import Arrays
-from specrl.envs.env import StepEnv
-from specrl.envs.episode import Episode
-from specrl.envs.workload.requests import batch_sizes
-from specrl.envs.workload.scenario import Scenario
-from specrl.envs.wrappers import DifferentialReward, HeldAction, SequenceCredit
+from specrl.agents.episodes import Draw, Rollout, Source
+from specrl.agents.network import PricePolicy, effective_outputs
+from specrl.engine.core.arrays import Float32s, Floats
+from specrl.engine.policy.network import NUM_OUTPUTS, Network, forward
+from specrl.engine.policy.price_features import BATCH_WIDTH, BOUND
 
-REWARD_SCALE = 0.3  # it keeps the critic's targets near 1
-OBJECTIVE_SECONDS = {"throughput": "step_seconds", "makespan": "busy_seconds"}
-ACTOR, CRITIC_INPUT = "mlp_extractor.actor.", "mlp_extractor.critic.0.weight"
-Watcher = Callable[[float, dict[str, Any]], None]
+SMALL_SPREAD = 0.005  # of a group's scores; where they differ less than this, its ranks count for little
+NO_BOUND = 1e6  # the planner clips prices, and PPO must not clip the noise
 
 
 @dataclass(frozen=True)
 class Settings:
-    hold: int = 16  # action repeat: engine steps for each action
-    rollout_steps: int = 24  # actions, for each env
-    minibatches: int = 4
+    groups: int = 4  # in an update
+    group_size: int = 16  # episodes, in pairs
+    epochs: int = 2
     learning_rate: float = 1e-3
-    discount: float = 0.95  # for each action
-    gae_lambda: float = 0.8
-    rule_share: float | None = 0.75  # None for no warm start
-
-
-SIMULATED_ENVS = 64
-# Throughput is rewarded in the same step; a missed target shows hundreds of steps after its cause.
-IN_SIMULATION = {
-    "throughput": Settings(hold=4, rollout_steps=32, discount=0.9, gae_lambda=0.5),
-    "makespan": Settings(hold=4, rollout_steps=32),
-    "goodput": Settings(),
-}
-FINE_TUNING_RATE = 1e-4  # live, after pre-training: a few noisy updates must not undo it
-FEWEST_UPDATES = 8
-
-
-def live_setup(
-    episode: Episode, prompts: Sequence[Request], scenario: Scenario, seconds: float, from_scratch: bool
-) -> tuple[StepEnv, Settings]:
-    """A live env and PPO settings sized to `seconds`. A GPU makes about 100 times a CPU's steps."""
-    target = episode.priors.costs.target
-    steps = seconds / float(target.curve(min(8, episode.slots)))
-    if not scenario.is_open:
-        prefill = float(np.mean([len(prompt.prompt_ids) for prompt in prompts])) * target.per_prompt_token
-        sizes = [size for size in batch_sizes(episode.slots) if size * prefill < seconds / FEWEST_UPDATES]
-        scenario = replace(scenario, concurrency=sizes or [1])
-    settings, per_update = IN_SIMULATION[scenario.objective], steps / FEWEST_UPDATES
-    hold = int(np.clip(per_update / 16, 1, settings.hold))
-    settings = replace(
-        settings,
-        hold=hold,
-        rollout_steps=int(np.clip(per_update / hold, 4, 256)),
-        minibatches=1,
-        learning_rate=settings.learning_rate if from_scratch else FINE_TUNING_RATE,
-    )
-    return StepEnv(
-        episode, prompts, scenario, max_steps=None if scenario.is_open else int(max(per_update, 8))
-    ), settings
+    clip_range: float = 0.5
+    noise: float = 0.2  # the first standard deviation of a price
+    noise_without_targets: float = 0.15
+    weight_decay: float = 0.0
+    trains_hidden_layer: bool = False  # one deployment has too little variety for that
+    schedules_prompts: bool = False  # whether the score counts the reading of prompts that have no target
+    threads: int = os.cpu_count() or 1
 
 
 @contextmanager
@@ -88,96 +56,141 @@ def one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-class _Monitored(gymnasium.Wrapper[Any, Any, Any, Any]):
-    def __init__(self, env: gymnasium.Env[Any, Any], watcher: Watcher | None) -> None:
-        super().__init__(env)
-        self._watcher, self.decisions = watcher, 0
+class _GroupBuffer(RolloutBuffer):
+    def __init__(self, *arguments: Any, group_size: int, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self._group_size = group_size
 
-    def step(self, action: Any) -> Any:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        self.decisions += info["batch_size"]
-        if self._watcher:
-            self._watcher(float(reward), info)
-        return observation, reward, terminated, truncated, info
-
-
-class _WithoutInfo(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Scales the reward and drops `info`, whose deep copy in a vector env is slower than a step."""
-
-    def step(self, action: Any) -> Any:
-        observation, reward, terminated, truncated, _ = self.env.step(action)
-        return observation, REWARD_SCALE * float(reward), terminated, truncated, {}
+    def compute_returns_and_advantage(self, last_values: torch.Tensor, dones: np.ndarray) -> None:
+        """Ranks, so that one episode in which the queue ran away does not drown the others."""
+        rewards = self.rewards.reshape(-1, self._group_size)
+        ranks = np.sign(rewards[:, :, None] - rewards[:, None]).mean(2)
+        spread = rewards.std(1, keepdims=True)
+        self.advantages = (ranks * spread / (spread + SMALL_SPREAD)).reshape(self.rewards.shape)
+        self.returns = self.rewards.copy()
 
 
-def _wrapped(env: _Monitored, objective: str, hold: int) -> gymnasium.Env[Any, Any]:
-    seconds = OBJECTIVE_SECONDS.get(objective)
-    return _WithoutInfo(HeldAction(DifferentialReward(env, seconds) if seconds else env, hold))
-
-
-class Learner:
-    """PPO over a vector of envs. `watcher` gets each reward and `info` of the first env."""
+class _Groups(VecEnv):
+    """Each env's one step is a whole episode. Its reward is its score, less that of `baseline` if given."""
 
     def __init__(
         self,
-        envs: Sequence[StepEnv],
+        source: Source,
+        settings: Settings,
+        current: Callable[[], Network],
+        baseline: Network | None,
+        seed: int,
+    ) -> None:
+        self._source, self._settings, self._current, self._baseline = source, settings, current, baseline
+        self._rng = np.random.default_rng(seed)
+        self.episodes = self.steps = self.decisions = 0
+        observations = spaces.Box(-BOUND, BOUND, (BATCH_WIDTH,))
+        actions = spaces.Box(-NO_BOUND, NO_BOUND, (NUM_OUTPUTS,))
+        super().__init__(settings.groups * settings.group_size, observations, actions)
+
+    def _for_each_group(self, work: Callable[..., Any], *arguments: Any) -> list[Any]:
+        if self._settings.threads == 1:  # a live engine stays on the thread that made it
+            return list(map(work, *arguments))
+        with ThreadPoolExecutor(self._settings.threads) as threads:
+            return list(threads.map(work, *arguments))
+
+    def _count(self, rollouts: Sequence[Rollout]) -> None:
+        self.episodes += len(rollouts)
+        self.steps += sum(rollout.totals.steps for rollout in rollouts)
+        self.decisions += sum(rollout.totals.decisions for rollout in rollouts)
+
+    def reset(self) -> Float32s:
+        """Each pair sees the features of one random step of its group's episode."""
+        network, pairs = self._current(), self._settings.group_size // 2
+        rngs = self._rng.spawn(self._settings.groups)
+        self._draws: list[Draw] = self._for_each_group(lambda rng: self._source(network, rng), rngs)
+        self._count([draw.first for draw in self._draws])
+        self._seen = np.concatenate([self._rng.choice(d.first.features, pairs) for d in self._draws]).repeat(
+            2, 0
+        )
+        return self._seen.copy()
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self._actions = actions
+
+    def step_wait(self) -> tuple[Float32s, Floats, np.ndarray, list[dict[str, Any]]]:
+        network, size = self._current(), self._settings.group_size
+        noise = self._actions - [forward(network.arrays.layers, features) for features in self._seen]
+
+        def play(draw: Draw, offsets: Float32s) -> list[Rollout]:
+            return [*map(draw.play, [*map(network.shifted, offsets), *filter(None, [self._baseline])])]
+
+        rewards = []
+        for group in self._for_each_group(play, self._draws, noise.reshape(-1, size, NUM_OUTPUTS)):
+            self._count(group)
+            rewards += [one.score - (group[-1].score if self._baseline else 0) for one in group[:size]]
+        self.rewards = np.array(rewards)
+        return self._seen, self.rewards, np.ones(self.num_envs, bool), [{} for _ in rewards]
+
+    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+        return [None] * self.num_envs  # stable-baselines3 asks only for render_mode
+
+    def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:
+        return [False] * self.num_envs
+
+    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
+        raise AttributeError(attr_name)
+
+    def env_method(self, method_name: str, *arguments: Any, indices: Any = None, **named: Any) -> list[Any]:
+        raise AttributeError(method_name)
+
+    def close(self) -> None:
+        pass
+
+
+class Learner:
+    """With a `baseline`, returns are gains over it, at the cost of one more episode in each group."""
+
+    def __init__(
+        self,
+        source: Source,
+        start: Network,
         settings: Settings,
         seed: int,
+        baseline: Network | None = None,
         logger: Logger | None = None,
-        watcher: Watcher = lambda reward, info: None,
     ) -> None:
-        self.settings, self._actions = settings, envs[0].episode.actions
-        objective = envs[0].scenario.objective
-        self._envs = [_Monitored(SequenceCredit(env), watcher if env is envs[0] else None) for env in envs]
-        self.ppo = PPO(
-            TwoHeadPolicy,
-            DummyVecEnv([partial(_wrapped, env, objective, settings.hold) for env in self._envs]),
-            n_steps=settings.rollout_steps,
-            batch_size=settings.rollout_steps * len(envs) // settings.minibatches,
-            n_epochs=4,
-            gamma=settings.discount,
-            gae_lambda=settings.gae_lambda,
-            policy_kwargs={"actions": self._actions, "rule_share": settings.rule_share},
+        self.settings = settings
+        self.played = _Groups(source, settings, lambda: self.network, baseline, seed)
+        self._ppo = PPO(
+            PricePolicy,
+            self.played,
+            n_steps=1,
+            batch_size=self.played.num_envs,
+            n_epochs=settings.epochs,
+            clip_range=settings.clip_range,
+            vf_coef=0,
+            rollout_buffer_class=_GroupBuffer,
+            rollout_buffer_kwargs={"group_size": settings.group_size},
+            policy_kwargs={
+                "start": start,
+                "explored": effective_outputs(schedules_prompts=settings.schedules_prompts),
+                "noise": (settings.noise_without_targets, settings.noise),
+                "optimizer_kwargs": {"weight_decay": settings.weight_decay, "betas": (0.8, 0.99)},
+            },
             seed=seed % 2**32,
             device="cpu",
         )
-        self.ppo.set_logger(logger or Logger(None, []))
+        self._policy: Any = self._ppo.policy
+        self._policy.layers["hidden"].requires_grad_(settings.trains_hidden_layer)
+        self._ppo.set_logger(logger or Logger(None, []))
 
     @property
     def network(self) -> Network:
-        return network_in(self.state(), self._actions)
+        network: Network = self._policy.network
+        return network
 
-    @property
-    def steps(self) -> int:
-        return self.ppo.num_timesteps * self.settings.hold
+    def update(self, progress: float) -> float:
+        """New groups, and PPO's epochs over them. Returns their mean return.
 
-    @property
-    def decisions(self) -> int:
-        """One for each sequence in each step."""
-        return sum(env.decisions for env in self._envs)
-
-    def update(self, progress: float) -> None:
-        """One rollout, and PPO's epochs over it. The learning rate falls as `progress` goes from 0 to 1."""
-        self.ppo.lr_schedule = lambda _: self.settings.learning_rate * (1 - 0.9 * min(progress, 1))
-        self.ppo.learn(1, reset_num_timesteps=False, log_interval=10**9)  # the caller dumps the log
-
-    def state(self) -> Arrays:
-        """The weights of the actor and the critic."""
-        return {name: value.numpy().copy() for name, value in self.ppo.policy.state_dict().items()}
-
-    def load_state(self, state: Arrays) -> None:
-        """Features that were added since it was saved get weights of 0."""
-        network = network_in(state, self._actions)
-        reads, known = network.batch_features + network.sequence_features, BATCH_FEATURES + SEQUENCE_FEATURES
-        state = state | {ACTOR + name: value for name, value in network.wide_weights.items()}
-        state[CRITIC_INPUT] = widened(state[CRITIC_INPUT], reads, known)
-        self.ppo.policy.load_state_dict({name: torch.tensor(value) for name, value in state.items()})
-
-    def load_actor(self, network: Network) -> None:
-        self.load_state(self.state() | {ACTOR + name: value for name, value in network.wide_weights.items()})
-
-
-def network_in(state: Arrays, actions: Actions) -> Network:
-    """The actor. New features go after the old ones, so its widths say which it reads."""
-    weights = {name.removeprefix(ACTOR): value for name, value in state.items() if name.startswith(ACTOR)}
-    batch, sequence = (weights[f"{layer}.weight"].shape[1] for layer in ("trunk_in", "from_sequence"))
-    return Network(weights, actions, BATCH_FEATURES[:batch], SEQUENCE_FEATURES[:sequence])
+        The learning rate falls as `progress` goes from 0 to 1.
+        """
+        self._ppo.lr_schedule = lambda _: self.settings.learning_rate * (1 - 0.95 * min(progress, 1))
+        self._ppo.set_env(self.played)  # so that it resets, and the new network finds the groups' rates
+        self._ppo.learn(1, reset_num_timesteps=False, log_interval=10**9)  # the caller dumps the log
+        return float(self.played.rewards.mean())

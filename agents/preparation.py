@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,13 +12,13 @@ from specrl.engine.core.observation import Priors
 from specrl.engine.core.plan import Controller
 from specrl.engine.costs.model import Costs
 from specrl.engine.interface import LiveEngine
-from specrl.engine.policy.rules import SCHEDULING_RULES, RuleSpec
+from specrl.engine.policy.names import SCHEDULING_RULES, RuleSpec
 from specrl.engine.recording.recordings import RecordingSet
 from specrl.engine.requests import Request
 from specrl.envs.simulator.machine import Machine, replay_request
 from specrl.envs.workload.capacity import ATTAINMENT
 from specrl.envs.workload.requests import Targets, bundled_prompts, cycled, resized
-from specrl.envs.workload.scenario import Scenario, TraceRow
+from specrl.envs.workload.scenario import Row, Scenario, TraceRow
 
 logger = logging.getLogger(__name__)
 
@@ -69,20 +68,12 @@ def tune_on_the_spot(engine: LiveEngine, spec: RuleSpec, scenario: Scenario | No
     return rule
 
 
-class _Row(NamedTuple):
-    time: float
-    prompt_tokens: int
-    output_tokens: int
-    slo_ttft: float | None
-    slo_tpot: float | None
-
-
 def _shuffled(trace: Sequence[TraceRow], rng: np.random.Generator) -> list[TraceRow]:
     """The trace's gaps and lengths in a new order, so that no rule is fitted to the bursts that score it."""
     times = [0.0, *rng.permutation(np.diff([row.time for row in trace])).cumsum().tolist()]
     rows = (trace[index] for index in rng.permutation(len(trace)).tolist())
     return [
-        _Row(time, row.prompt_tokens, row.output_tokens, row.slo_ttft, row.slo_tpot)
+        Row(time, row.prompt_tokens, row.output_tokens, row.slo_ttft, row.slo_tpot)
         for time, row in zip(times, rows, strict=True)
     ]
 

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple, fields
+from dataclasses import astuple
 from functools import partial
 from statistics import geometric_mean
 
@@ -14,8 +14,8 @@ from cmaes import SepCMA
 
 from specrl.agents.task import Task
 from specrl.engine.core.arrays import Floats
-from specrl.engine.core.settings import Constants
-from specrl.engine.policy.rules import AUTO, Rule
+from specrl.engine.core.settings import RANGES, Constants
+from specrl.engine.policy.rules import PLANNER, Rule
 from specrl.envs.workload.loads import Load
 from specrl.envs.workload.steady import SteadyLoad
 
@@ -23,7 +23,7 @@ POPULATION, UPDATES = 20, 2  # candidates in an update, and updates in a generat
 SIGMA = 0.25  # the first step size, as a share of each constant's range
 RATE_GAIN = 1.0  # the log rate rises by this times the score beyond the attainment
 TOP = 4  # the best candidates of an update, whose score moves the rate
-_LOWS, _HIGHS = np.log([field.metadata["range"] for field in fields(Constants)]).T
+_LOWS, _HIGHS = np.log([*RANGES.values()]).T
 
 
 def _rule(point: Floats) -> Rule:
@@ -41,7 +41,7 @@ def _steady_score(task: Task, steady: SteadyLoad, rate: float, point: Floats) ->
 
 
 def tune_constants(task: Task, generations: int, deadline: float = math.inf) -> Rule:
-    """Starts from `auto`, and returns it if the result is no better.
+    """Starts from `planner`, and returns it if the result is no better.
 
     Each generation gets new arrivals; for capacity, at a rate that rises as the rule improves.
     """
@@ -53,7 +53,7 @@ def tune_constants(task: Task, generations: int, deadline: float = math.inf) -> 
         seed=task.scenario.seed % 2**32,
         population_size=POPULATION,
     )
-    rate, settled = task.search(AUTO) if task.attainment else (0.0, None)
+    rate, settled = task.search(PLANNER) if task.attainment else (0.0, None)
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         for generation in range(generations):
             if time.monotonic() > deadline:
@@ -73,4 +73,4 @@ def tune_constants(task: Task, generations: int, deadline: float = math.inf) -> 
                 optimizer.tell([(point, -value) for point, value in zip(points, scores, strict=True)])
             if task.attainment:
                 rate *= math.exp(RATE_GAIN * (sum(sorted(scores)[-TOP:]) / TOP - task.attainment))
-    return max(AUTO, _rule(optimizer.mean), key=lambda rule: geometric_mean(task.scores(rule)))
+    return max(PLANNER, _rule(optimizer.mean), key=lambda rule: geometric_mean(task.scores(rule)))

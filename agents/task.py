@@ -9,11 +9,11 @@ from functools import cached_property, partial
 import numpy as np
 
 from specrl.engine.core.plan import Controller
-from specrl.engine.policy.rules import AUTO
+from specrl.engine.policy.rules import PLANNER
 from specrl.engine.requests import Request
+from specrl.envs.simulator.drift import Drift
 from specrl.envs.simulator.episode import SimulatedEpisode
 from specrl.envs.simulator.machine import Machine
-from specrl.envs.simulator.step import Drift
 from specrl.envs.workload.capacity import REACH, SIMULATED, TUNING, Rigour, find_capacity, first_guess
 from specrl.envs.workload.loads import Load
 from specrl.envs.workload.requests import batch_sizes, cycled, resized
@@ -90,6 +90,18 @@ class Task:
         texts = cycled(self.texts, len(self.texts), int(rng.integers(len(self.texts))))
         return self.scenario.open_load(texts, rate, self.arrivals, seed + 1, first_row)
 
+    def random_load(self, rng: np.random.Generator) -> Load:
+        """One of `loads`, with its own arrivals, or with its texts in a new order."""
+        if self.scenario.is_open:
+            rates = self.scenario.rates
+            return self.arriving(
+                rng.uniform(min(rates), max(rates)) if rates else None, int(rng.integers(2**31))
+            )
+        load = self.loads[rng.integers(len(self.loads))]
+        shuffled = (load.requests[index] for index in rng.permutation(len(load.requests)).tolist())
+        pairs = zip(shuffled, load.requests, strict=True)
+        return replace(load, requests=[replace(text, arrival=place.arrival) for text, place in pairs])
+
     @cached_property
     def _at_rate_1(self) -> Load:
         return self.arriving(1.0)
@@ -116,7 +128,7 @@ class Task:
         if not self.attainment:
             return self
         load, guess = self._at_rate_1, first_guess(self.machine.priors.costs, self._at_rate_1.requests)
-        ceiling = SimulatedEpisode(self.machine).play(AUTO, replace(load, speed=guess / REACH)).share_met
+        ceiling = SimulatedEpisode(self.machine).play(PLANNER, replace(load, speed=guess / REACH)).share_met
         if ceiling > self.attainment + (1 - self.attainment) / 2:
             return self
         logger.warning(

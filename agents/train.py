@@ -24,8 +24,9 @@ from specrl.engine.costs.model import Costs
 from specrl.engine.interface import LiveEngine
 from specrl.engine.policy.actions import Actions
 from specrl.engine.policy.file import Exported, Policy, from_stored_form, stored_form
+from specrl.engine.policy.names import SCHEDULING_RULES, RuleSpec
 from specrl.engine.policy.network import Network
-from specrl.engine.policy.rules import AUTO, OFF, SCHEDULING_RULES, Rule, RuleSpec
+from specrl.engine.policy.rules import AUTO, OFF, Rule
 from specrl.engine.recording.recordings import RecordingSet
 from specrl.engine.requests import Request
 from specrl.envs.env import StepEnv

@@ -12,7 +12,8 @@ from specrl.agents.search import tune_constants
 from specrl.agents.task import Task
 from specrl.engine.core.settings import Setting
 from specrl.engine.errors import InputError
-from specrl.engine.policy.rules import Rule, RuleSpec
+from specrl.engine.policy.names import RuleSpec
+from specrl.engine.policy.rules import Rule
 
 NEED_LOGITS = ("confidence", "dspark", "best-rule", "lookup")
 OF_ONE_DEPTH = ("fixed", "disable-above")  # the same at every batch size that drafts

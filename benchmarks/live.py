@@ -25,7 +25,8 @@ from specrl.agents.preparation import USUAL_TPOT_STEPS, USUAL_TTFT_STEPS, tuning
 from specrl.agents.tuning import Tuner
 from specrl.api import config_for
 from specrl.engine.load import open_engine
-from specrl.engine.policy.rules import AUTO, OFF, RuleSpec
+from specrl.engine.policy.rules import AUTO, OFF
+from specrl.engine.policy.names import RuleSpec
 from specrl.engine.recording.recordings import RecordingSet
 from specrl.envs.simulator.engine import Simulator
 from specrl.envs.simulator.machine import Machine, replay_request

@@ -33,7 +33,8 @@ from specrl.engine.costs.hardware import on_hardware
 from specrl.engine.load import open_engine
 from specrl.engine.policy.actions import Actions
 from specrl.engine.policy.file import from_stored_form
-from specrl.engine.policy.rules import AUTO, OFF, RuleSpec
+from specrl.engine.policy.rules import AUTO, OFF
+from specrl.engine.policy.names import RuleSpec
 from specrl.engine.recording.recordings import RecordingSet
 from specrl.envs.env import StepEnv
 from specrl.envs.episode import EngineEpisode
@@ -41,7 +42,7 @@ from specrl.envs.simulator.engine import Simulator
 from specrl.envs.simulator.episode import SimulatedEpisode
 from specrl.envs.simulator.machine import Machine, replay_request
 from specrl.envs.simulator.recordings import BUNDLED, bundled_recordings
-from specrl.envs.simulator.step import Drift
+from specrl.envs.simulator.drift import Drift
 from specrl.envs.workload.requests import Targets, split_held_out
 from specrl.envs.workload.scenario import Scenario
 from specrl.inputs.arrivals import read_arrivals

@@ -26,7 +26,7 @@ from specrl.envs.simulator.engine import Simulator
 from specrl.envs.simulator.episode import SimulatedEpisode
 from specrl.envs.simulator.machine import Machine, replay_request
 from specrl.envs.simulator.recordings import bundled_recordings
-from specrl.envs.simulator.step import Drift
+from specrl.envs.simulator.drift import Drift
 from specrl.envs.workload.loads import Load
 from specrl.envs.workload.requests import bundled_prompts, cycled, resized
 from specrl.evaluation.runs import run_alone

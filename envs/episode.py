@@ -2,22 +2,23 @@
 
 from typing import Any, Protocol
 
-from specrl.engine.core.arrays import Ints, packed
+from specrl.engine.core.arrays import packed
 from specrl.engine.core.observation import Observation, Priors
 from specrl.engine.core.plan import Plan
 from specrl.engine.interface import Engine
-from specrl.engine.policy.actions import Actions, apply_action
+from specrl.engine.policy.actions import Actions
 from specrl.engine.policy.features import Arrays
+from specrl.engine.policy.prices import Prices
 from specrl.envs.info import InfoArrays, describe_progress, describe_step
+from specrl.envs.simulator.drift import Drift
 from specrl.envs.simulator.machine import Machine
-from specrl.envs.simulator.step import Drift
-from specrl.envs.workload.loads import Feed, Load
+from specrl.envs.workload.loads import Feed, Load, Totals
 
 
 class Episode(Protocol):
     """After `start` or `step`, there is a sequence to decide for, unless it `is_done`."""
 
-    actions: Actions
+    actions: Actions | Prices
     slots: int
     priors: Priors
     machine: Machine | None  # the simulated one; None when live
@@ -26,8 +27,11 @@ class Episode(Protocol):
     def start(self, load: Load, drift: Drift, seed: int) -> Arrays:
         """Returns the env's observation. Only the simulator can drift on request."""
 
-    def step(self, action: Ints | Plan) -> tuple[Arrays, dict[str, Any]]:
-        """Returns the env's observation and `info`."""
+    def step(self, action: Any) -> tuple[Arrays, dict[str, Any]]:
+        """Takes a checked action or a Plan. Returns the env's observation and `info`."""
+
+    def finish(self) -> Totals:
+        """Ends the episode."""
 
     def observe(self) -> Observation: ...
 
@@ -39,7 +43,7 @@ class EngineEpisode:
 
     machine: Machine | None = None
 
-    def __init__(self, engine: Engine, actions: Actions) -> None:
+    def __init__(self, engine: Engine, actions: Actions | Prices) -> None:
         self.engine, self.actions, self.is_done = engine, actions, False
         self.slots, self.priors = engine.max_batch_size, engine.priors
 
@@ -61,15 +65,21 @@ class EngineEpisode:
         arrays, self._plan = self.actions.show(seen, self.slots)
         return arrays
 
-    def step(self, action: Ints | Plan) -> tuple[Arrays, dict[str, Any]]:
+    def step(self, action: Any) -> tuple[Arrays, dict[str, Any]]:
         if not isinstance(action, Plan):
-            apply_action(self._seen.arrays, self._plan, self.actions.table, action)
+            self.actions.apply(self._seen.arrays, self._plan, action)
             action = Plan.unpack(self._plan)
         self._feed.notice(record := self.engine.step(self._seen, action))
         describe_step(self._info, record.arrays)
+        for place, done in enumerate(record.finished):
+            self._info.latencies[:, place] = done.ttft, done.tpot
         arrays = self._look()
         describe_progress(self._info, packed(self._feed.totals), self._seen.arrays, self._plan)
         return arrays, self._info.to_dict()
+
+    def finish(self) -> Totals:
+        self._feed.close()
+        return self._feed.totals
 
     def observe(self) -> Observation:
         return self._seen

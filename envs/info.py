@@ -35,15 +35,19 @@ class InfoArrays(NamedTuple):
     so_far: Array[StepInfo]  # the sums of `finished`, `lost` and `busy_seconds`
     counts: Annotated[Ints, 2]  # [3, slots]: draft tokens verified and accepted, and tokens delivered
     luck: Floats  # [slots]
+    latencies: Annotated[Floats, 2]  # [2, slots]: the TTFT and the TPOT of each request that finished
 
     @classmethod
     def blank(cls, slots: int) -> "InfoArrays":
-        return cls(zeros(StepInfo), zeros(StepInfo), np.zeros((3, slots), np.int64), np.zeros(slots))
+        counts, latencies = np.zeros((3, slots), np.int64), np.zeros((2, slots))
+        return cls(zeros(StepInfo), zeros(StepInfo), counts, np.zeros(slots), latencies)
 
     def to_dict(self) -> dict[str, Any]:
         info, counts = dict(zip(_NAMES, self.step.item(), strict=False)), self.counts.copy()
         info["depths"], info["accepted"], info["delivered"] = counts[0], counts[1], counts[2]
         info["luck"] = self.luck.copy()
+        # Lists, since Gymnasium's vector envs cannot stack arrays whose lengths vary.
+        info["ttft"], info["tpot"] = self.latencies[:, : info["finished"]].tolist()
         return info
 
 

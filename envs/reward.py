@@ -1,6 +1,6 @@
 """The reward: the objective itself. An episode is a fixed amount of work, so returns rank controllers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from specrl.engine.errors import InputError
 from specrl.envs.workload.loads import Load
 
 OBJECTIVES = ("throughput", "goodput", "makespan")
+RewardFunction = Callable[[Mapping[str, Any]], float]
 
 
 def check_objective(objective: str) -> None:

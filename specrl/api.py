@@ -15,7 +15,7 @@ from specrl.engine.errors import InputError
 from specrl.engine.interface import LiveEngine
 from specrl.engine.policy.agent import Agent, agent_for, limits_of
 from specrl.engine.policy.file import Policy
-from specrl.engine.policy.rules import RULE_FORMS, RuleSpec, is_rule, parse_rule
+from specrl.engine.policy.names import RULE_FORMS, RuleSpec, is_rule, parse_rule
 from specrl.engine.requests import Request, SamplingParams
 from specrl.engine.vllm.command import engine_arguments
 
@@ -187,7 +187,10 @@ class LLM:
         self.is_profiled = False  # whether step costs have been measured on this engine
         if isinstance(chosen, Policy):
             check_fit(chosen, self.engine)
-        elif isinstance(chosen, Agent) or chosen.name == "auto":  # they decide by costs, and bring none
+        elif isinstance(chosen, Agent) or chosen.name in (
+            "auto",
+            "planner",
+        ):  # they decide by costs, and bring none
             self.engine.adopt(Priors(self.engine.profile(QUICK_PROFILE_SECONDS)))
             self.is_profiled = True
         if not isinstance(chosen, RuleSpec):

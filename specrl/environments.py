@@ -19,7 +19,8 @@ from specrl.engine.errors import InputError
 from specrl.engine.interface import LiveEngine
 from specrl.engine.policy.actions import Actions
 from specrl.engine.policy.file import Policy
-from specrl.engine.policy.rules import RuleSpec
+from specrl.engine.policy.names import RuleSpec
+from specrl.engine.policy.prices import Prices
 from specrl.engine.recording.recordings import RecordingSet
 from specrl.engine.requests import Request, SamplingParams
 from specrl.envs.env import StepEnv
@@ -103,17 +104,25 @@ def _refuse_rendering(render_mode: str | None) -> None:
         raise InputError(f"These envs draw nothing, so render_mode cannot be {render_mode!r}. Give None.")
 
 
+def _actions(name: str, max_depth: int) -> Actions | Prices:
+    if name not in ("choices", "prices"):
+        raise InputError(f"actions must be 'choices' or 'prices', not {name!r}.")
+    return Prices(max_depth) if name == "prices" else Actions(max_depth)
+
+
 def live_env(
     prompts: Sequence[str] | None = None,
     params: SamplingParams | None = None,
     profile_seconds: float = 5.0,
     max_steps: int | None = None,
     render_mode: str | None = None,
+    actions: str = "choices",
     **settings: Any,
 ) -> StepEnv:
     """Builds specrl/Live-v1."""
     _refuse_rendering(render_mode)
     config = _take_config(settings)
+    space = _actions(actions, config.max_depth)
     if settings.get("hide_lengths"):
         raise InputError(
             "hide_lengths is for specrl/Twin-v1: a live answer cannot be made to end. Leave it out."
@@ -121,7 +130,7 @@ def live_env(
     scenario = _scenario(config.max_batch_size, **settings)
     engine, requests = _open_live(config, prompts, params, profile_seconds)
     scenario, requests = scenario.within(engine.max_model_len), scenario.at_lengths(requests)
-    return StepEnv(EngineEpisode(engine, Actions(config.max_depth)), requests, scenario, max_steps=max_steps)
+    return StepEnv(EngineEpisode(engine, space), requests, scenario, max_steps=max_steps)
 
 
 def simulated_env(
@@ -133,6 +142,7 @@ def simulated_env(
     max_steps: int | None = None,
     randomise: bool = False,
     render_mode: str | None = None,
+    actions: str = "choices",
     **settings: Any,
 ) -> StepEnv:
     """Builds specrl/Twin-v1."""
@@ -146,7 +156,8 @@ def simulated_env(
     recorded = on_hardware(_recorded(recordings), hardware, context=scenario.mean_context)
     machine = Machine.of(recorded, config.max_batch_size, max_depth, kv_cache_tokens, ragged_charge)
     requests = scenario.at_lengths([replay_request(recording) for recording in recorded.recordings])
-    return StepEnv(SimulatedEpisode(machine), requests, scenario, max_steps=max_steps, randomise=randomise)
+    episode = SimulatedEpisode(machine, _actions(actions, max_depth))
+    return StepEnv(episode, requests, scenario, max_steps=max_steps, randomise=randomise)
 
 
 def baseline(controller: Place | Policy, env: gymnasium.Env[Any, Any]) -> Callable[[Any], Plan]:

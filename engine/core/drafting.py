@@ -77,7 +77,7 @@ def _expect_main(
     A drafted token's survival is taken as Beta(shape, 1): its mean is known, and its CDF is a power.
     """
     engine, draft, size = seen.batch[0].engine, seen.costs[DRAFT], len(seen.sequences)
-    cutoff, share = CUTOFFS[column], 1 / size
+    cutoff, share, price = CUTOFFS[column], 1 / size, price * constants.draft_price
     attention = draft.per_sequence + draft.per_context * seen.batch[0].context / size
     stops, threshold = engine.traits.sees_logits and column > 0, 0.0
     if stops:
@@ -112,7 +112,8 @@ def _expect_main(
             accepted += mean
         mean *= later
         grid.verified[rounds, column], grid.gain[rounds, column] = verified, accepted - price * own_seconds
-        grid.own_seconds[rounds, column], grid.shared_seconds[rounds, column] = own_seconds, shared_seconds
+        grid.own_seconds[rounds, column] = own_seconds * constants.draft_price
+        grid.shared_seconds[rounds, column] = shared_seconds * constants.draft_price
 
 
 @subroutine
@@ -176,11 +177,11 @@ def _surplus(
     rounds: int,
     column: int,
     price: float,
+    charge: float,
     prompt_tokens: int,
 ) -> float:
     """The batch's expected tokens less the price of the step's time, but for what no choice changes."""
     batch, target, size = seen.batch[0], seen.costs[TARGET], len(seen.sequences)
-    charge = batch.engine.traits.ragged_charge * (size > 1)
     if not (column or charge):
         return -math.inf
     users, tokens, gain = _share_out(alternatives, column, _edge(grid, rounds, column))
@@ -234,7 +235,8 @@ def _choose(
 ) -> None:
     engine, batch, size = seen.batch[0].engine, plan.batch[0], len(seen.sequences)
     price, has_main = seen.batch[0].rate / batch.mean_weight, seen.costs[DRAFT].exists
-    grid = grids[0]
+    grid, slowdown = grids[0], (1 + engine.traits.ragged_charge) * constants.ragged_factor
+    charge = max(slowdown - 1, 0) * (size > 1)
     for column in range(NUM_CUTOFFS * has_main):
         _expect_main(seen, constants, price, grid, column)
     for index in range(size):
@@ -245,7 +247,7 @@ def _choose(
     for rounds in range(first, last + 1):
         for column in range(NUM_CUTOFFS):
             grid.surplus[rounds, column] = _surplus(
-                seen, grid, alternatives, rounds, column, price, prompt_tokens
+                seen, grid, alternatives, rounds, column, price, charge, prompt_tokens
             )
     rounds, column = _first_best(grid, first, last)
 
@@ -257,9 +259,9 @@ def _choose(
         if batch.trims:  # the trim will cut it, with more to go on
             own.lookup_depth = engine.max_depth
         elif column:
-            sequence = seen.sequences[index]
+            cutoff = CUTOFFS[column] * own.threshold_factor / own.weight_factor
             own.main_depth = _depth_by_history(
-                sequence, engine.averages.hit_rate, constants, CUTOFFS[column], rounds
+                seen.sequences[index], engine.averages.hit_rate, constants, cutoff, rounds
             )
 
 

@@ -1,6 +1,6 @@
 """The monitor turns each step's record into what the next observation shows.
 
-That is each sequence's history, the moving averages, the cost fit and the acceptance model.
+That is each sequence's history, the moving averages and statistics, the cost fit and the acceptance model.
 """
 
 import math
@@ -23,7 +23,7 @@ from specrl.engine.core.observation import (
     WaitingPrompt,
     observe,
 )
-from specrl.engine.core.record import Finished, StepArrays, StepRecord, split_seconds
+from specrl.engine.core.record import Finished, StepArrays, StepRecord, is_ragged, split_seconds
 from specrl.engine.core.sequences import (
     MAIN,
     NUM_BANDS,
@@ -33,6 +33,7 @@ from specrl.engine.core.sequences import (
     deliver,
     latencies,
 )
+from specrl.engine.core.statistics import add_answer, add_pass, add_request, add_value
 from specrl.engine.costs.curve import DRAFT, TARGET, Curve, catch_up_seconds, work_seconds
 from specrl.engine.costs.fit import CostFit, add_step, start_fit
 from specrl.engine.costs.model import Costs
@@ -53,13 +54,15 @@ class MonitorArrays(NamedTuple):
 
 @subroutine
 def _follow_sequences(
-    table: Array[SequenceState], seen: ObservationArrays, step: StepArrays, now: float
+    engine: EngineState, table: Array[SequenceState], seen: ObservationArrays, step: StepArrays, now: float
 ) -> None:
     traits, has_signals = seen.batch[0].engine.traits, step.batch[0].has_signals
     for index, own in enumerate(step.sequences):
         sequence = table[seen.sequences[index].row]
         if sequence.id != seen.sequences[index].id:  # a pass in flight can outlive its request
             continue
+        if not sequence.is_counted:
+            add_request(engine.traffic, sequence)
         # Not the observation's: under asynchronous scheduling an earlier step has landed since.
         own.first_position = sequence.generated
         deliver(sequence, own.delivered, now)
@@ -103,6 +106,7 @@ def _follow_latency(engine: EngineState, seen: ObservationArrays, step: StepArra
         averages.draft_ratio *= (averages.verify_ratio / averages.draft_ratio) ** 0.01
     verify_ratio = batch.pass_seconds / work_seconds(seen.profile[TARGET], batch.verifying)
     averages.verify_ratio = _follow(averages.verify_ratio, verify_ratio)
+    add_pass(engine.residuals, math.log(verify_ratio), is_ragged(seen, step), batch.drafting.num_passes)
     averages.last_verify_seconds, averages.last_draft_seconds = batch.verify_seconds, batch.draft_seconds
 
     seconds = batch.decode_seconds - _share_out_catching_up(
@@ -133,14 +137,16 @@ def _follow_hit_rate(engine: EngineState, step: StepArrays) -> None:
 
 @subroutine
 def _follow_acceptance(monitor: MonitorArrays, seen: ObservationArrays, step: StepArrays) -> None:
-    has_signals, engine = step.batch[0].has_signals, monitor.engine[0]
+    has_signals, engine, luck = step.batch[0].has_signals, monitor.engine[0], 0.0
     for index, own in enumerate(step.sequences):
         model, promised = monitor.acceptance[seen.sequences[index].band], 0.0
         for position in range(own.used * has_signals):
             promised += own.survival[position]
         own.luck = own.accepted * has_signals - promised
+        luck += own.luck
         for position in range(min(own.used, own.delivered) * has_signals):
             add_trial(model, own.drafter, own.signals[position], position < own.accepted)
+    add_value(engine.residuals.luck, luck / step.batch[0].verifying.sequences)
     engine.steps_with_signals += has_signals
     if has_signals and engine.steps_with_signals % UPDATE_STEPS == 0:
         for model in monitor.acceptance:
@@ -162,10 +168,15 @@ def settle(
     if is_timed and batch.verifying.num_passes:
         add_step(monitor.fit, batch.verifying, batch.pass_seconds, batch.drafting, batch.draft_seconds)
     if size:
-        _follow_sequences(table, seen, step, now)
+        _follow_sequences(monitor.engine[0], table, seen, step, now)
         _follow_latency(monitor.engine[0], seen, step)
         _follow_hit_rate(monitor.engine[0], step)
         _follow_acceptance(monitor, seen, step)
+
+
+@compiled
+def note_end(engine: Array[EngineState], table: Array[SequenceState], row: int) -> None:
+    add_answer(engine[0].traffic, table[row])
 
 
 class Monitor:
@@ -178,7 +189,8 @@ class Monitor:
     def forget(self) -> None:
         """All that was measured since the priors."""
         self._engine = zeros(EngineState)
-        self._engine[0] = astuple(self.traits), (1, 1, 0, 0, 1, 1, 1, 0), self.max_depth, 0, 0
+        self._engine["traits"][0], self._engine["max_depth"][0] = astuple(self.traits), self.max_depth
+        self._engine["averages"][0] = 1, 1, 0, 0, 1, 1, 1, 0
         self._start_fits()
 
     def _start_fits(self) -> None:
@@ -226,6 +238,7 @@ class Monitor:
 
     def finish(self, row: int, now: float, token_ids: Sequence[int] = ()) -> Finished:
         """Call after `settle`."""
+        note_end(self._engine, self.table.states, row)
         state = self.table.states[row]
         return Finished(
             int(state.id),

@@ -12,6 +12,7 @@ from specrl.engine.core.arrays import Array, Column, Ints, Scalar, dtype_of
 from specrl.engine.core.calibration import Calibration
 from specrl.engine.core.compiler import compiled, subroutine
 from specrl.engine.core.sequences import History, SequenceState
+from specrl.engine.core.statistics import Residuals, Traffic
 from specrl.engine.costs.curve import TARGET, Curve, pass_seconds
 from specrl.engine.costs.model import Costs
 
@@ -65,6 +66,8 @@ class EngineState:
 
     traits: EngineTraits
     averages: MovingAverages
+    traffic: Traffic
+    residuals: Residuals
     max_depth: int
     recorded_hit_rate: float
     steps_with_signals: int

@@ -31,6 +31,8 @@ class SequencePlan:
     uses_main: bool
     main_depth: int
     lookup_depth: int
+    weight_factor: float
+    threshold_factor: float
 
 
 class BatchPlan:

@@ -42,6 +42,7 @@ def _weigh_sequences(seen: ObservationArrays, plan: PlanArrays, constants: Const
         ) * BEST_SPEEDUP < sequence.tokens_left * batch.plain_seconds
         unless_lost = constants.pressed_weight if own.slack_ratio < constants.pressed_below else 1
         own.weight = constants.token_weight * (constants.lost_weight if own.is_lost else unless_lost) * factor
+        own.weight *= own.weight_factor
         total += own.weight
     plan.batch[0].mean_weight = total / size
 
@@ -75,7 +76,9 @@ def _is_rushed(seen: ObservationArrays, constants: Constants) -> bool:
 def _budget(seen: ObservationArrays, plan: PlanArrays, constants: Constants) -> int:
     """As much as the tightest request that is not lost can spare, or more if a first token is at stake."""
     batch, knee = seen.batch[0], knee_of(seen)
-    if not (len(seen.waiting) and batch.has_targets):
+    if not batch.has_targets:
+        return max(int(constants.untargeted_budget * default_budget(seen)), 1)
+    if not len(seen.waiting):
         return default_budget(seen)
     if _is_rushed(seen, constants):
         return int(constants.most_knees * knee)
@@ -98,14 +101,18 @@ def assign_drafters(plan: PlanArrays) -> None:
     batch = plan.batch[0]
     for own in plan.sequences:
         own.drafter, own.depth = (MAIN, own.main_depth) if own.uses_main else (LOOKUP, own.lookup_depth)
-        own.threshold = min(batch.threshold * batch.mean_weight / own.weight, 1) * own.uses_main
+        threshold = batch.threshold * batch.mean_weight / own.weight * own.threshold_factor
+        own.threshold = min(threshold, 1) * own.uses_main
 
 
 @subroutine
 def plan_by_cost(
     seen: ObservationArrays, plan: PlanArrays, constants: Constants, keeps_budget: bool, keeps_rounds: bool
 ) -> None:
-    """It can keep the budget or the rounds that the plan has, and the rest then follows from them."""
+    """Once each sequence has its factors.
+
+    It can keep the budget or the rounds that the plan has, and the rest then follows from them.
+    """
     batch, queued = plan.batch[0], 0
     for prompt in seen.waiting:
         queued += prompt.unread * seen.batch[0].has_room
@@ -163,6 +170,8 @@ def plan_prompts(plan: PlanArrays, settings: Array[Setting]) -> None:
 def make_plan(seen: ObservationArrays, plan: PlanArrays, settings: Array[Setting]) -> None:
     """For at least one sequence, by the first of `settings`."""
     if settings[0].by_cost:
+        for own in plan.sequences:
+            own.weight_factor = own.threshold_factor = 1
         plan_by_cost(seen, plan, settings[0].constants, False, False)
     else:
         plan_prompts(plan, settings)

@@ -117,6 +117,17 @@ def count_work(seen: ObservationArrays, step: StepArrays) -> None:
         batch.verify_share = without_prompts / work_seconds(target, verifying)
 
 
+@subroutine
+def is_ragged(seen: ObservationArrays, step: StepArrays) -> bool:
+    """A draft that the end of its answer cuts short is not the controller's doing."""
+    deepest, differs = 0, False
+    for own in step.sequences:
+        deepest = max(deepest, own.used)
+    for index, own in enumerate(step.sequences):
+        differs |= own.used < min(deepest, seen.sequences[index].tokens_left - 1)
+    return differs
+
+
 @dataclass(frozen=True)
 class Finished:
     """A request that has ended. Latencies are in seconds."""

@@ -45,6 +45,7 @@ class SequenceState:
     target_confidence: float
     draft_confidence: float
     history: Annotated[Array[History], NUM_DRAFTERS]
+    is_counted: bool  # in the statistics of the traffic
     # Under asynchronous scheduling: the last verified draft, which the history does not have yet.
     late_drafter: int
     late_used: int

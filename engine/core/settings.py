@@ -1,7 +1,7 @@
 """The planner's settings. Every rule is one Setting, or one for each range of batch sizes."""
 
 import operator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
@@ -37,13 +37,17 @@ class Constants:
     shield_from: float = _tuned(0.8, 0.5, 1.6)  # the least slack ratio for which prompts are held back
     patience: float = _tuned(0.5, 0.05, 1)  # spare time is spread over the steps left, to this power
     spend: float = _tuned(0.4, 0.1, 10)  # of a step's spare time, on prompts
-    least_knees: float = _tuned(0.55, 0.05, 3)  # the prefill budget's range, in knees
-    most_knees: float = _tuned(1.5, 0.5, 32)
+    least_knees: float = _tuned(0.55, 0.05, 32)  # the prefill budget's range, in knees
+    most_knees: float = _tuned(1.5, 0.5, 256)
     hopeless_share: float = _tuned(0.8, 0.03, 1)  # of the budget, when only hopeless prompts wait
     queue_stretch: float = _tuned(0.9, 0.5, 4)  # how much longer than its arithmetic the queue will take
     rush_steps: float = _tuned(1.0, 0.2, 40)  # a first token that is this close to late gets the most budget
-    rush_knees: float = _tuned(4.0, 1, 256)  # unless its prompt is longer than this
+    rush_knees: float = _tuned(4.0, 1, 1024)  # unless its prompt is longer than this
     length_penalty: float = _tuned(5.0, 0.1, 100)  # see Plan
+    # Factors for what the cost model may have wrong.
+    draft_price: float = _tuned(1.0, 0.3, 12)  # on the main drafter's time
+    ragged_factor: float = _tuned(1.0, 0.7, 1.5)  # on the time of a step whose depths differ
+    untargeted_budget: float = _tuned(1.0, 0.1, 64)  # on the prefill budget while no request has a target
 
     def __post_init__(self) -> None:
         weights = self.token_weight, self.queued_weight, self.pressed_weight, self.lost_weight
@@ -57,6 +61,9 @@ class Constants:
     @classmethod
     def from_json(cls, data: dict[str, float]) -> "Constants":
         return cls(**{FIELD_NAMES.get(key, key): value for key, value in data.items()})
+
+
+RANGES: dict[str, tuple[float, float]] = {each.name: each.metadata["range"] for each in fields(Constants)}
 
 
 @dataclass(frozen=True)

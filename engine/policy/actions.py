@@ -1,4 +1,4 @@
-"""From an agent's action to a plan. The envs and serving both go through this.
+"""The envs' default actions, which are choices, and how one becomes a plan.
 
 The last choice of every part leaves it to the planner, so `nvec - 1` is the planner itself.
 """
@@ -18,6 +18,7 @@ from specrl.engine.core.planner import assign_drafters, knee_of, make_plan, plan
 from specrl.engine.core.sequences import MAIN, NUM_DRAFTERS
 from specrl.engine.core.settings import FIELD_NAMES, JSON_KEYS, Constants
 from specrl.engine.costs.curve import DEPTH_LIMIT, DRAFT
+from specrl.engine.errors import InputError
 from specrl.engine.policy.features import Arrays, blank_features, split_features, write_features
 from specrl.engine.policy.rules import Rule
 
@@ -75,7 +76,13 @@ class Actions:
         return [self.max_depth + 2, NUM_DRAFTERS + 1]
 
     def sizes(self, slots: int) -> Ints:
-        return np.concatenate([self.batch_sizes, np.repeat(self.sequence_sizes, slots)])
+        if slots not in self._sizes:
+            self._sizes[slots] = np.concatenate([self.batch_sizes, np.repeat(self.sequence_sizes, slots)])
+        return self._sizes[slots]
+
+    @cached_property
+    def _sizes(self) -> dict[int, Ints]:
+        return {}
 
     @cached_property
     def rule(self) -> Rule:
@@ -95,6 +102,28 @@ class Actions:
             table.scaled[part], table.levels[part, : len(factors)] = _CONSTANT_NAMES.index(name), factors
         return tables
 
+    @staticmethod
+    def blank(slots: int) -> Arrays:
+        return split_features(blank_features(slots), slots)
+
+    def checked(self, action: Any, slots: int) -> Ints:
+        choices, sizes = np.asarray(action), self.sizes(slots)
+        if choices.shape != sizes.shape or choices.dtype.kind not in "iu":
+            raise InputError(
+                f"An action is {len(sizes)} whole numbers: {len(BATCH_PARTS)} for the batch, then a depth and "
+                f"a drafter for each slot. This one has shape {choices.shape} and type {choices.dtype}."
+            )
+        choices = choices.astype(np.int64, copy=False)
+        if np.count_nonzero(wrong := choices.view(np.uint64) >= sizes.view(np.uint64)):  # so is any under 0
+            at = int(wrong.argmax())
+            raise InputError(
+                f"Entry {at} of the action is {choices[at]}. It must be from 0 to {sizes[at] - 1}."
+            )
+        return choices
+
+    def apply(self, seen: ObservationArrays, plan: PlanArrays, action: Ints) -> None:
+        apply_action(seen, plan, self.table, action)
+
     def show(self, observation: Observation, slots: int) -> tuple[Arrays, PlanArrays]:
         """What an agent sees, and the planner's plan that its action will change."""
         flat, plan = blank_features(slots), PlanArrays.blank(len(observation))
@@ -105,7 +134,7 @@ class Actions:
 
     def decide(self, observation: Observation, act: Callable[[Arrays], Ints], slots: int) -> Plan:
         arrays, plan = self.show(observation, slots)
-        apply_action(observation.arrays, plan, self.table, act(arrays))
+        self.apply(observation.arrays, plan, act(arrays))
         return Plan.unpack(plan)
 
     def to_json(self) -> dict[str, Any]:

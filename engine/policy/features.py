@@ -1,4 +1,4 @@
-"""What an agent sees. To add a feature, name it last in one of the two classes, and give its formula.
+"""What an agent sees in the default envs. To add a feature, name it last in one of the two classes, and give its formula.
 
 Scaling is fixed: most lie in [-2, 2]. A policy file names the features that it reads, so a new one breaks no
 saved network. To change what a feature means, add it under a new name.
@@ -97,6 +97,12 @@ def log1p(value: float) -> float:
 
 
 @subroutine
+def clip(values: Float32s, bound: float) -> None:
+    for index in range(len(values)):
+        values[index] = min(max(values[index], np.float32(-bound)), np.float32(bound))
+
+
+@subroutine
 def acceptance_rate(hits: float, trials: float, drafter: int, prior_trials: float) -> float:
     usual = USUAL_RATES[drafter]
     return 5 * ((hits + prior_trials * usual) / (trials + prior_trials) - usual)
@@ -125,7 +131,7 @@ def _describe_sequence(
 
 
 @subroutine
-def _widened(seen: ObservationArrays, factor: int) -> float:
+def widened_pass(seen: ObservationArrays, factor: int) -> float:
     """Log of the seconds of a pass with this many tokens for each sequence, over a plain step's."""
     seconds = (
         pass_seconds(seen.profile[TARGET], factor * len(seen.sequences)) + seen.batch[0].attention_seconds
@@ -147,8 +153,8 @@ def _describe_batch(out: BatchFeatures, seen: ObservationArrays, plan: PlanArray
     out.speedup = 2 * math.log(averages.speedup)
     out.hit_rate = 5 * (averages.hit_rate - USUAL_RATES[MAIN])
     out.draft_round_cost = math.log(0.01 + round_seconds * averages.draft_ratio / batch.plain_seconds) + 2.5
-    out.cost_of_doubling = 3 * _widened(seen, 2) - 1
-    out.cost_of_quadrupling = 2 * _widened(seen, 4) - 1.5
+    out.cost_of_doubling = 3 * widened_pass(seen, 2) - 1
+    out.cost_of_quadrupling = 2 * widened_pass(seen, 4) - 1.5
     out.rule_budget = log1p(plan.batch[0].prefill_budget / knee_of(seen))
     out.rule_rounds = plan.batch[0].max_rounds / 2 - 1
     out.rule_floor = 4 * plan.batch[0].threshold - 1
@@ -208,8 +214,7 @@ def write_features(flat: Float32s, seen: ObservationArrays, plan: PlanArrays) ->
     _describe_batch(batch[0], seen, plan)
     _describe_running(batch[0], rows, seen, plan)
     _describe_waiting(batch[0], seen)
-    for index in range(_BATCH_WIDTH + slots + size * _SEQUENCE_WIDTH):
-        flat[index] = min(max(flat[index], np.float32(-FEATURE_BOUND)), np.float32(FEATURE_BOUND))
+    clip(flat[: _BATCH_WIDTH + slots + size * _SEQUENCE_WIDTH], FEATURE_BOUND)
 
 
 def blank_features(slots: int) -> Float32s:
@@ -217,9 +222,9 @@ def blank_features(slots: int) -> Float32s:
     return np.zeros(_BATCH_WIDTH + slots * (1 + _SEQUENCE_WIDTH), np.float32)
 
 
-def split_features(flat: Float32s, slots: int) -> Arrays:
-    end = _BATCH_WIDTH + slots
-    return {"batch": flat[:_BATCH_WIDTH], "mask": flat[_BATCH_WIDTH:end], "sequences": flat[end:]}
+def split_features(flat: Float32s, slots: int, batch_width: int = _BATCH_WIDTH) -> Arrays:
+    end = batch_width + slots
+    return {"batch": flat[:batch_width], "mask": flat[batch_width:end], "sequences": flat[end:]}
 
 
 def blank_arrays(slots: int) -> Arrays:

@@ -9,18 +9,20 @@ from typing import Any
 
 from specrl.engine.core.calibration import Calibration
 from specrl.engine.core.observation import Observation, Priors
-from specrl.engine.core.plan import Plan
+from specrl.engine.core.plan import Controller, Plan
 from specrl.engine.core.settings import Constants
 from specrl.engine.costs.curve import DEPTH_LIMIT
 from specrl.engine.costs.model import Costs
 from specrl.engine.policy.actions import Actions
+from specrl.engine.policy.auto import auto
 from specrl.engine.policy.network import Network
-from specrl.engine.policy.rules import AUTO, Rule, at_batch_size, planner_of
+from specrl.engine.policy.rules import Rule, at_batch_size, planner_of
 from specrl.engine.policy.version1 import DepthActions, DepthNetwork
+from specrl.engine.policy.version2 import ChoiceNetwork
 from specrl.engine.storage import Arrays, checked_about, open_arrays, save_arrays
 
 FORMAT_VERSION = 3
-Exported = Network | DepthNetwork | Rule
+Exported = Network | ChoiceNetwork | DepthNetwork | Rule
 # What the actions of every version 2 network meant. Later files say it themselves.
 _VERSION_2_ACTIONS = {
     "budget_knees": (0.0, 0.25, 0.45, 0.65, 0.9, 1.5, 3.0, 8.0),
@@ -55,7 +57,7 @@ class Policy:
             if observation.traits.drafts_ahead and self.draft_table:  # it was trained under these rounds
                 plan = replace(plan, max_rounds=at_batch_size(self.draft_table, size))
         elif self.objective == "goodput" and not observation.has_targets:  # it learned nothing of such a load
-            plan = AUTO.decide(observation)
+            plan = auto().decide(observation)
         else:
             plan = controller.decide(observation)
         return plan.without_drafts(observation) if self.is_plain_at(size) else plan
@@ -64,7 +66,7 @@ class Policy:
         return at_batch_size(self.is_plain, batch_size) if self.is_plain else False
 
     @property
-    def planner(self) -> Rule:
+    def planner(self) -> Controller:
         return planner_of(self.controller)
 
     @cached_property
@@ -134,6 +136,8 @@ def stored_form(controller: Exported) -> tuple[dict[str, Any], Arrays]:
     if isinstance(controller, Rule):
         return {"kind": "table", "settings": controller.to_json()}, {}
     if isinstance(controller, Network):
+        return {"kind": "prices", **controller.to_json()}, controller.weights
+    if isinstance(controller, ChoiceNetwork):
         features = {"sequence": controller.sequence_features, "batch": controller.batch_features}
         return {"kind": "network", "features": features, **controller.actions.to_json()}, controller.weights
     arrays = {
@@ -152,10 +156,12 @@ def from_stored_form(stored: dict[str, Any], arrays: Arrays) -> Exported:
         return Rule.by_cost(Constants.from_json(stored["constants"]))
     if stored["kind"] == "depth-network":
         return _depth_network(stored, arrays)
+    if stored["kind"] == "prices":
+        return Network.from_json(stored, arrays)
     if stored["kind"] != "network":
         raise ValueError("its kind of controller is unknown")
     features = (tuple(stored["features"][kind]) for kind in ("batch", "sequence"))
-    return Network(arrays, Actions.from_json(_VERSION_2_ACTIONS | stored), *features)
+    return ChoiceNetwork(arrays, Actions.from_json(_VERSION_2_ACTIONS | stored), *features)
 
 
 def _depth_network(stored: dict[str, Any], arrays: Arrays) -> DepthNetwork:

@@ -11,7 +11,7 @@ import numpy as np
 from specrl.engine.core.observation import Observation, Priors
 from specrl.engine.core.plan import Controller, Plan, idle_plan, is_sound
 from specrl.engine.core.record import StepRecord
-from specrl.engine.policy.rules import AUTO, planner_of
+from specrl.engine.policy.rules import PLANNER, planner_of
 
 logger = logging.getLogger(__name__)
 
@@ -26,14 +26,14 @@ FALLBACK_REASONS = ("error", "nonsense", "slow")
 class Guard:
     """Wraps a controller, and stops its drafts when it must. Pass every step's record to `notice`.
 
-    After an exception or a plan that makes no sense, `auto` takes over for good, and drafts only with
-    `auto_drafts`. After slowness its planner still shares out the prompts, but drafts nothing for a while:
+    After an exception or a plan that makes no sense, `planner` takes over for good, and drafts only with
+    `planner_drafts`. After slowness its planner still shares out the prompts, but drafts nothing for a while:
     the load that it handled badly may pass.
     """
 
-    def __init__(self, controller: Controller, *, auto_drafts: bool = False) -> None:
+    def __init__(self, controller: Controller, *, planner_drafts: bool = False) -> None:
         self.controller = controller
-        self._auto_drafts = auto_drafts
+        self._planner_drafts = planner_drafts
         self.reason: str | None = None  # one of FALLBACK_REASONS while fallen back
         self.fallbacks: Counter[str] = Counter()
         self._steps = 0
@@ -49,7 +49,7 @@ class Guard:
 
     @property
     def idle_plan(self) -> Plan:
-        return idle_plan(self.controller if self.reason in (None, "slow") else AUTO)
+        return idle_plan(self.controller if self.reason in (None, "slow") else PLANNER)
 
     def decide(self, observation: Observation) -> Plan:
         self._steps += 1
@@ -62,8 +62,8 @@ class Guard:
             self._probe = planner_of(self.controller).decide(observation).without_drafts(observation)
             return self._probe
         if self.reason or (plan := self._sound_plan(observation)) is None:
-            plan = AUTO.decide(observation)
-            return plan if self._auto_drafts else plan.without_drafts(observation)
+            plan = PLANNER.decide(observation)
+            return plan if self._planner_drafts else plan.without_drafts(observation)
         return plan
 
     def _sound_plan(self, observation: Observation) -> Plan | None:

@@ -1,187 +1,203 @@
-"""The policy's network as a controller: its layers, and their compiled forward pass."""
+"""The policy's network, which sets prices: `auto`, and what `specrl train` exports.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+One hidden layer reads the batch's features, and the output layer reads both. Its outputs are the batch's
+prices, and the slopes that give each sequence's prices from that sequence's own features. So its size does
+not depend on the batch's, and one draw of noise moves all sequences alike.
+"""
+
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from specrl.engine.core.arrays import Float32s, Ints
+from specrl.engine.core.arrays import Array, Float32s, zeros
 from specrl.engine.core.compiler import allocating, subroutine, vectorised
-from specrl.engine.core.observation import Observation
-from specrl.engine.core.plan import Plan
-from specrl.engine.policy.actions import Actions
-from specrl.engine.policy.features import BATCH_FEATURES, SEQUENCE_FEATURES, Arrays
+from specrl.engine.core.observation import Observation, ObservationArrays, Priors
+from specrl.engine.core.plan import Plan, PlanArrays
+from specrl.engine.policy.features import Arrays
+from specrl.engine.policy.layers import packed_layer, tanh_in_place, widened
+from specrl.engine.policy.price_features import (
+    BATCH_FEATURES,
+    BATCH_WIDTH,
+    SEQUENCE_FEATURES,
+    SEQUENCE_WIDTH,
+    describe_batch,
+    describe_sequence,
+)
+from specrl.engine.policy.prices import (
+    NUM_CONSTANTS,
+    SEQUENCE_PRICES,
+    Prices,
+    PriceTable,
+    plan_at_prices,
+    price_sequence,
+)
 from specrl.engine.policy.rules import Rule
 
-TRUNK_WIDTH, SEQUENCE_WIDTH = 64, 32
-TANH_TERMS, TANH_LIMIT = 16, 9.0  # enough for single precision, in which tanh is 1 past the limit
-
-Matrix = Annotated[Float32s, 2]
-
-
-class Layers(NamedTuple):
-    """Each is [inputs + 1, outputs], with the bias last. A sequence's hidden layer is the sum of two."""
-
-    trunk_in: Matrix
-    trunk_out: Matrix
-    batch_head: Matrix
-    from_trunk: Matrix
-    from_sequence: Matrix
-    sequence_head: Matrix
+WIDTH = 64  # of the hidden layer
+NUM_SLOPES = len(SEQUENCE_PRICES) * SEQUENCE_WIDTH
+NUM_OUTPUTS = NUM_CONSTANTS + NUM_SLOPES
+SLOPE_SCALE = 0.5  # so that noise in a slope moves a sequence's price about as far as the batch's
 
 
-def layer_shapes(
-    actions: Actions, batch_width: int = len(BATCH_FEATURES), sequence_width: int = len(SEQUENCE_FEATURES)
-) -> dict[str, tuple[int, int]]:
-    """(outputs, inputs), as they are stored."""
-    return {
-        "trunk_in": (TRUNK_WIDTH, batch_width),
-        "trunk_out": (TRUNK_WIDTH, TRUNK_WIDTH),
-        "batch_head": (sum(actions.batch_sizes), TRUNK_WIDTH),
-        "from_trunk": (SEQUENCE_WIDTH, TRUNK_WIDTH),
-        "from_sequence": (SEQUENCE_WIDTH, sequence_width),
-        "sequence_head": (sum(actions.sequence_sizes), SEQUENCE_WIDTH),
-    }
+class Layers:
+    """Each is [inputs + 1, outputs], with the bias last."""
+
+    hidden: Annotated[Float32s, BATCH_WIDTH + 1, WIDTH]
+    output: Annotated[Float32s, WIDTH + BATCH_WIDTH + 1, NUM_OUTPUTS]
 
 
-def widened(weight: Float32s, reads: Sequence[str], known: Sequence[str]) -> Float32s:
-    """A layer that `reads` some features, as one over all that are `known`. The others get weights of 0."""
-    if unknown := set(reads) - set(known):
-        raise ValueError(f"it reads unknown features: {', '.join(sorted(unknown))}")
-    wide = np.zeros((len(weight), len(known)), np.float32)
-    wide[:, [known.index(name) for name in reads]] = weight
-    return wide
-
-
-def packed_layer(weight: Float32s, bias: Float32s) -> Float32s:
-    if not (np.isfinite(weight).all() and np.isfinite(bias).all()):
-        raise ValueError("its weights are not finite")
-    return np.ascontiguousarray(np.vstack([weight.T, bias]), np.float32)
+class NetworkArrays(NamedTuple):
+    layers: Array[Layers]
+    prices: Array[PriceTable]
 
 
 @vectorised
-def _add_layer(outputs: Matrix, inputs: Matrix, layer: Matrix) -> None:
-    for row in range(len(inputs)):
-        for place in range(len(layer)):
-            value = inputs[row, place] if place < len(layer) - 1 else np.float32(1)
-            for column in range(layer.shape[1]):
-                outputs[row, column] += value * layer[place, column]
+def _forward(layers: Layers, features: Float32s, hidden: Float32s, outputs: Float32s) -> None:
+    for column in range(WIDTH):
+        hidden[column] = layers.hidden[BATCH_WIDTH, column]
+    for row in range(BATCH_WIDTH):
+        value = features[row]
+        for column in range(WIDTH):
+            hidden[column] += value * layers.hidden[row, column]
+    tanh_in_place(hidden)
+    for column in range(NUM_OUTPUTS):
+        outputs[column] = layers.output[WIDTH + BATCH_WIDTH, column]
+    for row in range(WIDTH + BATCH_WIDTH):
+        value = hidden[row] if row < WIDTH else features[row - WIDTH]
+        for column in range(NUM_OUTPUTS):
+            outputs[column] += value * layers.output[row, column]
 
 
 @allocating
-def linear(inputs: Matrix, layer: Matrix) -> Float32s:
-    outputs = np.zeros((len(inputs), layer.shape[1]), np.float32)
-    _add_layer(outputs, inputs, layer)
+def forward(layers: Array[Layers], features: Float32s) -> Float32s:
+    outputs = np.empty(NUM_OUTPUTS, np.float32)
+    _forward(layers[0], features, np.empty(WIDTH, np.float32), outputs)
     return outputs
 
 
-@vectorised
-def _tanh(values: Float32s) -> None:
-    """In place, by Lambert's continued fraction. The C library's tanh has no SIMD, and is far slower."""
-    for index in range(len(values)):
-        value = min(max(values[index], -TANH_LIMIT), TANH_LIMIT)
-        above, below = 1.0, 2.0 * TANH_TERMS + 1
-        for term in range(TANH_TERMS, 0, -1):
-            above, below = below, (2 * term - 1) * below + value * value * above
-        values[index] = value * above / below
-
-
-@allocating
-def tanh(values: Matrix) -> Float32s:
-    _tanh(values.reshape(values.size))
-    return values
-
-
 @subroutine
-def _choose(logits: Float32s, sizes: Ints, choices: Ints) -> None:
-    """Each part's most likely choice."""
-    first = 0
-    for part, size in enumerate(sizes):
-        choices[part] = 0
-        for choice in range(size):
-            if logits[first + choice] > logits[first + choices[part]]:
-                choices[part] = choice
-        first += size
+def _sequence_price(outputs: Float32s, features: Float32s, price: int) -> float:
+    first, total = NUM_CONSTANTS + price * SEQUENCE_WIDTH, 0.0
+    for index in range(SEQUENCE_WIDTH):
+        total += outputs[first + index] * features[index]
+    return SLOPE_SCALE * total
 
 
 @allocating
-def most_likely(logits: Matrix, sizes: Ints) -> Ints:
-    """[N, parts], where each row of `logits` has parts of these sizes, end to end."""
-    choices = np.empty((len(logits), len(sizes)), np.int64)
-    for row in range(len(logits)):
-        _choose(logits[row], sizes, choices[row])
-    return choices
+def plan_by_network(
+    seen: ObservationArrays, plan: PlanArrays, network: NetworkArrays, features: Float32s
+) -> None:
+    """It leaves the batch's features in `features`."""
+    describe_batch(features, seen)
+    outputs, own_features = forward(network.layers, features), np.empty(SEQUENCE_WIDTH, np.float32)
+    for index, own in enumerate(plan.sequences):
+        describe_sequence(own_features, seen, index)
+        weight, threshold = (
+            _sequence_price(outputs, own_features, 0),
+            _sequence_price(outputs, own_features, 1),
+        )
+        price_sequence(own, weight, threshold)
+    plan_at_prices(seen, plan, network.prices, outputs)
 
 
 @allocating
-def _forward(layers: Layers, batch: Matrix, sequences: Matrix, sizes: Ints, slots: int) -> Ints:
-    """`sizes` are those of the batch's parts of an action, and then of one sequence's two."""
-    trunk = tanh(linear(tanh(linear(batch, layers.trunk_in)), layers.trunk_out))
-    hidden, shared = linear(sequences, layers.from_sequence), linear(trunk, layers.from_trunk)
-    for row in range(len(hidden)):
-        for column in range(hidden.shape[1]):
-            hidden[row, column] += shared[0, column]
-    logits, parts = linear(tanh(hidden), layers.sequence_head), len(sizes) - 2
-    action = np.zeros(parts + 2 * slots, np.int64)
-    _choose(linear(trunk, layers.batch_head)[0], sizes[:parts], action)
-    for row in range(len(hidden)):
-        _choose(logits[row], sizes[parts:], action[parts + row :: slots])
+def _action(layers: Array[Layers], count: int, batch: Float32s, sequences: Float32s) -> Float32s:
+    outputs, slots = forward(layers, batch), len(sequences) // SEQUENCE_WIDTH
+    action = np.empty(count + 2 * slots, np.float32)
+    for entry in range(count):
+        action[entry] = outputs[entry]
+    for entry in range(2 * slots):
+        features = sequences[entry % slots * SEQUENCE_WIDTH :]
+        action[count + entry] = _sequence_price(outputs, features, entry // slots)
     return action
+
+
+def output_names(constants: Any, sequence_features: tuple[str, ...]) -> list[str]:
+    return [*constants, *(f"{price} by {name}" for price in SEQUENCE_PRICES for name in sequence_features)]
 
 
 @dataclass(frozen=True, eq=False)
 class Network:
-    """A trunk over the batch's features, with a head for the batch and one that all sequences share."""
-
-    weights: dict[str, Float32s]  # LAYER.weight and LAYER.bias
-    actions: Actions
+    weights: dict[str, Float32s]  # hidden.weight, hidden.bias, output.weight and output.bias
+    prices: Prices = field(default_factory=Prices)
     batch_features: tuple[str, ...] = BATCH_FEATURES  # that it reads
     sequence_features: tuple[str, ...] = SEQUENCE_FEATURES
-    priors = None
+    priors: Priors | None = None
 
     def __post_init__(self) -> None:
-        shapes = layer_shapes(self.actions, len(self.batch_features), len(self.sequence_features))
+        inputs, outputs = len(self.batch_features), len(self._outputs)
+        shapes = {"hidden": (WIDTH, inputs), "output": (outputs, WIDTH + inputs)}
         for name, shape in shapes.items():
-            if (self.weights[f"{name}.weight"].shape, self.weights[f"{name}.bias"].shape) != (
-                shape,
-                shape[:1],
+            if (*self.weights[f"{name}.bias"].shape, *self.weights[f"{name}.weight"].shape) != (
+                shape[0],
+                *shape,
             ):
-                raise ValueError("its layers do not fit its features and actions")
-        self._layers  # noqa: B018 (it checks the features and the weights)
+                raise ValueError("its layers do not fit its features and prices")
+        self.arrays  # noqa: B018 (it checks the features and the weights)
+
+    @classmethod
+    def untrained(cls, seed: int = 0) -> "Network":
+        """It is `planner`: only its hidden layer has weights."""
+        hidden = np.random.default_rng(seed).normal(0, BATCH_WIDTH**-0.5, (WIDTH, BATCH_WIDTH))
+        weights = {
+            "hidden.weight": hidden,
+            "hidden.bias": np.zeros(WIDTH),
+            "output.weight": np.zeros((NUM_OUTPUTS, WIDTH + BATCH_WIDTH)),
+            "output.bias": np.zeros(NUM_OUTPUTS),
+        }
+        return cls({name: array.astype(np.float32) for name, array in weights.items()})
+
+    @property
+    def _outputs(self) -> list[str]:
+        return output_names(self.prices.ranges, self.sequence_features)
 
     @cached_property
     def wide_weights(self) -> dict[str, Float32s]:
-        """`weights`, over all the features that there are today."""
-        weights = self.weights
+        """`weights`, with zeros for the features and outputs that have been added since it was saved."""
+        units, weights = [str(unit) for unit in range(WIDTH)], self.weights
+        spare = [str(entry) for entry in range(len(self.prices.ranges), NUM_CONSTANTS)]
+        known = output_names([*self.prices.ranges, *spare], SEQUENCE_FEATURES)
+        output = widened(weights["output.weight"], [*units, *self.batch_features], [*units, *BATCH_FEATURES])
         return weights | {
-            "trunk_in.weight": widened(weights["trunk_in.weight"], self.batch_features, BATCH_FEATURES),
-            "from_sequence.weight": widened(
-                weights["from_sequence.weight"], self.sequence_features, SEQUENCE_FEATURES
-            ),
+            "hidden.weight": widened(weights["hidden.weight"], self.batch_features, BATCH_FEATURES),
+            "output.weight": widened(output.T, self._outputs, known).T,
+            "output.bias": widened(weights["output.bias"][None], self._outputs, known)[0],
         }
 
     @cached_property
-    def _layers(self) -> Layers:
-        weights = self.wide_weights
-        return Layers(
-            *(packed_layer(weights[f"{name}.weight"], weights[f"{name}.bias"]) for name in Layers._fields)
-        )
+    def arrays(self) -> NetworkArrays:
+        layers, weights = zeros(Layers), self.wide_weights
+        for name in ("hidden", "output"):
+            layers[name][0] = packed_layer(weights[f"{name}.weight"], weights[f"{name}.bias"])
+        return NetworkArrays(layers, self.prices.table)
 
-    @cached_property
-    def _sizes(self) -> Ints:
-        return self.actions.sizes(1)
+    def shifted(self, offsets: Float32s) -> "Network":
+        """With these added to its outputs in every step."""
+        bias = (self.weights["output.bias"] + offsets).astype(np.float32)
+        return replace(self, weights=self.weights | {"output.bias": bias})
 
-    def act(self, arrays: Arrays) -> Ints:
-        """The most likely action."""
-        slots, size = len(arrays["mask"]), np.count_nonzero(arrays["mask"])
-        sequences = arrays["sequences"].reshape(slots, -1)[:size]
-        return _forward(self._layers, arrays["batch"][None], sequences, self._sizes, slots)
-
-    @property
-    def planner(self) -> Rule:
-        return self.actions.rule
+    def act(self, arrays: Arrays) -> Float32s:
+        """Its action in an env of prices."""
+        action = _action(self.arrays.layers, len(self.prices.ranges), arrays["batch"], arrays["sequences"])
+        return action.clip(-1, 1)
 
     def decide(self, observation: Observation) -> Plan:
-        return self.actions.decide(observation, self.act, len(observation))
+        plan = PlanArrays.blank(len(observation))
+        plan_by_network(observation.arrays, plan, self.arrays, np.empty(BATCH_WIDTH, np.float32))
+        return Plan.unpack(plan)
+
+    @cached_property
+    def idle_plan(self) -> Plan:
+        """With nothing to decode there are no features, so its biases set the prices."""
+        return Rule.by_cost(self.prices.constants_at(self.weights["output.bias"])).idle_plan
+
+    def to_json(self) -> dict[str, Any]:
+        features = {"sequence": self.sequence_features, "batch": self.batch_features}
+        return {"features": features, **self.prices.to_json()}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any], weights: dict[str, Float32s]) -> "Network":
+        features = data["features"]
+        return cls(weights, Prices.from_json(data), tuple(features["batch"]), tuple(features["sequence"]))

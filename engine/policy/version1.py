@@ -23,8 +23,9 @@ from specrl.engine.policy.features import (
     log1p,
     names_of,
 )
-from specrl.engine.policy.network import linear, most_likely, packed_layer, tanh, widened
+from specrl.engine.policy.layers import linear, packed_layer, tanh, widened
 from specrl.engine.policy.rules import OFF
+from specrl.engine.policy.version2 import most_likely
 
 
 class OwnFeatures:

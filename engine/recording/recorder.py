@@ -12,7 +12,7 @@ from specrl.engine.core.plan import UNTRIMMED, Controller, Plan
 from specrl.engine.core.record import Finished, StepRecord
 from specrl.engine.core.sequences import MAIN
 from specrl.engine.costs.model import Costs
-from specrl.engine.policy.rules import Rule, planner_of
+from specrl.engine.policy.rules import planner_of
 from specrl.engine.recording.recordings import AFTER_MISS, Recording, RecordingSet
 
 EXPLORE_SHARE = 0.03
@@ -32,7 +32,7 @@ class Explorer:
         return self.controller.priors
 
     @property
-    def planner(self) -> Rule:
+    def planner(self) -> Controller:
         return planner_of(self.controller)
 
     def decide(self, observation: Observation) -> Plan:

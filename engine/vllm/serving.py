@@ -17,8 +17,8 @@ from specrl.engine.costs.curve import DEPTH_LIMIT
 from specrl.engine.errors import InputError
 from specrl.engine.policy.file import Policy
 from specrl.engine.policy.guard import Guard
-from specrl.engine.policy.network import Network
 from specrl.engine.policy.version1 import DepthNetwork
+from specrl.engine.policy.version2 import ChoiceNetwork
 from specrl.engine.recording.archive import Archive
 from specrl.engine.recording.recorder import Explorer
 from specrl.engine.vllm.environment import Environment, PolicyFile, logger
@@ -65,8 +65,8 @@ class Serving:
             self._monitor.adopt(controller.priors)
         else:
             self._monitor.start_from_fit(doubt_after(self._passes) or 1.0)
-        # `auto` stands in for a broken controller. If it fails too, vLLM goes on without us.
-        self.guard = Guard(Explorer(controller) if self._archive else controller, auto_drafts=True)
+        # `planner` stands in for a broken controller. If it fails too, vLLM goes on without us.
+        self.guard = Guard(Explorer(controller) if self._archive else controller, planner_drafts=True)
         self.tracker.finds_matches = self._setup.guess.draft is None or _reads_matches(controller)
         if self._archive and isinstance(controller, Policy):
             self._archive.recorder.about = controller.about | self._archive.recorder.about
@@ -212,4 +212,4 @@ def _reads_matches(controller: Controller) -> bool:
     inner = controller.controller if isinstance(controller, Policy) else controller
     if isinstance(inner, DepthNetwork):
         return not MATCH_FEATURES.isdisjoint(inner.feature_names)
-    return isinstance(inner, Network)
+    return isinstance(inner, ChoiceNetwork)

@@ -7,7 +7,7 @@ import numpy as np
 
 from specrl.engine.core.observation import Observation
 from specrl.engine.core.plan import Plan
-from specrl.engine.policy.rules import AUTO
+from specrl.engine.policy.auto import auto
 
 # After this many passes the fitted costs become the profile, which is then doubted this many times as much
 # as a measured one. A filter that starts far from the truth grows sure too soon, so it starts afresh.
@@ -25,15 +25,16 @@ def doubt_after(passes: int) -> float | None:
 class Untrained:
     """One time for the whole step cannot tell drafting from verifying, unless the depth varies."""
 
-    priors, planner = None, AUTO
+    priors = None
 
     def __init__(self) -> None:
+        self.planner = auto()
         self._rng = np.random.default_rng(0)
         self._steps: Counter[int] = Counter()  # by the octave of the batch size
         self._trial: int | None = None  # a depth that was drafted in the last step, to be verified in this
 
     def decide(self, observation: Observation) -> Plan:
-        plan, trial = AUTO.decide(observation), self._trial
+        plan, trial = self.planner.decide(observation), self._trial
         octave, self._trial = len(observation).bit_length(), None
         self._steps[octave] += 1
         share = max(EARLY_TRIALS * (1 - self._steps[octave] / LEARNING_STEPS), LATE_TRIALS)

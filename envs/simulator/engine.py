@@ -11,9 +11,9 @@ from specrl.engine.core.record import StepRecord
 from specrl.engine.interface import Chore
 from specrl.engine.requests import Request
 from specrl.engine.stepping import SteppingEngine
+from specrl.envs.simulator.drift import Drift
 from specrl.envs.simulator.machine import Machine
 from specrl.envs.simulator.step import (
-    Drift,
     SimulatedRequest,
     admit_prompts,
     estimate_drafts,

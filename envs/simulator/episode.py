@@ -10,7 +10,7 @@ import numpy as np
 
 from specrl.engine.core.arrays import Array, Float32s, Ints, packed, zeros
 from specrl.engine.core.compiler import compiled, subroutine, without_gil
-from specrl.engine.core.monitor import Monitor, MonitorArrays, settle
+from specrl.engine.core.monitor import Monitor, MonitorArrays, note_end, settle
 from specrl.engine.core.observation import Observation, ObservationArrays, observe
 from specrl.engine.core.plan import Controller, Plan, PlanArrays, default_budget, idle_plan
 from specrl.engine.core.planner import make_plan
@@ -20,12 +20,16 @@ from specrl.engine.core.sequences import SequenceState, latencies, start_sequenc
 from specrl.engine.core.settings import Setting
 from specrl.engine.policy.actions import Actions, ActionTable, apply_action
 from specrl.engine.policy.features import Arrays, blank_features, split_features, write_features
+from specrl.engine.policy.layers import Matrix
+from specrl.engine.policy.network import Layers, Network, NetworkArrays, plan_by_network
+from specrl.engine.policy.price_features import BATCH_WIDTH, blank_price_features, write_price_features
+from specrl.engine.policy.prices import Prices, PriceTable, apply_prices
 from specrl.engine.policy.rules import Rule
 from specrl.engine.stepping import FILL_BUDGET
 from specrl.envs.info import InfoArrays, describe_progress, describe_step
+from specrl.envs.simulator.drift import Drift
 from specrl.envs.simulator.machine import Machine
 from specrl.envs.simulator.step import (
-    Drift,
     MachineArrays,
     admit_prompts,
     estimate_drafts,
@@ -35,7 +39,9 @@ from specrl.envs.simulator.step import (
 from specrl.envs.workload.loads import Load, Outcome, Totals, undelivered_share
 
 NO_LIMIT = 2**62
-_NO_ACTION = np.zeros(0, np.int64)
+SAMPLES = 16  # of a network's features, spread over a load
+_NO_NETWORK = NetworkArrays(zeros(Layers, 0), zeros(PriceTable, 0))
+_NO_CHOICES, _NO_PRICES = np.zeros(0, np.int64), np.zeros(0, np.float32)
 
 
 class Progress:
@@ -124,11 +130,14 @@ def _take_step(run: Run, seen: ObservationArrays, plan: PlanArrays, step: StepAr
             outcome = run.outcomes[row]
             outcome.first_token_at, outcome.ended_at = table[row].first_token_at, now
             outcome.met = latencies(table, row, now)[2]
+            note_end(run.monitor.engine, table, row)
             totals.finished += 1
             totals.met += outcome.met
             dequeue(queues, table, row)
     preempt_while_full(machine, queues, table)
     totals.tokens += step.batch[0].tokens
+    totals.steps += len(step.sequences) > 0
+    totals.decisions += len(step.sequences)
     totals.decode_seconds += step.batch[0].decode_seconds
     if len(step.sequences) or not run.progress[0].fills:
         totals.wall_seconds = now
@@ -186,45 +195,70 @@ def _advance(run: Run, plan: PlanArrays) -> bool:
     return _is_done(run)
 
 
+@subroutine
+def _share_done(run: Run) -> float:
+    progress = run.progress[0]
+    return run.totals[0].tokens / progress.tokens if progress.tokens else progress.submitted / len(run.table)
+
+
 @without_gil
-def _play(run: Run, from_sizes: Ints, settings: Array[Setting]) -> None:
-    """The whole load, under a rule's settings by rising batch size."""
+def _play(
+    run: Run, from_sizes: Ints, settings: Array[Setting], network: NetworkArrays, samples: Matrix
+) -> None:
+    """The whole load, under a rule's settings by rising batch size; or, if there are none, a network."""
     while run.queues.counts[0].running:
         size, chosen = run.queues.counts[0].running, 0
         while chosen + 1 < len(settings) and from_sizes[chosen + 1] <= size:
             chosen += 1
         seen, plan, _ = _views(run, size)
-        make_plan(seen, plan, settings[chosen:])
+        if len(settings):
+            make_plan(seen, plan, settings[chosen:])
+        else:
+            plan_by_network(seen, plan, network, samples[min(int(SAMPLES * _share_done(run)), SAMPLES - 1)])
         if _advance(run, plan):
             break
 
 
+class ActionTables(NamedTuple):
+    """Of an env's actions. One of the last two is empty."""
+
+    settings: Array[Setting]
+    choices: Array[ActionTable]
+    prices: Array[PriceTable]
+
+
 @compiled
 def _env_step(
-    run: Run,
-    settings: Array[Setting],
-    actions: Array[ActionTable],
-    action: Ints,
-    info: InfoArrays,
-    features: Float32s,
+    run: Run, tables: ActionTables, choices: Ints, prices: Float32s, info: InfoArrays, features: Float32s
 ) -> bool:
     """One step under an action, or under `run.plan` as it is; then the next observation and its plan."""
     seen, plan, step = _views(run, run.queues.counts[0].running)
-    if len(action):
-        apply_action(seen, plan, actions, action)
+    if len(choices):
+        apply_action(seen, plan, tables.choices, choices)
+    if len(prices):
+        apply_prices(seen, plan, tables.prices, prices)
     _take_step(run, seen, plan, step)
     describe_step(info, step)
+    finished = 0
+    for index, own in enumerate(step.sequences):
+        if own.has_ended:
+            ttft, tpot, _ = latencies(run.table, seen.sequences[index].row, run.machine.state[0].now)
+            info.latencies[0, finished], info.latencies[1, finished] = ttft, tpot
+            finished += 1
     _look(run)
     seen, plan, _ = _views(run, run.queues.counts[0].running)
     if len(seen.sequences):
-        make_plan(seen, plan, settings)
-        write_features(features, seen, plan)
+        make_plan(seen, plan, tables.settings)
+        if len(tables.prices):
+            write_price_features(features, seen)
+        else:
+            write_features(features, seen, plan)
     describe_progress(info, run.totals, seen, plan)
     return _is_done(run)
 
 
 class SimulatedEpisode:
-    def __init__(self, machine: Machine, actions: Actions | None = None) -> None:
+    def __init__(self, machine: Machine, actions: Actions | Prices | None = None) -> None:
         self.machine: Machine | None = machine
         self._machine, self.actions, self.is_done = machine, actions or Actions(machine.max_depth), False
         self.slots, self.priors = machine.max_batch_size, machine.priors
@@ -265,7 +299,12 @@ class SimulatedEpisode:
 
     def start(self, load: Load, drift: Drift, seed: int) -> Arrays:
         self._begin(load, drift, seed, self.actions.rule)
-        self._info, self._settings = InfoArrays.blank(self.slots), self.actions.rule.setting(1).packed
+        self._info, actions = InfoArrays.blank(self.slots), self.actions
+        self._tables = (
+            ActionTables(actions.rule.setting(1).packed, zeros(ActionTable, 0), actions.table)
+            if isinstance(actions, Prices)
+            else ActionTables(actions.rule.setting(1).packed, actions.table, _NO_NETWORK.prices)
+        )
         arrays, plan = self.actions.show(self.observe(), self.slots)
         self._set_plan(plan)
         return arrays
@@ -273,13 +312,18 @@ class SimulatedEpisode:
     def _set_plan(self, plan: PlanArrays) -> None:
         self._run.plan.batch[:], self._run.plan.sequences[: len(plan.sequences)] = plan
 
-    def step(self, action: Ints | Plan) -> tuple[Arrays, dict[str, Any]]:
+    def step(self, action: Any) -> tuple[Arrays, dict[str, Any]]:
+        is_priced = isinstance(self.actions, Prices)
+        parts = (_NO_CHOICES, action) if is_priced else (action, _NO_PRICES)
         if isinstance(action, Plan):
             self._set_plan(action.arrays)
-            action = _NO_ACTION
-        features = blank_features(self.slots)
-        self.is_done = _env_step(self._run, self._settings, self.actions.table, action, self._info, features)
-        return split_features(features, self.slots), self._info.to_dict()
+            parts = _NO_CHOICES, _NO_PRICES
+        flat = blank_price_features(self.slots) if is_priced else blank_features(self.slots)
+        self.is_done = _env_step(self._run, self._tables, *parts, self._info, flat)
+        arrays = (
+            split_features(flat, self.slots, BATCH_WIDTH) if is_priced else split_features(flat, self.slots)
+        )
+        return arrays, self._info.to_dict()
 
     def observe(self) -> Observation:
         """It holds until the next step."""
@@ -289,24 +333,36 @@ class SimulatedEpisode:
             arrays, self._run.queues.running[:size], self.priors, machine.traits, machine.max_depth
         )
 
-    def _finish(self, controller: Controller) -> None:
+    def _play(self, controller: Controller) -> None:
+        self._samples = np.zeros((SAMPLES, BATCH_WIDTH), np.float32)
         if isinstance(controller, Rule):
             sizes, settings = zip(*sorted(controller.settings.items()), strict=True)
-            _play(self._run, np.array(sizes), packed(*settings))
+            _play(self._run, np.array(sizes), packed(*settings), _NO_NETWORK, self._samples)
+        elif isinstance(controller, Network):
+            _play(self._run, _NO_CHOICES, zeros(Setting, 0), controller.arrays, self._samples)
         else:
             while not _advance(self._run, controller.decide(self.observe()).arrays):
                 pass
 
+    @property
+    def features_seen(self) -> Float32s:
+        """[samples, features]: some of what a network saw of the batch, in the last load that it played."""
+        seen: Float32s = self._samples[self._samples.any(1)]
+        return seen
+
     def outcomes(self, controller: Controller, load: Load, drift: Drift) -> Array[Outcome]:
         """Of each request, as they stand once the last has arrived."""
         self._begin(load, drift, 0, controller, drains=False)
-        self._finish(controller)
+        self._play(controller)
         return self._run.outcomes
 
     def play(self, controller: Controller, load: Load, drift: Drift = Drift()) -> Totals:  # noqa: B008 (frozen)
-        """A whole load. Under a rule it stays in compiled code, and other threads can run."""
+        """A whole load. Under a rule or a network it stays in compiled code, and other threads can run."""
         self._begin(load, drift, 0, controller)
-        self._finish(controller)
+        self._play(controller)
+        return self.finish()
+
+    def finish(self) -> Totals:
         totals, rows = Totals(*self._run.totals.item()), self.observe().rows
         unfinished = self._run.table.take(rows)
         totals.decode_seconds -= float(

@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -17,8 +17,9 @@ from specrl.engine.errors import InputError
 from specrl.engine.policy.rules import Rule
 from specrl.engine.recording.recordings import Recording, RecordingSet
 from specrl.engine.requests import Request, SamplingParams
+from specrl.envs.simulator.drift import Drift
 from specrl.envs.simulator.replay import ReplayTable
-from specrl.envs.simulator.step import Drift, MachineArrays, MachineState, SimulatedRequest
+from specrl.envs.simulator.step import MachineArrays, MachineState, SimulatedRequest
 from specrl.envs.workload.requests import answer_length
 from specrl.kernels.paging import PAGE_SIZE
 
@@ -86,7 +87,7 @@ class Machine:
             )
         start = self.replays.start_of(recording, self.priors.calibration.at(recording.temperature))
         given = prompt, request.params.max_tokens, request.arrival or 0.0, recording.temperature
-        return *given, request.slo_ttft, request.slo_tpot, start, len(recording), length, 0, 0.0
+        return *given, request.slo_ttft, request.slo_tpot, start, len(recording), length, 0, 0.0, 0, 0
 
     def request_rows(self, requests: Sequence[Request]) -> Array[SimulatedRequest]:
         """The array is shared, so change a copy. New recordings may not come from several threads at once."""
@@ -104,9 +105,11 @@ class Machine:
         state = zeros(MachineState)
         shown_capacity = self.cache_tokens or USUAL_CACHE * self.max_batch_size
         sizes = self.capacity(controller), shown_capacity
-        state[0] = 0.0, *sizes, self.front_end_seconds, 0, (drift.target, drift.draft, drift.jitter)
+        state[0] = 0.0, *sizes, self.front_end_seconds, 0, astuple(drift), 0.0
         noise = np.random.default_rng(seed).standard_normal(NOISE_DRAWS) if drift.jitter else np.zeros(1)
-        return MachineArrays(state, self.priors.costs.packed, requests, self.replays.positions, noise)
+        return MachineArrays(
+            state, drift.true_costs(self.priors.costs).packed, requests, self.replays.positions, noise
+        )
 
 
 def replay_request(recording: Recording) -> Request:

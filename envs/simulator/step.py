@@ -4,7 +4,6 @@ Everything else in a step is the core's. The cache shares no prefixes, and draft
 """
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from specrl.engine.core.acceptance import probability
@@ -13,7 +12,7 @@ from specrl.engine.core.compiler import compiled, subroutine
 from specrl.engine.core.ngram import match_signal
 from specrl.engine.core.observation import ObservationArrays
 from specrl.engine.core.plan import PlanArrays, feasible
-from specrl.engine.core.record import StepArrays, count_work
+from specrl.engine.core.record import StepArrays, count_work, is_ragged
 from specrl.engine.core.scheduler import (
     NO_ROW,
     Queues,
@@ -28,17 +27,11 @@ from specrl.engine.core.scheduler import (
 from specrl.engine.core.sequences import LOOKUP, MAIN
 from specrl.engine.core.trim import trim
 from specrl.engine.costs.curve import DEPTH_LIMIT, DRAFT, TARGET, Curve, work_seconds
+from specrl.envs.simulator.drift import SPELL_TOKENS, STALE_TOKENS, Drift
 from specrl.envs.simulator.replay import Position
 from specrl.kernels.paging import PAGE_SIZE
 
-
-@dataclass(frozen=True)
-class Drift:
-    """How the machine really runs, against its profile. Controllers see only the effects."""
-
-    target: float = 1.0
-    draft: float = 1.0
-    jitter: float = 0.0  # standard deviation of a step's log time
+GOLDEN_RATIO = (1 + math.sqrt(5)) / 2  # its multiples spread evenly between whole numbers
 
 
 class MachineState:
@@ -48,6 +41,7 @@ class MachineState:
     front_end_seconds: float
     steps: int
     drift: Drift
+    late_seconds: float  # of the last step's drafting, which the next pass will show
 
 
 class SimulatedRequest:
@@ -63,6 +57,8 @@ class SimulatedRequest:
     length: int  # of the output, which may end before max_tokens
     drafter_read: int  # tokens in the main drafter's cache
     first_catch_up: float  # the seconds in which the main drafter read its prompt
+    drafted_to: int  # output tokens, when the main drafter last ran
+    stale_until: int
 
 
 class MachineArrays(NamedTuple):
@@ -163,10 +159,21 @@ def _draft_ahead(seen: ObservationArrays, plan: PlanArrays, step: StepArrays, in
 
 
 @subroutine
+def _misses_when_stale(request: SimulatedRequest, generated: int, share: float) -> bool:
+    """For a draft of the main drafter. The draw follows from the position, so it is the same in every run."""
+    if generated - request.drafted_to > SPELL_TOKENS:
+        request.stale_until = generated + STALE_TOKENS
+    return generated < request.stale_until and _position(request, generated) * GOLDEN_RATIO % 1 < share
+
+
+@subroutine
 def _verify(machine: MachineArrays, seen: ObservationArrays, step: StepArrays, index: int) -> None:
     sequence, own = seen.sequences[index], step.sequences[index]
     request = machine.requests[sequence.row]
     hits, remaining = min(own.used, sequence.foreseen[own.drafter]), request.length - sequence.generated
+    if machine.state[0].drift.stale and own.drafter == MAIN and own.drafted + own.used:
+        hits *= not _misses_when_stale(request, sequence.generated, machine.state[0].drift.stale)
+        request.drafted_to = sequence.generated + hits + 1
     own.delivered = min(hits + 1, remaining)
     own.accepted, own.has_ended = min(hits, own.delivered), own.delivered == remaining
     last = _position(request, sequence.generated + own.delivered - 1)
@@ -174,17 +181,6 @@ def _verify(machine: MachineArrays, seen: ObservationArrays, step: StepArrays, i
     if own.drafter == MAIN and own.drafted:
         kept = 0 if machine.costs[DRAFT].rereads else min(own.drafted, own.delivered)
         request.drafter_read = sequence.context - 1 + kept
-
-
-@subroutine
-def _is_ragged(seen: ObservationArrays, step: StepArrays) -> bool:
-    """A draft that the end of its answer cuts short is not the controller's doing."""
-    deepest, is_ragged = 0, False
-    for own in step.sequences:
-        deepest = max(deepest, own.used)
-    for index, own in enumerate(step.sequences):
-        is_ragged |= own.used < min(deepest, seen.sequences[index].tokens_left - 1)
-    return is_ragged
 
 
 @compiled
@@ -207,7 +203,10 @@ def replay_step(machine: MachineArrays, seen: ObservationArrays, plan: PlanArray
     jitter = math.exp(state.drift.jitter * machine.noise[state.steps % len(machine.noise)])
     batch.draft_seconds = work_seconds(machine.costs[DRAFT], batch.drafting) * state.drift.draft * jitter
     batch.pass_seconds = work_seconds(machine.costs[TARGET], batch.verifying) * state.drift.target * jitter
-    charge = traits.ragged_charge if traits.ragged_charge and _is_ragged(seen, step) else 0
-    batch.other_seconds = charge * (batch.draft_seconds + batch.pass_seconds)
+    charged = (batch.draft_seconds + batch.pass_seconds) * is_ragged(seen, step)
+    batch.other_seconds = traits.ragged_charge * charged
+    batch.pass_seconds += state.drift.ragged * charged + state.late_seconds
+    state.late_seconds = state.drift.late * batch.draft_seconds
+    batch.draft_seconds -= state.late_seconds
     state.now += batch.draft_seconds + batch.pass_seconds + batch.other_seconds
     state.steps += 1

@@ -73,6 +73,10 @@ def resized(request: Request, prompt_tokens: int | None = None, output_tokens: i
     return replace(request, prompt_ids=prompt, params=params)
 
 
+def log_uniform(low: float, high: float, rng: np.random.Generator) -> float:
+    return math.exp(rng.uniform(math.log(low), math.log(high)))
+
+
 def poisson_times(count: int, rate: float, rng: np.random.Generator) -> Floats:
     return rng.exponential(1 / rate, count).cumsum()
 

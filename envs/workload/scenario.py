@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -13,7 +13,15 @@ from specrl.engine.errors import InputError, refuse_first
 from specrl.engine.requests import Request
 from specrl.envs.reward import check_objective
 from specrl.envs.workload.loads import Load
-from specrl.envs.workload.requests import Targets, answer_length, bursty_times, cycled, poisson_times, resized
+from specrl.envs.workload.requests import (
+    Targets,
+    answer_length,
+    bursty_times,
+    cycled,
+    log_uniform,
+    poisson_times,
+    resized,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +42,16 @@ class TraceRow(Protocol):
     def slo_ttft(self) -> float | None: ...
     @property
     def slo_tpot(self) -> float | None: ...
+
+
+class Row(NamedTuple):
+    """A TraceRow that comes from no file."""
+
+    time: float
+    prompt_tokens: int
+    output_tokens: int
+    slo_ttft: float | None = None
+    slo_tpot: float | None = None
 
 
 @dataclass(frozen=True)
@@ -153,10 +171,10 @@ class Scenario:
 
         if self.is_open:
             count = min(self.num_requests or EPISODE_ARRIVALS, len(self.trace) or 10**9)
-            rate = _log_uniform(min(self.rates), max(self.rates), rng) if self.rates else None
+            rate = log_uniform(min(self.rates), max(self.rates), rng) if self.rates else None
             first = int(rng.integers(max(len(self.trace) - count, 0) + 1))
             return self.open_load(texts(count), rate, count, int(rng.integers(2**32)), first)
-        size = int(rng.choice(self.concurrency or [int(_log_uniform(1, self.max_batch_size + 1, rng))]))
+        size = int(rng.choice(self.concurrency or [int(log_uniform(1, self.max_batch_size + 1, rng))]))
         return self.closed_load(texts(self.num_requests or 2 * size + 2), size, 1, rng)
 
     def closed_load(
@@ -227,7 +245,3 @@ def count_jobs(load: Load) -> int:
 
 def label_of(rate: float | None) -> str:
     return "trace" if rate is None else f"{rate:g} requests/s"
-
-
-def _log_uniform(low: float, high: float, rng: np.random.Generator) -> float:
-    return math.exp(rng.uniform(math.log(low), math.log(high)))

@@ -29,7 +29,7 @@ from specrl.cli.options import (
     with_flags,
 )
 from specrl.cli.progress import show_progress
-from specrl.engine.policy.rules import RULE_FORMS
+from specrl.engine.policy.names import RULE_FORMS
 from specrl.engine.requests import SamplingParams
 
 

@@ -13,7 +13,7 @@ from specrl.api import LLM
 from specrl.cli.options import ControllerName, engine_flags, with_flags
 from specrl.engine.config import SUFFIX
 from specrl.engine.errors import InputError
-from specrl.engine.policy.rules import is_rule
+from specrl.engine.policy.names import is_rule
 from specrl.server.config import API_KEY_VARIABLE, ServerConfig
 from specrl.server.sockets import claim, is_loopback
 

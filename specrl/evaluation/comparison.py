@@ -17,8 +17,8 @@ from specrl.engine.core.record import Finished
 from specrl.engine.core.sequences import DRAFTER_NAMES
 from specrl.engine.interface import Engine
 from specrl.engine.policy.rules import OFF, Rule
+from specrl.envs.simulator.drift import Drift
 from specrl.envs.simulator.episode import SimulatedEpisode
-from specrl.envs.simulator.step import Drift
 from specrl.envs.workload.capacity import LIVE, SIMULATED, CapacitySearch, Found, find_capacity, first_guess
 from specrl.envs.workload.loads import Load
 from specrl.envs.workload.requests import answer_length, resized

@@ -23,7 +23,7 @@ from specrl.engine.files import write_atomically
 from specrl.engine.interface import Engine, LiveEngine
 from specrl.engine.policy.agent import agent_for
 from specrl.engine.policy.file import Policy
-from specrl.engine.policy.rules import RuleSpec, is_rule, parse_rule
+from specrl.engine.policy.names import RuleSpec, is_rule, parse_rule
 from specrl.engine.recording.recordings import Recording, RecordingSet
 from specrl.engine.requests import Request, SamplingParams
 from specrl.envs.simulator.engine import Simulator

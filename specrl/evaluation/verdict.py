@@ -86,7 +86,7 @@ class Evaluation:
         return {
             name: str(rule)
             for name, rule in self.controllers.items()
-            if isinstance(rule, Rule) and name not in ("off", "auto")
+            if isinstance(rule, Rule) and name not in ("off", "planner")
         }
 
     @cached_property

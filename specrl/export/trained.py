@@ -7,7 +7,7 @@ from typing import Any
 from specrl.agents.train import FOR_OTHER_ENGINES, Training
 from specrl.engine.core.plan import Controller
 from specrl.engine.policy.file import Policy
-from specrl.engine.policy.rules import SCHEDULING_RULES
+from specrl.engine.policy.names import SCHEDULING_RULES
 from specrl.envs.workload.requests import Targets, batch_sizes
 from specrl.evaluation import final_check
 from specrl.evaluation.runs import Details

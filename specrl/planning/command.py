@@ -8,6 +8,7 @@ from specrl.engine.config import BATCH_LIMIT, NGRAM
 from specrl.engine.costs.deployment import MEMORY_SHARE, NONE
 from specrl.engine.costs.gpus import ENGINES
 from specrl.engine.costs.shapes import PRECISIONS
+from specrl.engine.policy.rules import Rule
 from specrl.engine.vllm.command import SCHEDULER, speculative_config, steered_config
 from specrl.planning.answer import Row
 from specrl.planning.question import Model, Question
@@ -48,10 +49,10 @@ def serve_command(question: Question, row: Row) -> tuple[str, list[str]]:
         head = f"YOUR_{row.drafter.upper()}_HEAD"
         draft = {NGRAM: NGRAM, "mtp": words[0]}.get(row.drafter, head)
         about = {"target": words[0], "draft": draft, "draft_method": row.drafter}
-        if row.controller == "auto":
+        if not isinstance(rule := rule_named(row.controller), Rule):
             config = steered_config(about, MAX_DEPTH)
         else:
-            setting = rule_named(row.controller).setting(1)
+            setting = rule.setting(1)
             config = speculative_config(about, {1: setting.depth or setting.lookup_depth})
             config |= {"prompt_lookup_min": setting.lookup_from} if setting.lookup_from else {}
         words += ["--speculative-config", json.dumps(config)]

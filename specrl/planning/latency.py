@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from specrl.engine.policy.rules import Rule
+from specrl.engine.core.plan import Controller
 from specrl.envs.simulator.episode import SimulatedEpisode
 from specrl.envs.workload.loads import Load
 
@@ -21,9 +21,9 @@ class Latency(NamedTuple):
 
 
 class TimedEpisode(SimulatedEpisode):
-    def latency(self, rule: Rule, load: Load, margin: int = 0) -> Latency:
+    def latency(self, controller: Controller, load: Load, margin: int = 0) -> Latency:
         """Leaves out `margin` requests at each end, where the replica is filling or draining."""
-        self.play(rule, load)
+        self.play(controller, load)
         kept = slice(margin, len(load.requests) - margin)
         outcomes, sequences = self._run.outcomes[kept], self._run.table[kept]
         sent, first, last = sequences["arrival"], outcomes["first_token_at"], outcomes["ended_at"]

@@ -9,7 +9,9 @@ from specrl.agents.task import Task
 from specrl.engine.config import BATCH_LIMIT, NGRAM, EngineConfig
 from specrl.engine.costs.deployment import NONE, Deployment
 from specrl.engine.costs.hardware import on_deployment
-from specrl.engine.policy.rules import Rule, parse_rule
+from specrl.engine.policy.names import parse_rule
+from specrl.engine.policy.network import Network
+from specrl.engine.policy.rules import Rule
 from specrl.engine.recording.recordings import RecordingSet
 from specrl.envs.simulator.machine import Machine, replay_request
 from specrl.envs.workload.capacity import CLEAR_MISS, SIMULATED, TUNING
@@ -36,7 +38,7 @@ MOST_RAISES = 12  # of the replicas, where the load misses its targets although 
 USERS_TOLERANCE = 0.02
 
 
-def rule_named(name: str) -> Rule:
+def rule_named(name: str) -> Rule | Network:
     rule = parse_rule(name).complete()
     assert rule
     return rule

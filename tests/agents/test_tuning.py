@@ -13,7 +13,8 @@ from specrl.agents.task import Task
 from specrl.agents.tuning import Tuner
 from specrl.engine.core.settings import Setting
 from specrl.engine.policy.file import Policy
-from specrl.engine.policy.rules import AUTO, OFF, RULE_NAMES, Rule, RuleSpec, parse_rule
+from specrl.engine.policy.rules import AUTO, OFF, Rule
+from specrl.engine.policy.names import RULE_NAMES, RuleSpec, parse_rule
 from specrl.envs.workload.requests import Targets, resized
 from specrl.envs.workload.scenario import Scenario
 from tests.synthetic import machine_and_requests

@@ -18,11 +18,12 @@ from specrl.engine.costs.model import Costs, PassCost
 from specrl.engine.errors import InputError
 from specrl.engine.policy.file import Policy
 from specrl.engine.policy.guard import PROBE_EVERY, RETRY_AFTER_STEPS, Guard
-from specrl.engine.policy.rules import AUTO, Rule, parse_rule
+from specrl.engine.policy.rules import AUTO, Rule
+from specrl.engine.policy.names import parse_rule
 from specrl.engine.recording.recorder import Explorer
 from specrl.envs.simulator.engine import Simulator
 from specrl.envs.simulator.machine import Machine, replay_request
-from specrl.envs.simulator.step import Drift
+from specrl.envs.simulator.drift import Drift
 from specrl.envs.workload.requests import resized
 from tests.synthetic import KNEE, recording
 from tests.tiny import Scripted

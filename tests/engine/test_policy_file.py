@@ -24,7 +24,7 @@ from specrl.engine.recording.recordings import RecordingSet
 from specrl.engine.storage import open_arrays, save_arrays
 from specrl.envs.simulator.engine import Simulator
 from specrl.envs.simulator.machine import Machine, replay_request
-from specrl.envs.simulator.step import Drift
+from specrl.envs.simulator.drift import Drift
 from tests.tiny import Scripted
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "v1"

@@ -11,10 +11,11 @@ from specrl.engine.core.settings import Setting
 from specrl.engine.costs.model import Costs, roofline
 from specrl.engine.policy.actions import BATCH_PARTS, Actions
 from specrl.engine.policy.agent import Agent
-from specrl.engine.policy.rules import AUTO, OFF, Rule, parse_rule
+from specrl.engine.policy.rules import AUTO, OFF, Rule
+from specrl.engine.policy.names import parse_rule
 from specrl.envs.simulator.engine import Simulator
 from specrl.envs.simulator.machine import Machine, replay_request
-from specrl.envs.simulator.step import Drift
+from specrl.envs.simulator.drift import Drift
 from specrl.envs.workload.requests import resized
 from tests.synthetic import KNEE, lifelike, recording
 

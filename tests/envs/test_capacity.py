@@ -7,7 +7,7 @@ from specrl.agents.task import Task
 from specrl.engine.policy.rules import AUTO, OFF
 from specrl.envs.simulator.engine import Simulator
 from specrl.envs.simulator.episode import SimulatedEpisode
-from specrl.envs.simulator.step import Drift
+from specrl.envs.simulator.drift import Drift
 from specrl.envs.workload.capacity import TUNING
 from specrl.envs.workload.loads import Load
 from specrl.envs.workload.requests import Targets, resized

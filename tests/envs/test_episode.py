@@ -20,7 +20,7 @@ from specrl.envs.episode import EngineEpisode
 from specrl.envs.simulator.engine import Simulator
 from specrl.envs.simulator.episode import SimulatedEpisode
 from specrl.envs.simulator.machine import Machine, replay_request
-from specrl.envs.simulator.step import Drift
+from specrl.envs.simulator.drift import Drift
 from specrl.envs.workload.loads import Load
 from specrl.envs.workload.requests import Targets, resized
 from specrl.envs.workload.scenario import Scenario

@@ -17,7 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from specrl import LLM, Policy, SamplingParams, evaluate
 from specrl.agents.checkpoint import RunFolder
 from specrl.agents.selection import Selection
-from specrl.engine.policy.rules import RULE_NAMES
+from specrl.engine.policy.names import RULE_NAMES
 from specrl.engine.policy.version1 import DepthActions
 from specrl.engine.recording.recordings import RecordingSet
 from tests.cli import specrl

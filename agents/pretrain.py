@@ -1,0 +1,49 @@
+"""Makes `auto`: PPO in the simulator, with a new random deployment for each group of episodes.
+
+Usage: python -m specrl.agents.pretrain --out engine/policy/auto.safetensors
+"""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import numpy as np
+import typer
+
+from specrl.agents import deployments
+from specrl.agents.episodes import Draw, SimulatedSource
+from specrl.agents.ppo import Learner, Settings, one_thread
+from specrl.engine.policy.auto import save_network
+from specrl.engine.policy.network import Network
+from specrl.envs.simulator.recordings import BUNDLED
+
+TRAINING_TEXTS = BUNDLED / "recordings.safetensors"
+THROUGHPUT_SHARE = 0.4  # of the groups; the others have latency targets
+SETTINGS = Settings(groups=12, learning_rate=3e-3, noise=0.25, weight_decay=0.1, trains_hidden_layer=True)
+
+
+def draw_deployment(network: Network, rng: np.random.Generator) -> Draw:
+    texts = deployments.random_texts(TRAINING_TEXTS, rng)
+    machine, _ = deployments.random_machine(texts, rng)
+    if rng.random() < THROUGHPUT_SHARE:
+        return SimulatedSource(deployments.throughput_task(machine, texts, rng), drifting_share=0.4)(
+            network, rng
+        )
+    task = deployments.goodput_task(machine, texts, deployments.random_trace(rng), rng)
+    return SimulatedSource(task)(network, rng)
+
+
+def pretrain(out: Path = typer.Option(), updates: int = 400, seed: int = 0) -> None:
+    for acceptance in deployments.ACCEPTANCES:  # so that the threads find them cached
+        deployments.texts_in(TRAINING_TEXTS, acceptance)
+    with one_thread():
+        learner = Learner(draw_deployment, Network.untrained(seed), SETTINGS, seed)
+        for update in range(1, updates + 1):
+            learner.update(update / updates)
+            done = {"deployments": update * SETTINGS.groups, "episodes": learner.played.episodes}
+            settings = asdict(replace(SETTINGS, threads=0))
+            save_network(out, learner.network, done | {"seed": seed, "settings": settings})
+            print(f"Update {update} of {updates}: {learner.played.steps:,} steps", flush=True)
+
+
+if __name__ == "__main__":
+    typer.run(pretrain)
