@@ -1,6 +1,5 @@
 """Random deployments: hardware, drafter, engine, traffic and targets. `auto` is trained on these."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -23,17 +22,16 @@ from specrl.engine.requests import Request
 from specrl.envs.simulator.episode import SimulatedEpisode
 from specrl.envs.simulator.machine import Machine, replay_request
 from specrl.envs.simulator.recordings import at_acceptance
-from specrl.envs.workload.capacity import ATTAINMENT
+from specrl.envs.workload.capacity import ATTAINMENT, first_guess
 from specrl.envs.workload.requests import Targets, log_uniform
-from specrl.envs.workload.scenario import JOB_GAP, Row, Scenario, TraceRow
+from specrl.envs.workload.scenario import Row, Scenario, TraceRow
 
 ACCEPTANCES = (None, None, None, None, 0.45, 0.55, 0.8, 0.9)  # None for the recordings' own
 CONTEXT = 16_384  # tokens
 LEAST_CACHE = 2 * CONTEXT
 ROWS = 1500  # of a made-up trace
 EPISODE_TOKENS, FEWEST_REQUESTS, MOST_REQUESTS = 30_000, 150, 400  # of answers, in a training episode
-IDLE_REQUESTS, IDLE_SHARE_MET = 60, 0.96  # an idle engine must meet the targets this often
-LOOSER = 1.25
+LIGHT_LOAD, LIGHT_SHARE_MET = 1 / 8, 0.97  # of the first guess at the capacity; and for each kind of target
 
 
 class Texts(NamedTuple):
@@ -154,26 +152,28 @@ def throughput_task(machine: Machine, texts: Texts, rng: np.random.Generator) ->
 
 
 def goodput_task(machine: Machine, texts: Texts, trace: Sequence[TraceRow], rng: np.random.Generator) -> Task:
-    """With random targets, which are loosened until an idle engine meets them."""
+    """With random targets, loosened to what the planner can meet under a light load."""
     scenario, target = _random_scenario(machine, trace, rng), machine.priors.costs.target
     prompt = scenario.input_scale * float(np.mean([row.prompt_tokens for row in trace]))
     reading = target.seconds[0] + prompt * target.per_prompt_token + machine.front_end_seconds
-    ttft, tpot = (
-        reading * log_uniform(5, 60, rng),
-        target.seconds[0] * log_uniform(0.7, _pick(rng, 2.5, 2.5, 8), rng),
-    )
+    ttft = reading * log_uniform(5, 60, rng)
+    tpot = target.seconds[0] * log_uniform(0.7, _pick(rng, 2.5, 2.5, 8), rng)
     looser_class, kinds = _pick(rng, 1, 2, 4), _pick(rng, *[(1, 1)] * 14, (1, 0), (0, 1))
-    while True:
+
+    def task_with(ttft: float, tpot: float) -> Task:
         targets = Targets((ttft,) * kinds[0], (tpot, looser_class * tpot) * kinds[1])
-        task = Task(machine, texts.requests, replace(scenario, objective="goodput", targets=targets), 6000)
-        idle = task.scenario.open_load(task.texts, 1.0, IDLE_REQUESTS)
-        alone = [replace(request, arrival=JOB_GAP * index) for index, request in enumerate(idle.requests)]
-        outcomes = SimulatedEpisode(machine).outcomes(PLANNER, replace(idle, requests=alone), task.drift)[:-1]
-        if outcomes["met"].mean() >= IDLE_SHARE_MET:
-            return replace(task, attainment=ATTAINMENT)
-        waits = outcomes["first_token_at"] % JOB_GAP
-        is_ttft_missed = np.mean(waits > ttft) > (1 - IDLE_SHARE_MET) / 2 and kinds[0]
-        ttft, tpot = (ttft * LOOSER**2, tpot) if is_ttft_missed else (ttft * math.sqrt(LOOSER), tpot * LOOSER)
+        return Task(
+            machine, texts.requests, replace(scenario, objective="goodput", targets=targets), 6000, ATTAINMENT
+        )
+
+    load = task_with(ttft, tpot).arriving(1.0)
+    load = replace(load, speed=LIGHT_LOAD * first_guess(machine.priors.costs, load.requests))
+    episode = SimulatedEpisode(machine)
+    episode.play(PLANNER, load)
+    ttfts, tpots = episode.latencies()
+    is_tight = np.array([request.slo_tpot <= tpot for request in load.requests]) | (not kinds[1])
+    reached = np.quantile(ttfts, LIGHT_SHARE_MET), np.quantile(tpots[is_tight], LIGHT_SHARE_MET)
+    return task_with(*np.maximum((ttft, tpot), np.multiply(reached, rng.uniform(1, 1.3, 2))).tolist())
 
 
 def random_texts(path: Path, rng: np.random.Generator) -> Texts:

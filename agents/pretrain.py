@@ -5,6 +5,7 @@ Usage: python -m specrl.agents.pretrain --out engine/policy/auto.safetensors
 
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import typer
@@ -32,7 +33,7 @@ def draw_deployment(network: Network, rng: np.random.Generator) -> Draw:
     return SimulatedSource(task)(network, rng)
 
 
-def pretrain(out: Path = typer.Option(), updates: int = 400, seed: int = 0) -> None:
+def pretrain(out: Annotated[Path, typer.Option()], updates: int = 400, seed: int = 0) -> None:
     for acceptance in deployments.ACCEPTANCES:  # so that the threads find them cached
         deployments.texts_in(TRAINING_TEXTS, acceptance)
     with one_thread():

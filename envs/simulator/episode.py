@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from specrl.engine.core.arrays import Array, Float32s, Ints, packed, zeros
+from specrl.engine.core.arrays import Array, Float32s, Floats, Ints, packed, zeros
 from specrl.engine.core.compiler import compiled, subroutine, without_gil
 from specrl.engine.core.monitor import Monitor, MonitorArrays, note_end, settle
 from specrl.engine.core.observation import Observation, ObservationArrays, observe
@@ -369,6 +369,14 @@ class SimulatedEpisode:
             self._run.machine.requests["first_catch_up"][rows] @ undelivered_share(unfinished)
         )
         return totals
+
+    def latencies(self) -> tuple[Floats, Floats]:
+        """After `play` of arrivals: each request's TTFT and TPOT."""
+        first, last, sequences = (
+            *(self._run.outcomes[name] for name in ("first_token_at", "ended_at")),
+            self._run.table,
+        )
+        return first - sequences["arrival"], (last - first) / np.maximum(sequences["generated"] - 1, 1)
 
     def close(self) -> None:
         pass

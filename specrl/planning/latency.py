@@ -25,8 +25,7 @@ class TimedEpisode(SimulatedEpisode):
         """Leaves out `margin` requests at each end, where the replica is filling or draining."""
         self.play(controller, load)
         kept = slice(margin, len(load.requests) - margin)
-        outcomes, sequences = self._run.outcomes[kept], self._run.table[kept]
-        sent, first, last = sequences["arrival"], outcomes["first_token_at"], outcomes["ended_at"]
-        ttft, tpot = first - sent, (last - first) / np.maximum(sequences["generated"] - 1, 1)
+        outcomes, sent = self._run.outcomes[kept], self._run.table["arrival"][kept]
+        (ttft, tpot), last = (each[kept] for each in self.latencies()), outcomes["ended_at"]
         percentiles = np.percentile([ttft, tpot], [50, 99], axis=1).T.ravel().tolist()
         return Latency._make([float(outcomes["met"].mean()), *percentiles, float((last - sent).mean())])
