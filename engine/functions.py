@@ -11,7 +11,12 @@ from specrl.engine.errors import InputError
 
 
 def names_function(text: str) -> bool:
-    """Whether `text` has the form MODULE:FUNCTION. Either part may be dotted."""
+    """Whether `text` is meant as MODULE:FUNCTION, and not as a path. FILE.py:FUNCTION is a try at it."""
+    return (_is_well_formed(text) or ".py:" in text) and not os.path.exists(text)
+
+
+def _is_well_formed(text: str) -> bool:
+    """Either part may be dotted."""
     module, _, name = text.partition(":")
     return all(word.isidentifier() for word in f"{module}.{name}".split("."))
 
@@ -19,7 +24,7 @@ def names_function(text: str) -> bool:
 def import_function(text: str, flag: str) -> Callable[..., Any]:
     """Imports the module, which runs its code. Messages say that `flag` gave the text."""
     module_name, _, name = text.partition(":")
-    if not names_function(text) or module_name.endswith(".py"):
+    if not _is_well_formed(text) or module_name.endswith(".py"):
         raise InputError(
             f"{flag} is {text!r}, which is not MODULE:FUNCTION. For `f` in mine/code.py, write mine.code:f."
         )

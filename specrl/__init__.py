@@ -10,8 +10,18 @@ if TYPE_CHECKING:
     from specrl.engine.requests import SamplingParams
     from specrl.environments import baseline
     from specrl.evaluation.evaluate import evaluate
+    from specrl.export.agent import save_policy
 
-__all__ = ["LLM", "Completion", "InputError", "Policy", "SamplingParams", "baseline", "evaluate"]
+__all__ = [
+    "LLM",
+    "Completion",
+    "InputError",
+    "Policy",
+    "SamplingParams",
+    "baseline",
+    "evaluate",
+    "save_policy",
+]
 
 # Imported on first use: vLLM's scheduler loads this package without most of its dependencies.
 _HOMES = {
@@ -22,6 +32,7 @@ _HOMES = {
     "SamplingParams": "specrl.engine.requests",
     "baseline": "specrl.environments",
     "evaluate": "specrl.evaluation.evaluate",
+    "save_policy": "specrl.export.agent",
 }
 
 

@@ -12,10 +12,13 @@ from specrl.engine.core.observation import Priors
 from specrl.engine.core.plan import Controller
 from specrl.engine.core.record import StepRecord
 from specrl.engine.errors import InputError
+from specrl.engine.functions import import_function, names_function
 from specrl.engine.interface import LiveEngine
-from specrl.engine.policy.agent import Agent, agent_for, limits_of
+from specrl.engine.policy.agent import Agent
 from specrl.engine.policy.file import Policy
+from specrl.engine.policy.model import Model, actions_of, is_model
 from specrl.engine.policy.names import RULE_FORMS, RuleSpec, is_rule, parse_rule
+from specrl.engine.policy.prices import Prices
 from specrl.engine.requests import Request, SamplingParams
 from specrl.engine.vllm.command import engine_arguments
 
@@ -40,13 +43,25 @@ def policy_file(path: Path) -> Path:
     return path / "policy.safetensors" if path.is_dir() else path
 
 
-def read_controller(name: str | os.PathLike[str], max_depth: int) -> Policy | RuleSpec:
-    """A rule, or a policy file (or the run folder that holds it). It loads no model."""
-    if isinstance(name, str) and is_rule(name):
-        return parse_rule(name, max_depth)
-    path = Path(name)
+def read_controller(given: Any, max_depth: int) -> Any:
+    """A name or a path as its RuleSpec, Policy or function; any other controller as it is. No model loads."""
+    if not isinstance(given, str | os.PathLike):
+        if not (callable(given) or is_model(given) or isinstance(given, Policy | RuleSpec)):
+            raise InputError(
+                "A controller is a rule, a policy or its file, a stable-baselines3 model or a function, "
+                f"not {type(given).__name__}."
+            )
+        return given
+    if isinstance(given, str) and is_rule(given):
+        return parse_rule(given, max_depth)
+    if isinstance(given, str) and names_function(given):
+        return import_function(given, "--controller")
+    path = Path(given)
     if not path.exists() and not path.suffix and len(path.parts) == 1:
-        raise InputError(f"The controller {str(name)!r} is neither a policy file nor a rule ({RULE_FORMS}).")
+        raise InputError(
+            f"The controller {str(given)!r} is neither a policy file nor a rule ({RULE_FORMS}), "
+            "nor MODULE:FUNCTION."
+        )
     policy = Policy.load(policy_file(path))
     if policy.caveat:
         logger.warning("%s: %s", path, policy.caveat)
@@ -54,15 +69,28 @@ def read_controller(name: str | os.PathLike[str], max_depth: int) -> Policy | Ru
 
 
 def agent_limits(controller: Any) -> dict[str, int]:
-    """The engine settings that a stable-baselines3 model implies; empty for any other controller."""
-    if hasattr(controller, "predict"):
-        return limits_of(controller)
-    if not (callable(controller) or isinstance(controller, str | os.PathLike | Policy | RuleSpec)):
+    """The engine settings that a stable-baselines3 model or its policy file implies; else empty."""
+    if isinstance(controller, Policy) and isinstance(controller.controller, Agent):
+        return {"max_batch_size": controller.controller.slots, "max_depth": controller.max_depth}
+    if not is_model(controller):
+        return {}
+    actions, slots = actions_of(controller)
+    return {"max_batch_size": slots} | (
+        {} if isinstance(actions, Prices) else {"max_depth": actions.max_depth}
+    )
+
+
+def agent_for(given: Any, max_batch_size: int, max_depth: int) -> Agent:
+    """`given` is a stable-baselines3 model, or a function from the envs' observation to their action."""
+    if not is_model(given):
+        return Agent.of_function(given, max_batch_size, max_depth)
+    actions, slots = actions_of(given, max_depth)
+    if max_batch_size > slots or max_depth != actions.max_depth:
         raise InputError(
-            "A controller is a rule, a policy or its file, a stable-baselines3 model or a function, "
-            f"not {type(controller).__name__}."
+            f"This model was trained with max_batch_size={slots} and max_depth={actions.max_depth}. "
+            "Use that depth, and no larger a batch."
         )
-    return {}
+    return Agent(Model(given, actions.blank(slots)), actions, slots)
 
 
 def with_whole_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -112,10 +140,9 @@ def check_fit(policy: Policy, engine: LiveEngine) -> None:
             f"`specrl train --engine vllm --target {about['target']} --draft {about['draft']}`."
         )
     if differences := policy.differences(about):
+        remedy = "" if isinstance(policy.controller, Agent) else " `specrl train --from POLICY` adapts it."
         logger.warning(
-            "The policy may be slower here (the text is unaffected): %s. "
-            "`specrl train --from POLICY` adapts it.",
-            "; ".join(differences),
+            "The policy may be slower here (the text is unaffected): %s.%s", "; ".join(differences), remedy
         )
 
 
@@ -168,9 +195,7 @@ class LLM:
     """
 
     def __init__(self, controller: Any = "off", **settings: Any) -> None:
-        chosen = controller
-        if isinstance(controller, str | os.PathLike):
-            chosen = read_controller(controller, settings.get("max_depth") or EngineConfig.max_depth)
+        chosen = read_controller(controller, settings.get("max_depth") or EngineConfig.max_depth)
         config = config_for(
             {"share_suffix": True} | agent_limits(chosen) | settings,
             chosen.about if isinstance(chosen, Policy) else None,
@@ -187,10 +212,8 @@ class LLM:
         self.is_profiled = False  # whether step costs have been measured on this engine
         if isinstance(chosen, Policy):
             check_fit(chosen, self.engine)
-        elif isinstance(chosen, Agent) or chosen.name in (
-            "auto",
-            "planner",
-        ):  # they decide by costs, and bring none
+        # These decide by costs, and bring none.
+        if chosen.name in ("auto", "planner") if isinstance(chosen, RuleSpec) else chosen.priors is None:
             self.engine.adopt(Priors(self.engine.profile(QUICK_PROFILE_SECONDS)))
             self.is_profiled = True
         if not isinstance(chosen, RuleSpec):

@@ -7,26 +7,27 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from specrl.agents.cloning import action_of
 from specrl.agents.preparation import effort_for, tune_on_the_spot
 from specrl.agents.task import Task
 from specrl.agents.tuning import Tuner
-from specrl.api import read_controller
+from specrl.api import agent_for, read_controller
 from specrl.engine.config import EngineConfig
 from specrl.engine.core.observation import Priors
-from specrl.engine.core.plan import Controller, Plan
+from specrl.engine.core.plan import Controller
 from specrl.engine.costs.hardware import on_hardware
 from specrl.engine.errors import InputError
 from specrl.engine.interface import LiveEngine
-from specrl.engine.policy.actions import Actions
+from specrl.engine.policy.agent import actions_named
 from specrl.engine.policy.file import Policy
 from specrl.engine.policy.names import RuleSpec
-from specrl.engine.policy.prices import Prices
 from specrl.engine.recording.recordings import RecordingSet
 from specrl.engine.requests import Request, SamplingParams
 from specrl.envs.env import StepEnv
 from specrl.envs.episode import EngineEpisode
 from specrl.envs.simulator.episode import SimulatedEpisode
 from specrl.envs.simulator.machine import Machine, replay_request
+from specrl.envs.simulator.recordings import at_acceptance, bundled_recordings
 from specrl.envs.workload.requests import Targets, bundled_prompts
 from specrl.envs.workload.scenario import Scenario
 from specrl.scenarios import Place, read_lengths, scenario_for
@@ -95,19 +96,26 @@ def _open_live(
     return engine, requests
 
 
-def _recorded(recordings: Place | RecordingSet) -> RecordingSet:
+def _recorded(recordings: Place | RecordingSet | None) -> RecordingSet:
+    if recordings is None:
+        return bundled_recordings()
     return recordings if isinstance(recordings, RecordingSet) else RecordingSet.load(Path(recordings))
+
+
+class _NoRendering(InputError, TypeError):
+    """stable-baselines3's `make_vec_env` asks for pictures, and does without them only after a TypeError."""
 
 
 def _refuse_rendering(render_mode: str | None) -> None:
     if render_mode is not None:
-        raise InputError(f"These envs draw nothing, so render_mode cannot be {render_mode!r}. Give None.")
+        raise _NoRendering(f"These envs draw nothing, so render_mode cannot be {render_mode!r}. Give None.")
 
 
-def _actions(name: str, max_depth: int) -> Actions | Prices:
-    if name not in ("choices", "prices"):
-        raise InputError(f"actions must be 'choices' or 'prices', not {name!r}.")
-    return Prices(max_depth) if name == "prices" else Actions(max_depth)
+def _described(env: StepEnv, about: dict[str, Any]) -> StepEnv:
+    """`save_policy` reads these through any wrappers, and from other processes."""
+    about = about | {"max_depth": env.episode.actions.max_depth}
+    env.metadata = env.metadata | {"about": about, "is_simulated": env.episode.machine is not None}
+    return env
 
 
 def live_env(
@@ -122,15 +130,18 @@ def live_env(
     """Builds specrl/Live-v1."""
     _refuse_rendering(render_mode)
     config = _take_config(settings)
-    space = _actions(actions, config.max_depth)
+    space = actions_named(actions, config.max_depth)
     if settings.get("hide_lengths"):
         raise InputError(
             "hide_lengths is for specrl/Twin-v1: a live answer cannot be made to end. Leave it out."
         )
+    if settings.pop("acceptance", None) is not None:
+        raise InputError("acceptance is for specrl/Twin-v1: a live drafter has its own. Leave it out.")
     scenario = _scenario(config.max_batch_size, **settings)
     engine, requests = _open_live(config, prompts, params, profile_seconds)
     scenario, requests = scenario.within(engine.max_model_len), scenario.at_lengths(requests)
-    return StepEnv(EngineEpisode(engine, space), requests, scenario, max_steps=max_steps)
+    env = StepEnv(EngineEpisode(engine, space), requests, scenario, max_steps=max_steps)
+    return _described(env, engine.describe())
 
 
 def simulated_env(
@@ -143,48 +154,53 @@ def simulated_env(
     randomise: bool = False,
     render_mode: str | None = None,
     actions: str = "choices",
+    acceptance: float | None = None,
     **settings: Any,
 ) -> StepEnv:
     """Builds specrl/Twin-v1."""
     _refuse_rendering(render_mode)
-    if recordings is None:
-        raise InputError("The simulator needs recordings: a run folder, or one from `specrl serve --record`.")
     config = EngineConfig(
         max_batch_size=_batch_limit(settings), max_depth=max_depth, kv_cache_tokens=kv_cache_tokens
     )
     scenario = _scenario(config.max_batch_size, **settings)
     recorded = on_hardware(_recorded(recordings), hardware, context=scenario.mean_context)
+    recorded = at_acceptance(recorded, acceptance)
     machine = Machine.of(recorded, config.max_batch_size, max_depth, kv_cache_tokens, ragged_charge)
     requests = scenario.at_lengths([replay_request(recording) for recording in recorded.recordings])
-    episode = SimulatedEpisode(machine, _actions(actions, max_depth))
-    return StepEnv(episode, requests, scenario, max_steps=max_steps, randomise=randomise)
+    episode = SimulatedEpisode(machine, actions_named(actions, max_depth))
+    env = StepEnv(episode, requests, scenario, max_steps=max_steps, randomise=randomise)
+    return _described(env, recorded.about)
 
 
-def baseline(controller: Place | Policy, env: gymnasium.Env[Any, Any]) -> Callable[[Any], Plan]:
-    """A rule or a policy as a function of `env`'s latest observation, whose result `env.step` takes.
+def baseline(
+    controller: Any, env: gymnasium.Env[Any, Any], *, as_action: bool = False
+) -> Callable[[Any], Any]:
+    """A controller as a function of `env`'s latest observation, whose result `env.step` takes.
 
+    That is its exact plan, or with `as_action` the nearest action of the env's own space.
     A rule with parameters left out is tuned for the env's load first.
     """
     if not isinstance(inner := env.unwrapped, StepEnv):
         raise InputError("A baseline runs in one env made as specrl/Live-v1 or specrl/Twin-v1.")
-    episode = inner.episode
-    named = (
-        controller
-        if isinstance(controller, Policy)
-        else read_controller(controller, episode.actions.max_depth)
-    )
-    chosen: Controller
-    if not isinstance(named, RuleSpec):
-        chosen = named
-    elif rule := named.complete():
-        chosen = rule
-    elif episode.machine:
-        chosen = Tuner(
-            Task(episode.machine, inner.requests, inner.scenario, effort_for(inner.requests))
-        ).tune(named)
-    else:
-        assert isinstance(episode, EngineEpisode) and isinstance(episode.engine, LiveEngine)
-        inner.close()
-        chosen = tune_on_the_spot(episode.engine, named, inner.scenario)
-        episode.engine.adopt(episode.priors)
+    episode, chosen = inner.episode, _ready_for(controller, inner)
+    if as_action:
+        return lambda observation: action_of(chosen, episode.observe(), episode.actions, episode.slots)
     return lambda observation: chosen.decide(episode.observe())
+
+
+def _ready_for(controller: Any, env: StepEnv) -> Controller:
+    episode = env.episode
+    named = read_controller(controller, episode.actions.max_depth)
+    if isinstance(named, Policy):
+        return named
+    if not isinstance(named, RuleSpec):
+        return agent_for(named, episode.slots, episode.actions.max_depth)
+    if rule := named.complete():
+        return rule
+    if episode.machine:
+        return Tuner(Task(episode.machine, env.requests, env.scenario, effort_for(env.requests))).tune(named)
+    assert isinstance(episode, EngineEpisode) and isinstance(episode.engine, LiveEngine)
+    env.close()
+    tuned = tune_on_the_spot(episode.engine, named, env.scenario)
+    episode.engine.adopt(episode.priors)
+    return tuned

@@ -14,7 +14,9 @@ from specrl.engine.core.settings import Constants
 from specrl.engine.costs.curve import DEPTH_LIMIT
 from specrl.engine.costs.model import Costs
 from specrl.engine.policy.actions import Actions
+from specrl.engine.policy.agent import Agent
 from specrl.engine.policy.auto import auto
+from specrl.engine.policy.graph import agent_from_stored, stored_agent
 from specrl.engine.policy.network import Network
 from specrl.engine.policy.rules import Rule, at_batch_size, planner_of
 from specrl.engine.policy.version1 import DepthActions, DepthNetwork
@@ -22,7 +24,7 @@ from specrl.engine.policy.version2 import ChoiceNetwork
 from specrl.engine.storage import Arrays, checked_about, open_arrays, save_arrays
 
 FORMAT_VERSION = 3
-Exported = Network | ChoiceNetwork | DepthNetwork | Rule
+Exported = Network | ChoiceNetwork | DepthNetwork | Rule | Agent
 # What the actions of every version 2 network meant. Later files say it themselves.
 _VERSION_2_ACTIONS = {
     "budget_knees": (0.0, 0.25, 0.45, 0.65, 0.9, 1.5, 3.0, 8.0),
@@ -38,7 +40,7 @@ _VERSION_2_ACTIONS = {
 @dataclass(frozen=True, eq=False)
 class Policy:
     controller: Exported
-    priors: Priors
+    priors: Priors | None  # None for a user's agent, which goes by the costs of whatever engine runs it
     max_depth: int = 8
     needs_logits: bool = True
     objective: str = "throughput"
@@ -50,16 +52,17 @@ class Policy:
         if not 0 <= self.max_depth <= DEPTH_LIMIT:
             raise ValueError(f"depths must lie from 0 to {DEPTH_LIMIT}")
 
+    def controller_for(self, observation: Observation) -> Exported:
+        """What `specrl train` made for goodput has learned nothing of a load without targets."""
+        if self.objective == "goodput" and not observation.has_targets:
+            return self.controller if isinstance(self.controller, DepthNetwork | Agent) else auto()
+        return self.controller
+
     def decide(self, observation: Observation) -> Plan:
-        size, controller = len(observation), self.controller
-        if isinstance(controller, DepthNetwork):
-            plan = controller.decide(observation)
-            if observation.traits.drafts_ahead and self.draft_table:  # it was trained under these rounds
-                plan = replace(plan, max_rounds=at_batch_size(self.draft_table, size))
-        elif self.objective == "goodput" and not observation.has_targets:  # it learned nothing of such a load
-            plan = auto().decide(observation)
-        else:
-            plan = controller.decide(observation)
+        size, controller = len(observation), self.controller_for(observation)
+        plan = controller.decide(observation)
+        if isinstance(controller, DepthNetwork) and observation.traits.drafts_ahead and self.draft_table:
+            plan = replace(plan, max_rounds=at_batch_size(self.draft_table, size))  # as it was trained
         return plan.without_drafts(observation) if self.is_plain_at(size) else plan
 
     def is_plain_at(self, batch_size: int) -> bool:
@@ -90,7 +93,7 @@ class Policy:
         return [
             f"{key} is {about.get(key)}, but the policy was trained with {self.about.get(key)}"
             for key in ("target", "draft", "engine", "hardware")
-            if self.about.get(key) != about.get(key)
+            if self.about and self.about.get(key) != about.get(key)
         ]
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -101,8 +104,8 @@ class Policy:
             "needs_logits": self.needs_logits,
             "is_plain": self.is_plain,
             "objective": self.objective,
-            "costs": self.priors.costs.to_json(),
-            "calibration": asdict(self.priors.calibration),
+            "costs": self.priors and self.priors.costs.to_json(),
+            "calibration": self.priors and asdict(self.priors.calibration),
             "about": self.about,
             "summary": self.summary,
         }
@@ -120,7 +123,7 @@ class Policy:
                 controller = from_stored_form(header["controller"], arrays)
             return cls(
                 controller,
-                Priors(Costs.from_json(header["costs"]), Calibration.from_json(header["calibration"])),
+                None if isinstance(controller, Agent) else _priors(header),
                 int(header["max_depth"]),
                 bool(header["needs_logits"]),
                 str(header["objective"]),
@@ -130,11 +133,18 @@ class Policy:
             )
 
 
+def _priors(header: dict[str, Any]) -> Priors:
+    return Priors(Costs.from_json(header["costs"]), Calibration.from_json(header["calibration"]))
+
+
 def stored_form(controller: Exported) -> tuple[dict[str, Any], Arrays]:
     if isinstance(controller, Rule) and controller.constants:
         return {"kind": "slack", "constants": controller.constants.to_json()}, {}
     if isinstance(controller, Rule):
         return {"kind": "table", "settings": controller.to_json()}, {}
+    if isinstance(controller, Agent):
+        described, arrays = stored_agent(controller)
+        return {"kind": "onnx", **described}, arrays
     if isinstance(controller, Network):
         return {"kind": "prices", **controller.to_json()}, controller.weights
     if isinstance(controller, ChoiceNetwork):
@@ -158,6 +168,8 @@ def from_stored_form(stored: dict[str, Any], arrays: Arrays) -> Exported:
         return _depth_network(stored, arrays)
     if stored["kind"] == "prices":
         return Network.from_json(stored, arrays)
+    if stored["kind"] == "onnx":
+        return agent_from_stored(stored, arrays)
     if stored["kind"] != "network":
         raise ValueError("its kind of controller is unknown")
     features = (tuple(stored["features"][kind]) for kind in ("batch", "sequence"))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from specrl.engine.errors import InputError
+from specrl.engine.functions import names_function
 from specrl.engine.policy.file import Policy
 from specrl.engine.vllm.command import POLICY_VARIABLE, RECORD_VARIABLE, require_history_only
 
@@ -24,6 +25,7 @@ class Environment:
     record_folder: Path | None = None
     targets: tuple[float, float] = (math.inf, math.inf)  # seconds, for requests that name none
     log_seconds: float = 10.0
+    function: str | None = None  # MODULE:FUNCTION, in the policy's place
 
     @classmethod
     def read(cls, variables: Mapping[str, str] = os.environ) -> "Environment":
@@ -35,11 +37,13 @@ class Environment:
 
         ttft, tpot = (seconds(f"SPECRL_{name.upper()}", math.inf) for name in TARGETS)
         policy, folder = variables.get(POLICY_VARIABLE), variables.get(RECORD_VARIABLE)
+        function = policy if policy and names_function(policy) else None
         return cls(
-            Path(policy) if policy else None,
+            Path(policy) if policy and not function else None,
             Path(folder) if folder else None,
             (ttft, tpot),
             seconds(LOG_VARIABLE, cls.log_seconds),
+            function,
         )
 
     def targets_of(self, extra_args: Mapping[str, Any] | None) -> tuple[float, float]:

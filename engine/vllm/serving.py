@@ -15,12 +15,17 @@ from specrl.engine.core.plan import Controller
 from specrl.engine.core.record import StepRecord
 from specrl.engine.costs.curve import DEPTH_LIMIT
 from specrl.engine.errors import InputError
+from specrl.engine.functions import import_function
+from specrl.engine.policy.actions import Actions
+from specrl.engine.policy.agent import Agent
+from specrl.engine.policy.auto import auto
 from specrl.engine.policy.file import Policy
 from specrl.engine.policy.guard import Guard
 from specrl.engine.policy.version1 import DepthNetwork
 from specrl.engine.policy.version2 import ChoiceNetwork
 from specrl.engine.recording.archive import Archive
 from specrl.engine.recording.recorder import Explorer
+from specrl.engine.vllm.command import POLICY_VARIABLE
 from specrl.engine.vllm.environment import Environment, PolicyFile, logger
 from specrl.engine.vllm.limits import Limiter, Limits, imposed
 from specrl.engine.vllm.report import Report
@@ -57,9 +62,19 @@ class Serving:
         self._chores_at = clock()
         self._passes = 0
         self._policy_file = environment.policy and PolicyFile(environment.policy, setup.about)
-        self.install((self._policy_file and self._policy_file.newer()) or Untrained())
+        if environment.function:
+            function = import_function(environment.function, POLICY_VARIABLE)
+            self.install(Agent.of_function(function, setup.max_batch_size, max_depth))
+        else:
+            self.install((self._policy_file and self._policy_file.newer()) or auto())
 
     def install(self, controller: Controller) -> None:
+        self.tracker.finds_matches = self._setup.guess.draft is None or _reads_matches(controller)
+        if self._archive and isinstance(controller, Policy):
+            self._archive.recorder.about = controller.about | self._archive.recorder.about
+        self._start(controller if controller.priors else Untrained(controller))
+
+    def _start(self, controller: Controller) -> None:
         self._controller = controller
         if controller.priors:
             self._monitor.adopt(controller.priors)
@@ -67,9 +82,6 @@ class Serving:
             self._monitor.start_from_fit(doubt_after(self._passes) or 1.0)
         # `planner` stands in for a broken controller. If it fails too, vLLM goes on without us.
         self.guard = Guard(Explorer(controller) if self._archive else controller, planner_drafts=True)
-        self.tracker.finds_matches = self._setup.guess.draft is None or _reads_matches(controller)
-        if self._archive and isinstance(controller, Policy):
-            self._archive.recorder.about = controller.about | self._archive.recorder.about
 
     def add(self, request: Any) -> None:
         self._safely(self._track, request)
@@ -183,7 +195,7 @@ class Serving:
         self._passes += 1
         if isinstance(self._controller, Untrained) and doubt_after(self._passes) and not self.guard.reason:
             self._report.publish(self.guard, now)
-            self.install(self._controller)
+            self._start(self._controller)
 
     def _reload(self) -> None:
         try:
@@ -212,4 +224,6 @@ def _reads_matches(controller: Controller) -> bool:
     inner = controller.controller if isinstance(controller, Policy) else controller
     if isinstance(inner, DepthNetwork):
         return not MATCH_FEATURES.isdisjoint(inner.feature_names)
-    return isinstance(inner, ChoiceNetwork)
+    return isinstance(inner, ChoiceNetwork) or (
+        isinstance(inner, Agent) and isinstance(inner.actions, Actions)
+    )

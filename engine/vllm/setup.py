@@ -32,6 +32,7 @@ class Setup:
     has_priorities: bool = False  # otherwise vLLM ignores a request's
     # vLLM's CPU build verifies a whole pass's drafts at uninitialised temperatures if any request samples.
     drafts_need_greedy: bool = False
+    max_batch_size: int = 256
 
     @property
     def traits(self) -> EngineTraits:
@@ -81,6 +82,7 @@ class Setup:
             shortens,
             vllm_config.scheduler_config.policy == "priority",
             bool(speculation) and is_cpu,
+            vllm_config.scheduler_config.max_num_seqs,
         )
 
 

@@ -1,4 +1,4 @@
-"""`auto` on a vLLM that was never profiled: it starts from a guess, and learns its costs from the traffic."""
+"""A controller that brings no profile, such as `auto`: its costs start as a guess, and follow traffic."""
 
 from collections import Counter
 from dataclasses import replace
@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from specrl.engine.core.observation import Observation
-from specrl.engine.core.plan import Plan
-from specrl.engine.policy.auto import auto
+from specrl.engine.core.plan import Controller, Plan
+from specrl.engine.policy.rules import planner_of
 
 # After this many passes the fitted costs become the profile, which is then doubted this many times as much
 # as a measured one. A filter that starts far from the truth grows sure too soon, so it starts afresh.
@@ -27,14 +27,14 @@ class Untrained:
 
     priors = None
 
-    def __init__(self) -> None:
-        self.planner = auto()
+    def __init__(self, controller: Controller) -> None:
+        self.controller, self.planner = controller, planner_of(controller)
         self._rng = np.random.default_rng(0)
         self._steps: Counter[int] = Counter()  # by the octave of the batch size
         self._trial: int | None = None  # a depth that was drafted in the last step, to be verified in this
 
     def decide(self, observation: Observation) -> Plan:
-        plan, trial = self.planner.decide(observation), self._trial
+        plan, trial = self.controller.decide(observation), self._trial
         octave, self._trial = len(observation).bit_length(), None
         self._steps[octave] += 1
         share = max(EARLY_TRIALS * (1 - self._steps[octave] / LEARNING_STEPS), LATE_TRIALS)

@@ -39,7 +39,8 @@ def evaluate(
     params: SamplingParams,
     columns: dict[str, Any],
     controller: Annotated[
-        list[str] | None, Option(help=f"A policy file, or {RULE_FORMS}. Repeatable.".replace("[", "\\["))
+        list[str] | None,
+        Option(help=f"A policy file, MODULE:FUNCTION, or {RULE_FORMS}. Repeatable.".replace("[", "\\[")),
     ] = None,
     concurrency: Annotated[str | None, Option(help="Fixed concurrencies to run. Default: 1,4.")] = None,
     arrivals: Annotated[

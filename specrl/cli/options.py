@@ -17,7 +17,9 @@ from specrl.engine.requests import SamplingParams
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 PromptFile = Annotated[Path | None, Option("--prompts", help="A file of prompts (see docs/inputs.md).")]
 PromptField = Annotated[str | None, Option(help="The field or column that holds the prompt.")]
-ControllerName = Annotated[str, Option("--controller", help="A policy file, or a rule such as fixed:3.")]
+ControllerName = Annotated[
+    str, Option("--controller", help="A policy file, a rule such as fixed:3, or MODULE:FUNCTION.")
+]
 Objective = Annotated[
     str | None,
     Option(

@@ -13,6 +13,7 @@ from specrl.api import LLM
 from specrl.cli.options import ControllerName, engine_flags, with_flags
 from specrl.engine.config import SUFFIX
 from specrl.engine.errors import InputError
+from specrl.engine.functions import names_function
 from specrl.engine.policy.names import is_rule
 from specrl.server.config import API_KEY_VARIABLE, ServerConfig
 from specrl.server.sockets import claim, is_loopback
@@ -68,7 +69,7 @@ def serve(
 
     config = ServerConfig(
         api_key=os.environ.get(API_KEY_VARIABLE, "").strip() or None,
-        policy_path=None if is_rule(controller) else Path(controller),
+        policy_path=None if is_rule(controller) or names_function(controller) else Path(controller),
         record=record,
         slo_ttft=math.inf if slo_ttft is None else slo_ttft,
         slo_tpot=math.inf if slo_tpot is None else slo_tpot,

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from specrl.agents.checkpoint import RunFolder
 from specrl.agents.preparation import measure_for_tuning, tuning_task
 from specrl.agents.tuning import Tuner
-from specrl.api import agent_limits, check_fit, config_for, read_controller, with_whole_paths
+from specrl.api import agent_for, agent_limits, check_fit, config_for, read_controller, with_whole_paths
 from specrl.engine.config import BATCH_LIMIT, SUFFIX, EngineConfig
 from specrl.engine.core.observation import Priors
 from specrl.engine.core.plan import Controller
@@ -21,7 +21,7 @@ from specrl.engine.costs.curve import DEPTH_LIMIT
 from specrl.engine.errors import InputError, refuse_first
 from specrl.engine.files import write_atomically
 from specrl.engine.interface import Engine, LiveEngine
-from specrl.engine.policy.agent import agent_for
+from specrl.engine.policy.agent import Agent
 from specrl.engine.policy.file import Policy
 from specrl.engine.policy.names import RuleSpec, is_rule, parse_rule
 from specrl.engine.recording.recordings import Recording, RecordingSet
@@ -46,7 +46,7 @@ logger = logging.getLogger(__name__)
 MEASURING_SECONDS = 60.0  # for tuning, when no run has recordings of this pair
 MAX_PROMPTS = 2000
 EARLIER_ANSWERS = 50  # that fill the suffix drafter's cache before scoring
-Entry = Controller | RuleSpec  # a controller, or a rule that may still need tuning
+Entry = Policy | Agent | RuleSpec  # a controller, or a rule that may still need tuning
 
 
 class _Setup(NamedTuple):
@@ -106,11 +106,15 @@ def run_evaluation(
         raise InputError("--prompt-field names a field of --prompts. Give that file, or leave it out.")
     given = _by_name(controllers)
     simulated_engine, settings = split_engine(settings, hardware)
-    policies = _policies_among(given)
+    read = {
+        name: each if _names_rule(each) else read_controller(each, DEPTH_LIMIT)
+        for name, each in given.items()
+    }
+    policies = {name: each for name, each in read.items() if isinstance(each, Policy)}
     folder = Path(recordings) if recordings else _folder_with_recordings([given[name] for name in policies])
     recorded = RecordingSet.load(folder) if folder else bundled_recordings() if simulate else None
-    config = _engine_config(settings, given, policies, recorded, concurrency if simulate else ())
-    entries = {name: policies.get(name) or _rule_or_agent(each, config) for name, each in given.items()}
+    config = _engine_config(settings, read, policies, recorded, concurrency if simulate else ())
+    entries = {name: policies.get(name) or _rule_or_agent(each, config) for name, each in read.items()}
 
     arrivals = arrivals or ("poisson" if capacity else None)
     prompt_sheet, trace_sheet = sheets_for(sheet, prompts, arrivals)
@@ -154,7 +158,7 @@ def run_evaluation(
             engine=simulated_engine,
             context=scenario.mean_context,
         )
-        is_capped = settings.get("max_batch_size") or any(map(agent_limits, given.values()))
+        is_capped = settings.get("max_batch_size") or any(map(agent_limits, read.values()))
         setup = _simulated_setup(recorded, folder, config, scenario, change, ragged_charge, bool(is_capped))
     else:
         split = _split_prompts(Path(prompts) if prompts else None, prompt_field, prompt_sheet)
@@ -183,13 +187,8 @@ def _by_name(controllers: Sequence[Any]) -> dict[str, Any]:
     return named
 
 
-def _policies_among(given: Mapping[str, Any]) -> dict[str, Policy]:
-    """The controllers that are policies, with policy files loaded."""
-    loaded = {
-        name: read_controller(each, DEPTH_LIMIT) if isinstance(each, str) and not is_rule(each) else each
-        for name, each in given.items()
-    }
-    return {name: each for name, each in loaded.items() if isinstance(each, Policy)}
+def _names_rule(controller: Any) -> bool:
+    return isinstance(controller, str) and is_rule(controller)
 
 
 def _engine_config(
@@ -227,7 +226,7 @@ def _check(
     attainment: float | None,
 ) -> None:
     faults = {
-        "Name at least one --controller: a policy file or a rule.": not given,
+        "Name at least one --controller: a policy file, a rule or MODULE:FUNCTION.": not given,
         "Every round in the simulator gives the same result. Leave out --rounds.": (
             simulate and scenario.rounds > Scenario.rounds
         ),
@@ -321,7 +320,7 @@ def _ready_to_run(
     *,
     recalibrate: bool,
 ) -> dict[str, Controller]:
-    """Tunes the rules, and gives policies the same cost profile; with `recalibrate`, the calibration too."""
+    """Tunes the rules, and gives the others one cost profile; with `recalibrate`, the calibration too."""
     machine, scenario = setup.machine, setup.scenario
     texts = [replay_request(recording) for recording in setup.tuning]
     scored_rows = scenario.arrivals_for(setup.engine.simulated) if _needs_tuning(entries) else 0
@@ -331,11 +330,9 @@ def _ready_to_run(
         if isinstance(entry, RuleSpec):
             on_status(f"Tuning in the simulator: {name}")
             ready[name] = tuner.tune(entry)
-        elif isinstance(entry, Policy):
-            calibration = (machine if recalibrate else entry).priors.calibration
-            ready[name] = replace(entry, priors=Priors(machine.priors.costs, calibration))
         else:
-            ready[name] = entry
+            calibration = (machine.priors if recalibrate else entry.priors or machine.priors).calibration
+            ready[name] = replace(entry, priors=Priors(machine.priors.costs, calibration))
     return ready
 
 

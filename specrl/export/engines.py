@@ -276,7 +276,10 @@ def export_policy(path: Path, engine: str) -> Export:
 def _pair_of(policy: Policy) -> Pair:
     target, draft = policy.about.get("target"), policy.about.get("draft")
     if not (isinstance(target, str) and isinstance(draft, str)):
-        raise InputError("This policy does not name its models. Use one that `specrl train` wrote.")
+        raise InputError(
+            "This policy does not name its models. Use one that `specrl train` wrote, "
+            "or give `save_policy` the env."
+        )
     return Pair(target, draft, speculative_config(policy.about, {1: 1})["method"], policy.about)
 
 

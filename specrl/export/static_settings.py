@@ -76,7 +76,10 @@ def choose(policy: Policy, express: Callable[[Static], Static], *, batch_1_only:
             return Choice("mean depth", express(Static(policy.about["draft"] == NGRAM, drafts)))
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"The policy's training summary is damaged ({error!r}). Train a new one.") from error
-    raise InputError("This policy holds no tuned settings to export. Use one that `specrl train` wrote.")
+    raise InputError(
+        "This policy holds no tuned settings to export. Use one that `specrl train` wrote, "
+        "or that `save_policy` made with a simulated env."
+    )
 
 
 def _rank(

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 class ReloadableController:
-    """Holds the guarded controller. For the engine's thread only. `policy_path` is None for a rule."""
+    """Holds the guarded controller. For the engine's thread only. `policy_path` is None without a file."""
 
     def __init__(
         self, controller: Controller, policy_path: Path | None, metrics: Metrics, *, explore: bool
@@ -38,7 +38,7 @@ class ReloadableController:
         """Read the policy file again. The new policy gets a new guard."""
         path = self._policy_path
         if path is None:
-            logger.warning("There is nothing to reload: the controller is a rule, not a policy file.")
+            logger.warning("There is nothing to reload: the controller is not a policy file.")
             return
         try:
             policy = Policy.load(policy_file(path))
