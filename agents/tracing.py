@@ -79,7 +79,7 @@ def _normalised(seen: Observed, step: Normalise) -> Observed:
         # In double precision, as VecNormalize does: a feature that hardly varies is divided by almost 0.
         mean, variance = (torch.tensor(x, device=values.device) for x in (by_key[key].mean, by_key[key].var))
         scaled = (values.double() - mean) / (variance + wrapper.epsilon).sqrt()
-        return scaled.float().clamp(-wrapper.clip_obs, wrapper.clip_obs)
+        return torch.clamp(scaled.float(), -wrapper.clip_obs, wrapper.clip_obs)
 
     return _each(seen, normalise)
 

@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Callable
-from functools import reduce
 from importlib import import_module
 from typing import Any
 
@@ -43,7 +42,9 @@ def import_function(text: str, flag: str) -> Callable[..., Any]:
             f"{flag} is {text}, but importing {module_name} raised {error!r}. "
             f"`python -c 'import {module_name}'` shows where."
         ) from error
-    function: Any = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+    function: Any = module
+    for part in name.split("."):
+        function = getattr(function, part, None)
     if not callable(function):
         place = getattr(module, "__file__", None) or module_name
         raise InputError(f"{flag} is {text}, but {place} has no function {name}. Name one that it defines.")

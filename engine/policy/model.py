@@ -52,7 +52,7 @@ class Model(Stateful):
 
     def step(self, arrays: Arrays, state: Any) -> tuple[Any, Any]:
         """The state is each frame stack, by its place among the steps; and the recurrent state."""
-        stacks, memory = state or ({}, None)
+        stacks, memory = ({}, None) if state is None else state
         seen: Any = arrays
         stacked = {}
         for place, step in enumerate(self.steps):
@@ -83,7 +83,7 @@ def _check_statistics(model: Any, steps: list[Step], blank: Arrays) -> None:
         )
     # The count of a RunningMeanStd starts just above 0.
     is_new = any(moments.count < 1 for each in normalisers for moments in each.moments.values())
-    if is_new and getattr(model, "num_timesteps", 0):
+    if is_new and getattr(model, "num_timesteps", 0) > 0:
         raise InputError(
             "This model's VecNormalize is new, and has no statistics to normalise by. "
             "Restore the one from training with `VecNormalize.load(path, env)`."

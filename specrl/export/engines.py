@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from specrl.api import policy_file
 from specrl.engine.config import NGRAM, SUFFIX
 from specrl.engine.errors import InputError
+from specrl.engine.policy.agent import Agent
 from specrl.engine.policy.file import Policy
 from specrl.engine.vllm.command import SUFFIX_CACHE_KEY, serve_command, server_program, speculative_config
 from specrl.export.static_settings import Choice, Draft, Static, choose
@@ -256,6 +257,7 @@ def export_policy(path: Path, engine: str) -> Export:
         notes = [
             *caveat,
             "This runs the policy itself, in vLLM's scheduler. Install specrl beside vLLM.",
+            *_agent_notes(policy),
             *([NEEDS_TARGETS] if policy.objective == "goodput" else []),
             *sharing,
             ONLY_A_START,
@@ -271,6 +273,15 @@ def export_policy(path: Path, engine: str) -> Export:
     verdict = [f"Nothing that {engine} can express beats plain decoding, so this turns speculation off."]
     notes = [*caveat, *(verdict if choice.static.is_off else []), gain, *usage, *sharing, ONLY_A_START]
     return Export(engine, config, notes, choice.rule, share, simulated=choice.speedup is not None)
+
+
+def _agent_notes(policy: Policy) -> list[str]:
+    if not isinstance(agent := policy.controller, Agent):
+        return []
+    return [
+        f"It needs onnxruntime there too. It has {agent.slots} slots, so `planner` decides any larger batch: "
+        f"--max-num-seqs {agent.slots} prevents that."
+    ]
 
 
 def _pair_of(policy: Policy) -> Pair:
