@@ -30,7 +30,7 @@ ACCEPTANCES = (None, None, None, None, 0.45, 0.55, 0.8, 0.9)  # None for the rec
 CONTEXT = 16_384  # tokens
 LEAST_CACHE = 2 * CONTEXT
 ROWS = 1500  # of a made-up trace
-EPISODE_TOKENS, FEWEST_REQUESTS, MOST_REQUESTS = 30_000, 150, 400  # of answers, in a training episode
+EPISODE_TOKENS, FEWEST_REQUESTS, MOST_REQUESTS = 20_000, 100, 300  # of answers, in a training episode
 LIGHT_LOAD, LIGHT_SHARE_MET = 1 / 8, 0.97  # of the first guess at the capacity; and for each kind of target
 
 

@@ -2,47 +2,62 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import Tensor, nn
 from torch.distributions import Normal
 
-from specrl.engine.core.arrays import Bools
+from specrl.agents.search import effective_constants
 from specrl.engine.core.settings import RANGES
-from specrl.engine.policy.network import NUM_OUTPUTS, WIDTH, Network, output_names
-from specrl.engine.policy.price_features import BATCH_FEATURES, BATCH_WIDTH, SEQUENCE_FEATURES
+from specrl.engine.policy.network import BRANCHES, NUM_OUTPUTS, WIDTH, Network, output_names
+from specrl.engine.policy.price_features import BATCH_WIDTH, HAS_TARGETS, SEQUENCE_FEATURES
 
 OUTPUTS = output_names(RANGES, SEQUENCE_FEATURES)
-HAS_TARGETS = BATCH_FEATURES.index("has_targets")
-_OF_DRAFTS = ("token_weight", "streak", "threshold_scale", "catch_up_margin", "draft_price", "ragged_factor")
-_OF_PROMPTS = ("untargeted_budget", "length_penalty")
+OF_TARGETS = ("tightness", "lateness")  # the sequence features that are 0 without one
 
 
-def effective_outputs(*, schedules_prompts: bool) -> Bools:
-    """[without targets or with them, outputs]: those that can change an episode's score.
+def _effective_outputs(schedules_prompts: bool) -> Tensor:
+    """[without targets or with them, outputs]: those that can change an episode's score."""
+    slopes = OUTPUTS[len(RANGES) :]
+    without = [
+        *effective_constants(False, schedules_prompts),
+        *(s for s in slopes if not s.endswith(OF_TARGETS)),
+    ]
+    return torch.tensor(
+        [
+            [name in names for name in OUTPUTS]
+            for names in (without, [*effective_constants(True, True), *slopes])
+        ]
+    )
 
-    Noise in the others would only make them wander.
-    """
-    untargeted = (*_OF_DRAFTS, *_OF_PROMPTS) if schedules_prompts else _OF_DRAFTS
-    is_slope = [" by " in name and not name.endswith(("tightness", "lateness")) for name in OUTPUTS]
-    return np.array([np.isin(OUTPUTS, untargeted) | is_slope, np.not_equal(OUTPUTS, "untargeted_budget")])
+
+class _Branch(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.hidden, self.output = nn.Linear(BATCH_WIDTH, WIDTH), nn.Linear(WIDTH + BATCH_WIDTH, NUM_OUTPUTS)
+
+    def forward(self, features: Tensor) -> Tensor:
+        outputs: Tensor = self.output(torch.cat([self.hidden(features).tanh(), features], 1))
+        return outputs
 
 
 class PricePolicy(ActorCriticPolicy):
     """A Gaussian around the network's outputs. It has no critic: a group of episodes is its own baseline."""
 
     def __init__(
-        self, *arguments: Any, start: Network, explored: Bools, noise: tuple[float, float], **settings: Any
+        self,
+        *arguments: Any,
+        start: Network,
+        schedules_prompts: bool,
+        noise: tuple[float, float],
+        **settings: Any,
     ) -> None:
         """`noise` is the first standard deviation, without targets and with them."""
-        self._start, self._explored, self._noise = start, torch.tensor(explored), noise
+        self._start, self._explored, self._noise = start, _effective_outputs(schedules_prompts), noise
         super().__init__(*arguments, **settings)
 
     def _build(self, lr_schedule: Any) -> None:
-        self.layers = nn.ModuleDict(
-            {"hidden": nn.Linear(BATCH_WIDTH, WIDTH), "output": nn.Linear(WIDTH + BATCH_WIDTH, NUM_OUTPUTS)}
-        )
+        self.layers = nn.ModuleDict({branch: _Branch() for branch in BRANCHES})
         self.layers.load_state_dict({k: torch.tensor(v) for k, v in self._start.wide_weights.items()})
         self.log_std = nn.Parameter(torch.tensor(self._noise).log()[:, None].repeat(1, NUM_OUTPUTS))
         self.optimizer = torch.optim.AdamW(self.parameters(), lr_schedule(1), **self.optimizer_kwargs)
@@ -54,8 +69,11 @@ class PricePolicy(ActorCriticPolicy):
 
     def _around(self, features: Tensor) -> tuple[Normal, Tensor]:
         """The distribution, and which of its entries are explored."""
-        mean = self.layers["output"](torch.cat([self.layers["hidden"](features).tanh(), features], 1))
-        has_targets = (features[:, HAS_TARGETS] > 0).long()
+        has_targets, (base, targeted) = (
+            (features[:, HAS_TARGETS] > 0).long(),
+            (self.layers[b](features) for b in BRANCHES),
+        )
+        mean = torch.where(has_targets[:, None] > 0, base.detach() + targeted, base)
         return Normal(mean, self.log_std[has_targets].exp()), self._explored[has_targets]
 
     def forward(self, obs: Tensor, deterministic: bool = False) -> tuple[Tensor, Tensor, Tensor]:

@@ -5,11 +5,13 @@ is a draw of noise that stays on the network's outputs for an episode, while the
 A group of such episodes has the same arrivals and texts, and each one's advantage is its rank in the group.
 """
 
+import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,7 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv
 
 from specrl.agents.episodes import Draw, Rollout, Source
-from specrl.agents.network import PricePolicy, effective_outputs
+from specrl.agents.network import PricePolicy
 from specrl.engine.core.arrays import Float32s, Floats
 from specrl.engine.policy.network import NUM_OUTPUTS, Network, forward
 from specrl.engine.policy.price_features import BATCH_WIDTH, BOUND
@@ -40,7 +42,7 @@ class Settings:
     noise: float = 0.2  # the first standard deviation of a price
     noise_without_targets: float = 0.15
     weight_decay: float = 0.0
-    trains_hidden_layer: bool = False  # one deployment has too little variety for that
+    trains_hidden_layers: bool = False  # one deployment has too little variety for that
     schedules_prompts: bool = False  # whether the score counts the reading of prompts that have no target
     threads: int = os.cpu_count() or 1
 
@@ -88,7 +90,7 @@ class _Groups(VecEnv):
         actions = spaces.Box(-NO_BOUND, NO_BOUND, (NUM_OUTPUTS,))
         super().__init__(settings.groups * settings.group_size, observations, actions)
 
-    def _for_each_group(self, work: Callable[..., Any], *arguments: Any) -> list[Any]:
+    def _for_each(self, work: Callable[..., Any], *arguments: Any) -> list[Any]:
         if self._settings.threads == 1:  # a live engine stays on the thread that made it
             return list(map(work, *arguments))
         with ThreadPoolExecutor(self._settings.threads) as threads:
@@ -103,7 +105,7 @@ class _Groups(VecEnv):
         """Each pair sees the features of one random step of its group's episode."""
         network, pairs = self._current(), self._settings.group_size // 2
         rngs = self._rng.spawn(self._settings.groups)
-        self._draws: list[Draw] = self._for_each_group(lambda rng: self._source(network, rng), rngs)
+        self._draws: list[Draw] = self._for_each(lambda rng: self._source(network, rng), rngs)
         self._count([draw.first for draw in self._draws])
         self._seen = np.concatenate([self._rng.choice(d.first.features, pairs) for d in self._draws]).repeat(
             2, 0
@@ -117,15 +119,16 @@ class _Groups(VecEnv):
         network, size = self._current(), self._settings.group_size
         noise = self._actions - [forward(network.arrays.layers, features) for features in self._seen]
 
-        def play(draw: Draw, offsets: Float32s) -> list[Rollout]:
-            return [*map(draw.play, [*map(network.shifted, offsets), *filter(None, [self._baseline])])]
-
-        rewards = []
-        for group in self._for_each_group(play, self._draws, noise.reshape(-1, size, NUM_OUTPUTS)):
-            self._count(group)
-            rewards += [one.score - (group[-1].score if self._baseline else 0) for one in group[:size]]
-        self.rewards = np.array(rewards)
-        return self._seen, self.rewards, np.ones(self.num_envs, bool), [{} for _ in rewards]
+        baselines = [self._baseline] if self._baseline else []
+        episodes = [
+            partial(draw.play, controller)
+            for draw, offsets in zip(self._draws, noise.reshape(-1, size, NUM_OUTPUTS), strict=True)
+            for controller in [*map(network.shifted, offsets), *baselines]
+        ]
+        self._count(rollouts := self._for_each(operator.call, episodes))
+        scores = np.reshape([rollout.score for rollout in rollouts], (len(self._draws), -1))
+        self.rewards: Floats = (scores[:, :size] - (scores[:, size:] if baselines else 0)).ravel()
+        return self._seen, self.rewards, np.ones(self.num_envs, bool), [{} for _ in self.rewards]
 
     def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
         return [None] * self.num_envs  # stable-baselines3 asks only for render_mode
@@ -169,7 +172,7 @@ class Learner:
             rollout_buffer_kwargs={"group_size": settings.group_size},
             policy_kwargs={
                 "start": start,
-                "explored": effective_outputs(schedules_prompts=settings.schedules_prompts),
+                "schedules_prompts": settings.schedules_prompts,
                 "noise": (settings.noise_without_targets, settings.noise),
                 "optimizer_kwargs": {"weight_decay": settings.weight_decay, "betas": (0.8, 0.99)},
             },
@@ -177,7 +180,8 @@ class Learner:
             device="cpu",
         )
         self._policy: Any = self._ppo.policy
-        self._policy.layers["hidden"].requires_grad_(settings.trains_hidden_layer)
+        for branch in self._policy.layers.values():
+            branch.hidden.requires_grad_(settings.trains_hidden_layers)
         self._ppo.set_logger(logger or Logger(None, []))
 
     @property

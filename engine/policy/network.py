@@ -1,12 +1,16 @@
 """The policy's network, which sets prices: `auto`, and what `specrl train` exports.
 
-One hidden layer reads the batch's features, and the output layer reads both. Its outputs are the batch's
-prices, and the slopes that give each sequence's prices from that sequence's own features. So its size does
-not depend on the batch's, and one draw of noise moves all sequences alike.
+Its outputs are the batch's prices, and the slopes that give each sequence's prices from that sequence's own
+features. So its size does not depend on the batch's, and one draw of noise moves all sequences alike.
+
+It has two branches, each with one hidden layer and an output layer that reads the features too. The first
+learns from throughput. While any request has a latency target, the second adds its outputs, and it alone
+learns from goodput, which is far noisier.
 """
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import product
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -15,11 +19,13 @@ from specrl.engine.core.arrays import Array, Float32s, zeros
 from specrl.engine.core.compiler import allocating, subroutine, vectorised
 from specrl.engine.core.observation import Observation, ObservationArrays, Priors
 from specrl.engine.core.plan import Plan, PlanArrays
+from specrl.engine.core.settings import Constants
 from specrl.engine.policy.features import Arrays
 from specrl.engine.policy.layers import packed_layer, tanh_in_place, widened
 from specrl.engine.policy.price_features import (
     BATCH_FEATURES,
     BATCH_WIDTH,
+    HAS_TARGETS,
     SEQUENCE_FEATURES,
     SEQUENCE_WIDTH,
     describe_batch,
@@ -35,14 +41,15 @@ from specrl.engine.policy.prices import (
 )
 from specrl.engine.policy.rules import Rule
 
-WIDTH = 64  # of the hidden layer
+BRANCHES = ("base", "targeted")
+WIDTH = 32  # of a hidden layer
 NUM_SLOPES = len(SEQUENCE_PRICES) * SEQUENCE_WIDTH
 NUM_OUTPUTS = NUM_CONSTANTS + NUM_SLOPES
 SLOPE_SCALE = 0.5  # so that noise in a slope moves a sequence's price about as far as the batch's
 
 
 class Layers:
-    """Each is [inputs + 1, outputs], with the bias last."""
+    """One branch's. Each is [inputs + 1, outputs], with the bias last."""
 
     hidden: Annotated[Float32s, BATCH_WIDTH + 1, WIDTH]
     output: Annotated[Float32s, WIDTH + BATCH_WIDTH + 1, NUM_OUTPUTS]
@@ -54,7 +61,7 @@ class NetworkArrays(NamedTuple):
 
 
 @vectorised
-def _forward(layers: Layers, features: Float32s, hidden: Float32s, outputs: Float32s) -> None:
+def _add_branch(layers: Layers, features: Float32s, hidden: Float32s, outputs: Float32s) -> None:
     for column in range(WIDTH):
         hidden[column] = layers.hidden[BATCH_WIDTH, column]
     for row in range(BATCH_WIDTH):
@@ -63,7 +70,7 @@ def _forward(layers: Layers, features: Float32s, hidden: Float32s, outputs: Floa
             hidden[column] += value * layers.hidden[row, column]
     tanh_in_place(hidden)
     for column in range(NUM_OUTPUTS):
-        outputs[column] = layers.output[WIDTH + BATCH_WIDTH, column]
+        outputs[column] += layers.output[WIDTH + BATCH_WIDTH, column]
     for row in range(WIDTH + BATCH_WIDTH):
         value = hidden[row] if row < WIDTH else features[row - WIDTH]
         for column in range(NUM_OUTPUTS):
@@ -72,8 +79,9 @@ def _forward(layers: Layers, features: Float32s, hidden: Float32s, outputs: Floa
 
 @allocating
 def forward(layers: Array[Layers], features: Float32s) -> Float32s:
-    outputs = np.empty(NUM_OUTPUTS, np.float32)
-    _forward(layers[0], features, np.empty(WIDTH, np.float32), outputs)
+    outputs, hidden = np.zeros(NUM_OUTPUTS, np.float32), np.empty(WIDTH, np.float32)
+    for branch in range(1 + (features[HAS_TARGETS] > 0)):
+        _add_branch(layers[branch], features, hidden, outputs)
     return outputs
 
 
@@ -120,7 +128,7 @@ def output_names(constants: Any, sequence_features: tuple[str, ...]) -> list[str
 
 @dataclass(frozen=True, eq=False)
 class Network:
-    weights: dict[str, Float32s]  # hidden.weight, hidden.bias, output.weight and output.bias
+    weights: dict[str, Float32s]  # BRANCH.LAYER.weight and BRANCH.LAYER.bias
     prices: Prices = field(default_factory=Prices)
     batch_features: tuple[str, ...] = BATCH_FEATURES  # that it reads
     sequence_features: tuple[str, ...] = SEQUENCE_FEATURES
@@ -129,25 +137,25 @@ class Network:
     def __post_init__(self) -> None:
         inputs, outputs = len(self.batch_features), len(self._outputs)
         shapes = {"hidden": (WIDTH, inputs), "output": (outputs, WIDTH + inputs)}
-        for name, shape in shapes.items():
-            if (*self.weights[f"{name}.bias"].shape, *self.weights[f"{name}.weight"].shape) != (
-                shape[0],
-                *shape,
-            ):
+        for branch, (layer, shape) in product(BRANCHES, shapes.items()):
+            weight, bias = (self.weights[f"{branch}.{layer}.{part}"] for part in ("weight", "bias"))
+            if (weight.shape, bias.shape) != (shape, shape[:1]):
                 raise ValueError("its layers do not fit its features and prices")
         self.arrays  # noqa: B018 (it checks the features and the weights)
 
     @classmethod
     def untrained(cls, seed: int = 0) -> "Network":
-        """It is `planner`: only its hidden layer has weights."""
-        hidden = np.random.default_rng(seed).normal(0, BATCH_WIDTH**-0.5, (WIDTH, BATCH_WIDTH))
-        weights = {
-            "hidden.weight": hidden,
-            "hidden.bias": np.zeros(WIDTH),
-            "output.weight": np.zeros((NUM_OUTPUTS, WIDTH + BATCH_WIDTH)),
-            "output.bias": np.zeros(NUM_OUTPUTS),
-        }
-        return cls({name: array.astype(np.float32) for name, array in weights.items()})
+        """It is `planner`: only its hidden layers have weights."""
+        rng, weights = np.random.default_rng(seed), {}
+        for branch, reads in zip(BRANCHES, (HAS_TARGETS, BATCH_WIDTH), strict=True):
+            hidden = rng.normal(0, reads**-0.5, (WIDTH, BATCH_WIDTH)) * (np.arange(BATCH_WIDTH) < reads)
+            for layer, weight in (
+                ("hidden", hidden),
+                ("output", np.zeros((NUM_OUTPUTS, WIDTH + BATCH_WIDTH))),
+            ):
+                weights[f"{branch}.{layer}.weight"] = weight.astype(np.float32)
+                weights[f"{branch}.{layer}.bias"] = np.zeros(len(weight), np.float32)
+        return cls(weights)
 
     @property
     def _outputs(self) -> list[str]:
@@ -156,27 +164,43 @@ class Network:
     @cached_property
     def wide_weights(self) -> dict[str, Float32s]:
         """`weights`, with zeros for the features and outputs that have been added since it was saved."""
-        units, weights = [str(unit) for unit in range(WIDTH)], self.weights
+        units, wide = [str(unit) for unit in range(WIDTH)], dict(self.weights)
         spare = [str(entry) for entry in range(len(self.prices.ranges), NUM_CONSTANTS)]
         known = output_names([*self.prices.ranges, *spare], SEQUENCE_FEATURES)
-        output = widened(weights["output.weight"], [*units, *self.batch_features], [*units, *BATCH_FEATURES])
-        return weights | {
-            "hidden.weight": widened(weights["hidden.weight"], self.batch_features, BATCH_FEATURES),
-            "output.weight": widened(output.T, self._outputs, known).T,
-            "output.bias": widened(weights["output.bias"][None], self._outputs, known)[0],
-        }
+        if (self.batch_features, self._outputs) == (BATCH_FEATURES, known):
+            return wide
+        for branch in BRANCHES:
+            hidden, output, bias = (
+                f"{branch}.{name}" for name in ("hidden.weight", "output.weight", "output.bias")
+            )
+            wide[hidden] = widened(wide[hidden], self.batch_features, BATCH_FEATURES)
+            wide[output] = widened(wide[output], [*units, *self.batch_features], [*units, *BATCH_FEATURES])
+            wide[output] = widened(wide[output].T, self._outputs, known).T
+            wide[bias] = widened(wide[bias][None], self._outputs, known)[0]
+        return wide
 
     @cached_property
     def arrays(self) -> NetworkArrays:
-        layers, weights = zeros(Layers), self.wide_weights
-        for name in ("hidden", "output"):
-            layers[name][0] = packed_layer(weights[f"{name}.weight"], weights[f"{name}.bias"])
+        layers, weights = zeros(Layers, len(BRANCHES)), self.wide_weights
+        for (index, branch), layer in product(enumerate(BRANCHES), ("hidden", "output")):
+            name = f"{branch}.{layer}"
+            layers[layer][index] = packed_layer(weights[f"{name}.weight"], weights[f"{name}.bias"])
         return NetworkArrays(layers, self.prices.table)
 
     def shifted(self, offsets: Float32s) -> "Network":
         """With these added to its outputs in every step."""
-        bias = (self.weights["output.bias"] + offsets).astype(np.float32)
-        return replace(self, weights=self.weights | {"output.bias": bias})
+        bias = (self.weights["base.output.bias"] + offsets).astype(np.float32)
+        return replace(self, weights=self.weights | {"base.output.bias": bias})
+
+    def with_constants(self, constants: Constants, *, has_targets: bool) -> "Network":
+        """One that is the planner with these constants, where requests have targets or where they have none."""
+        silenced = BRANCHES[: 1 + has_targets]
+        weights = self.weights | {
+            name: 0 * self.weights[name]
+            for name in (f"{branch}.output.{part}" for branch, part in product(silenced, ("weight", "bias")))
+        }
+        weights[f"{silenced[-1]}.output.bias"][: len(self.prices.ranges)] = self.prices.entries_for(constants)
+        return replace(self, weights=weights)
 
     def act(self, arrays: Arrays) -> Float32s:
         """Its action in an env of prices."""
@@ -191,7 +215,8 @@ class Network:
     @cached_property
     def idle_plan(self) -> Plan:
         """With nothing to decode there are no features, so its biases set the prices."""
-        return Rule.by_cost(self.prices.constants_at(self.weights["output.bias"])).idle_plan
+        biases = np.add(*(self.weights[f"{branch}.output.bias"] for branch in BRANCHES))
+        return Rule.by_cost(self.prices.constants_at(biases)).idle_plan
 
     def to_json(self) -> dict[str, Any]:
         features = {"sequence": self.sequence_features, "batch": self.batch_features}

@@ -31,9 +31,7 @@ class SequenceFeatures:
 
 
 class BatchFeatures:
-    has_targets: Single
     batch_size: Single
-    queue_length: Single
     kv_use: Single
     context: Single
     # Acceptance.
@@ -57,7 +55,9 @@ class BatchFeatures:
     attention_share: Single
     cost_of_doubling: Single
     cost_of_quadrupling: Single
-    # The traffic. These are 0 where no request has a target.
+    # The traffic. But for the queue, these are 0 where no request has a target.
+    has_targets: Single
+    queue_length: Single
     prompt_length: Single
     prompt_spread: Single
     answer_length: Single
@@ -73,6 +73,7 @@ class BatchFeatures:
 
 SEQUENCE_FEATURES, BATCH_FEATURES = names_of(SequenceFeatures), names_of(BatchFeatures)
 SEQUENCE_WIDTH, BATCH_WIDTH = len(SEQUENCE_FEATURES), len(BATCH_FEATURES)
+HAS_TARGETS = BATCH_FEATURES.index("has_targets")
 _SEQUENCE, _BATCH = dtype_of(SequenceFeatures), dtype_of(BatchFeatures)
 
 
@@ -107,10 +108,10 @@ def describe_sequence(flat: Float32s, seen: ObservationArrays, index: int) -> No
 def _describe_measurements(out: BatchFeatures, seen: ObservationArrays) -> None:
     batch, size = seen.batch[0], len(seen.sequences)
     averages, residuals = batch.engine.averages, batch.engine.residuals
-    out.has_targets = 2 * batch.has_targets - 1
+    out.has_targets = batch.has_targets
     out.batch_size = _log(size) / 1.5 - 1.7
-    out.queue_length = _log(1 + len(seen.waiting)) / 2 - 0.3
-    out.kv_use = 2 * batch.kv_use - 0.4
+    out.queue_length = _log(1 + len(seen.waiting)) / 2
+    out.kv_use = 3 * batch.kv_use - 0.2
     out.context = (_log(batch.context / size) - 6) / 1.2
     out.hit_rate = 7 * (averages.hit_rate - USUAL_RATES[MAIN]) * seen.costs[DRAFT].exists
     out.speedup = 3 * _log(averages.speedup) - 1.2
@@ -134,7 +135,7 @@ def _describe_costs(out: BatchFeatures, seen: ObservationArrays) -> None:
         round_seconds = pass_seconds(draft, len(seen.sequences)) + draft.per_context * batch.context
         out.draft_round_cost = (_log(0.01 + round_seconds / batch.plain_seconds) + 2) / 0.8
         out.catch_up_cost = _log(0.01 + draft.per_prefill_token / target.per_prompt_token) + 2.7
-    out.attention_share = 5 * batch.attention_seconds / batch.profiled_plain_seconds - 0.8
+    out.attention_share = 5 * math.sqrt(batch.attention_seconds / batch.profiled_plain_seconds) - 1.2
     out.cost_of_doubling = 5 * widened_pass(seen, 2) - 0.8
     out.cost_of_quadrupling = 2.5 * widened_pass(seen, 4) - 0.9
 
@@ -150,7 +151,7 @@ def _describe_traffic(out: BatchFeatures, seen: ObservationArrays) -> None:
         out.answer_length = _log(traffic.answer.mean) - 4.5
         out.share_of_cap = 2 * traffic.share_of_cap.mean - 0.8
     if traffic.gap.mean:
-        out.prefill_load = 4 * min(reading / traffic.gap.mean, 1) - 1.2
+        out.prefill_load = 5 * min(reading / traffic.gap.mean, 1) - 1
         out.burstiness = 1.5 * _log(0.3 + math.sqrt(traffic.gap.variance) / traffic.gap.mean) - 0.8
     out.ttft_over_reading = out.ttft_over_step = out.tight_tpot = BOUND
     if traffic.log_ttft.count:
