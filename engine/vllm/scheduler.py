@@ -14,9 +14,8 @@ from specrl.engine.vllm.serving import Serving, is_sampled
 class PolicyScheduler(CheckedScheduler):
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(vllm_config, *args, **kwargs)
-        environment = Environment.read()
-        self.serving = Serving(self.setup, environment)
-        logger.info("specrl: running %s.", environment.policy if self.serving.guard.priors else "auto")
+        self.serving = Serving(self.setup, Environment.read())
+        logger.info("specrl: running %s.", self.serving.started_with)
         if vllm_config.speculative_config is None:
             logger.warning(
                 "Without --speculative-config there are no drafts, so specrl schedules only prompts."

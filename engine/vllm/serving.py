@@ -65,8 +65,11 @@ class Serving:
         if environment.function:
             function = import_function(environment.function, POLICY_VARIABLE)
             self.install(Agent.of_function(function, setup.max_batch_size, max_depth))
+            self.started_with = environment.function
         else:
-            self.install((self._policy_file and self._policy_file.newer()) or auto())
+            policy = self._policy_file and self._policy_file.newer()
+            self.install(policy or auto())
+            self.started_with = str(environment.policy) if policy else "auto"
 
     def install(self, controller: Controller) -> None:
         self.tracker.finds_matches = self._setup.guess.draft is None or _reads_matches(controller)

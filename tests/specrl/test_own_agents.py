@@ -349,6 +349,7 @@ def in_vllm(name, num_requests):
         scheduler.add(f"request {index}", 8, 150 + 50 * index)
     depths = play(scheduler, asynchronous=False)
     assert not running.is_bypassed and not running.guard.fallbacks.keys() - {"slow"}
+    assert running.started_with == str(name)
     return [depth for step in depths for depth in step.values()]
 
 
@@ -421,6 +422,22 @@ def test_a_function_by_name_scores_what_its_rule_does(functions, function, rule)
 def test_a_function_that_cannot_be_used_is_refused(functions, name, cause):
     result = specrl(*functions, "--controller", name)
     assert result.code == 2 and cause in result.err
+
+
+def test_the_command_line_generates_with_a_function_and_with_an_agent_of_the_live_env(
+    functions, tiny_target, tiny_draft, monkeypatch
+):
+    monkeypatch.setattr("specrl.api.QUICK_PROFILE_SECONDS", 0)
+    models = {"target": tiny_target, "draft": tiny_draft}
+    env = gymnasium.make(
+        "specrl/Live-v1", **models, actions="prices", max_batch_size=2, prompts=["a b"], profile_seconds=0
+    )
+    save_policy(A2C("MultiInputPolicy", env), "live.safetensors")
+    generate = ("generate", "--prompt", "Once upon", "--max-tokens", 16, "--json", "--controller")
+    flags = ("--target", tiny_target, "--draft", tiny_draft, "--max-depth", 4)
+    plain = specrl(*generate, "off", *flags).lines()
+    assert plain[0]["token_ids"] and specrl(*generate, "mine:depth_two", *flags).lines() == plain
+    assert specrl(*generate, "live.safetensors").lines() == plain  # it names its own models
 
 
 def test_the_function_in_the_docs_drafts_less_than_the_planner():
