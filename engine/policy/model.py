@@ -15,6 +15,8 @@ from specrl.engine.policy.wrappers import GIVE_ENV, Normalise, Select, Step, sel
 
 logger = logging.getLogger(__name__)
 
+_START: tuple[dict[int, Any], Any] = ({}, None)  # an episode's first state
+
 
 def is_model(controller: Any) -> bool:
     return hasattr(controller, "predict")
@@ -52,7 +54,7 @@ class Model(Stateful):
 
     def step(self, arrays: Arrays, state: Any) -> tuple[Any, Any]:
         """The state is each frame stack, by its place among the steps; and the recurrent state."""
-        stacks, memory = ({}, None) if state is None else state
+        stacks, memory = state or _START
         seen: Any = arrays
         stacked = {}
         for place, step in enumerate(self.steps):

@@ -457,8 +457,8 @@ def test_vllm_runs_a_function_by_name(functions):
 
 def random_network():
     network, rng = Network.untrained(), np.random.default_rng(0)
-    noise = rng.normal(0, 0.05, network.weights["output.weight"].shape).astype(np.float32)
-    return replace(network, weights=network.weights | {"output.weight": noise})
+    noisy = {name: array + rng.normal(0, 0.05, array.shape) for name, array in network.weights.items()}
+    return replace(network, weights={name: array.astype(np.float32) for name, array in noisy.items()})
 
 
 @pytest.mark.parametrize(
