@@ -1,5 +1,6 @@
 """The network in PyTorch, as a stable-baselines3 policy. engine/policy/network.py runs it in serving."""
 
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -8,11 +9,13 @@ from torch import Tensor, nn
 from torch.distributions import Normal
 
 from specrl.agents.search import effective_constants
+from specrl.engine.core.arrays import Float32s
 from specrl.engine.core.settings import RANGES
-from specrl.engine.policy.network import BRANCHES, NUM_OUTPUTS, WIDTH, Network, output_names
-from specrl.engine.policy.price_features import BATCH_WIDTH, HAS_TARGETS, SEQUENCE_FEATURES
+from specrl.engine.policy.network import BRANCHES, NUM_OUTPUTS, Network, output_names
+from specrl.engine.policy.price_features import HAS_TARGETS, SEQUENCE_FEATURES
 
 OUTPUTS = output_names(RANGES, SEQUENCE_FEATURES)
+HIDDEN_SCALE = 4  # a hidden weight's effect is damped by the small ones after it
 OF_TARGETS = ("tightness", "lateness")  # the sequence features that are 0 without one
 
 
@@ -31,10 +34,30 @@ def _effective_outputs(schedules_prompts: bool) -> Tensor:
     )
 
 
-class _Branch(nn.Module):
-    def __init__(self) -> None:
+class _Linear(nn.Module):
+    """Its weights are stored over `scale`, so that Adam moves them that much as far as the bias."""
+
+    def __init__(self, weight: Float32s, bias: Float32s, scale: float) -> None:
         super().__init__()
-        self.hidden, self.output = nn.Linear(BATCH_WIDTH, WIDTH), nn.Linear(WIDTH + BATCH_WIDTH, NUM_OUTPUTS)
+        self.scale, self.bias = scale, nn.Parameter(torch.tensor(bias))
+        self.unscaled = nn.Parameter(torch.tensor(weight) / scale)
+
+    @property
+    def weight(self) -> Tensor:
+        return self.unscaled * self.scale
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return nn.functional.linear(inputs, self.weight, self.bias)
+
+
+class _Branch(nn.Module):
+    def __init__(self, network: Network, name: str, scale: float) -> None:
+        super().__init__()
+        weights = network.wide_weights
+        self.hidden, self.output = (
+            _Linear(weights[f"{name}.{layer}.weight"], weights[f"{name}.{layer}.bias"], own_scale)
+            for layer, own_scale in (("hidden", HIDDEN_SCALE * scale), ("output", scale))
+        )
 
     def forward(self, features: Tensor) -> Tensor:
         outputs: Tensor = self.output(torch.cat([self.hidden(features).tanh(), features], 1))
@@ -50,21 +73,27 @@ class PricePolicy(ActorCriticPolicy):
         start: Network,
         schedules_prompts: bool,
         noise: tuple[float, float],
+        weight_scale: float,
         **settings: Any,
     ) -> None:
         """`noise` is the first standard deviation, without targets and with them."""
         self._start, self._explored, self._noise = start, _effective_outputs(schedules_prompts), noise
+        self._weight_scale = weight_scale
         super().__init__(*arguments, **settings)
 
     def _build(self, lr_schedule: Any) -> None:
-        self.layers = nn.ModuleDict({branch: _Branch() for branch in BRANCHES})
-        self.layers.load_state_dict({k: torch.tensor(v) for k, v in self._start.wide_weights.items()})
+        self.layers = nn.ModuleDict(
+            {name: _Branch(self._start, name, self._weight_scale) for name in BRANCHES}
+        )
         self.log_std = nn.Parameter(torch.tensor(self._noise).log()[:, None].repeat(1, NUM_OUTPUTS))
-        self.optimizer = torch.optim.AdamW(self.parameters(), lr_schedule(1), **self.optimizer_kwargs)
+        groups = [{"params": [*self.layers.parameters()]}, {"params": [self.log_std], "weight_decay": 0}]
+        self.optimizer = torch.optim.AdamW(groups, lr_schedule(1), **self.optimizer_kwargs)
 
     @property
     def network(self) -> Network:
-        weights = {name: value.numpy().copy() for name, value in self.layers.state_dict().items()}
+        weights = {
+            name: attrgetter(name)(self.layers).detach().numpy().copy() for name in self._start.weights
+        }
         return Network(weights, self._start.prices)
 
     def _around(self, features: Tensor) -> tuple[Normal, Tensor]:

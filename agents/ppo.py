@@ -37,7 +37,8 @@ class Settings:
     groups: int = 4  # in an update
     group_size: int = 16  # episodes, in pairs
     epochs: int = 2
-    learning_rate: float = 1e-3
+    learning_rate: float = 0.02  # of a bias
+    weight_scale: float = 0.02  # a weight's rate over that
     clip_range: float = 0.5
     noise: float = 0.2  # the first standard deviation of a price
     noise_without_targets: float = 0.15
@@ -98,7 +99,7 @@ class _Groups(VecEnv):
 
     def _count(self, rollouts: Sequence[Rollout]) -> None:
         self.episodes += len(rollouts)
-        self.steps += sum(rollout.totals.steps for rollout in rollouts)
+        self.steps += sum(rollout.totals.num_steps for rollout in rollouts)
         self.decisions += sum(rollout.totals.decisions for rollout in rollouts)
 
     def reset(self) -> Float32s:
@@ -172,6 +173,7 @@ class Learner:
             rollout_buffer_kwargs={"group_size": settings.group_size},
             policy_kwargs={
                 "start": start,
+                "weight_scale": settings.weight_scale,
                 "schedules_prompts": settings.schedules_prompts,
                 "noise": (settings.noise_without_targets, settings.noise),
                 "optimizer_kwargs": {"weight_decay": settings.weight_decay, "betas": (0.8, 0.99)},

@@ -19,7 +19,7 @@ from specrl.envs.simulator.recordings import BUNDLED
 
 TRAINING_TEXTS = BUNDLED / "recordings.safetensors"
 THROUGHPUT_SHARE = 0.4  # of the groups; the others have latency targets
-SETTINGS = Settings(groups=12, learning_rate=3e-3, noise=0.25, weight_decay=0.1, trains_hidden_layers=True)
+SETTINGS = Settings(groups=6, weight_scale=0.03, noise=0.25, weight_decay=0.02, trains_hidden_layers=True)
 
 
 def draw_deployment(network: Network, rng: np.random.Generator) -> Draw:

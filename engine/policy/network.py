@@ -21,7 +21,7 @@ from specrl.engine.core.observation import Observation, ObservationArrays, Prior
 from specrl.engine.core.plan import Plan, PlanArrays
 from specrl.engine.core.settings import Constants
 from specrl.engine.policy.features import Arrays
-from specrl.engine.policy.layers import packed_layer, tanh_in_place, widened
+from specrl.engine.policy.layers import tanh_in_place, widened
 from specrl.engine.policy.price_features import (
     BATCH_FEATURES,
     BATCH_WIDTH,
@@ -43,16 +43,17 @@ from specrl.engine.policy.rules import Rule
 
 BRANCHES = ("base", "targeted")
 WIDTH = 32  # of a hidden layer
+FIRST_UNIT = (BATCH_WIDTH // 8 + 1) * 8  # zeros fill the last vector of 8
 NUM_SLOPES = len(SEQUENCE_PRICES) * SEQUENCE_WIDTH
 NUM_OUTPUTS = NUM_CONSTANTS + NUM_SLOPES
-SLOPE_SCALE = 0.5  # so that noise in a slope moves a sequence's price about as far as the batch's
+SLOPE_SCALE = 0.25  # so that noise in a slope moves a sequence's price about as far as the batch's
 
 
 class Layers:
-    """One branch's. Each is [inputs + 1, outputs], with the bias last."""
+    """One branch's. Each is [outputs, inputs]. The inputs are the features, a 1 for the bias, and the units."""
 
-    hidden: Annotated[Float32s, BATCH_WIDTH + 1, WIDTH]
-    output: Annotated[Float32s, WIDTH + BATCH_WIDTH + 1, NUM_OUTPUTS]
+    hidden: Annotated[Float32s, WIDTH, FIRST_UNIT]
+    output: Annotated[Float32s, NUM_OUTPUTS, FIRST_UNIT + WIDTH]
 
 
 class NetworkArrays(NamedTuple):
@@ -61,27 +62,28 @@ class NetworkArrays(NamedTuple):
 
 
 @vectorised
-def _add_branch(layers: Layers, features: Float32s, hidden: Float32s, outputs: Float32s) -> None:
-    for column in range(WIDTH):
-        hidden[column] = layers.hidden[BATCH_WIDTH, column]
-    for row in range(BATCH_WIDTH):
-        value = features[row]
-        for column in range(WIDTH):
-            hidden[column] += value * layers.hidden[row, column]
-    tanh_in_place(hidden)
-    for column in range(NUM_OUTPUTS):
-        outputs[column] += layers.output[WIDTH + BATCH_WIDTH, column]
-    for row in range(WIDTH + BATCH_WIDTH):
-        value = hidden[row] if row < WIDTH else features[row - WIDTH]
-        for column in range(NUM_OUTPUTS):
-            outputs[column] += value * layers.output[row, column]
+def _add_branch(layers: Layers, inputs: Float32s, outputs: Float32s) -> None:
+    for unit in range(WIDTH):
+        total = np.float32(0)
+        for index in range(FIRST_UNIT):
+            total += layers.hidden[unit, index] * inputs[index]
+        inputs[FIRST_UNIT + unit] = total
+    tanh_in_place(inputs[FIRST_UNIT:])
+    for output in range(NUM_OUTPUTS):
+        total = np.float32(0)
+        for index in range(FIRST_UNIT + WIDTH):
+            total += layers.output[output, index] * inputs[index]
+        outputs[output] += total
 
 
 @allocating
 def forward(layers: Array[Layers], features: Float32s) -> Float32s:
-    outputs, hidden = np.zeros(NUM_OUTPUTS, np.float32), np.empty(WIDTH, np.float32)
+    outputs, inputs = np.zeros(NUM_OUTPUTS, np.float32), np.zeros(FIRST_UNIT + WIDTH, np.float32)
+    for index in range(BATCH_WIDTH):
+        inputs[index] = features[index]
+    inputs[BATCH_WIDTH] = 1
     for branch in range(1 + (features[HAS_TARGETS] > 0)):
-        _add_branch(layers[branch], features, hidden, outputs)
+        _add_branch(layers[branch], inputs, outputs)
     return outputs
 
 
@@ -183,8 +185,12 @@ class Network:
     def arrays(self) -> NetworkArrays:
         layers, weights = zeros(Layers, len(BRANCHES)), self.wide_weights
         for (index, branch), layer in product(enumerate(BRANCHES), ("hidden", "output")):
-            name = f"{branch}.{layer}"
-            layers[layer][index] = packed_layer(weights[f"{name}.weight"], weights[f"{name}.bias"])
+            weight, bias = (weights[f"{branch}.{layer}.{part}"] for part in ("weight", "bias"))
+            packed, units = layers[layer][index], WIDTH * (layer == "output")
+            packed[:, :BATCH_WIDTH], packed[:, BATCH_WIDTH] = weight[:, units:], bias
+            packed[:, FIRST_UNIT:] = weight[:, :units]
+            if not np.isfinite(packed).all():
+                raise ValueError("its weights are not finite")
         return NetworkArrays(layers, self.prices.table)
 
     def shifted(self, offsets: Float32s) -> "Network":

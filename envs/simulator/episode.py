@@ -136,7 +136,7 @@ def _take_step(run: Run, seen: ObservationArrays, plan: PlanArrays, step: StepAr
             dequeue(queues, table, row)
     preempt_while_full(machine, queues, table)
     totals.tokens += step.batch[0].tokens
-    totals.steps += len(step.sequences) > 0
+    totals.num_steps += len(step.sequences) > 0
     totals.decisions += len(step.sequences)
     totals.decode_seconds += step.batch[0].decode_seconds
     if len(step.sequences) or not run.progress[0].fills:

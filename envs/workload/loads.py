@@ -55,7 +55,7 @@ class Totals:
     idle_seconds: float = 0.0  # with no request in the engine
     finished: int = 0
     met: int = 0  # their latency targets
-    steps: int = 0  # with a sequence to decode
+    num_steps: int = 0  # with a sequence to decode
     decisions: int = 0  # one for each sequence in each of those
 
     @property
@@ -140,7 +140,7 @@ class Feed:
     def notice(self, record: StepRecord) -> None:
         totals, seen = self.totals, record.observation
         totals.tokens += record.tokens
-        totals.steps += len(seen) > 0
+        totals.num_steps += len(seen) > 0
         totals.decisions += len(seen)
         totals.decode_seconds += record.decode_seconds
         totals.finished += len(record.finished)
