@@ -89,7 +89,11 @@ def _random_gpus(rng: np.random.Generator) -> Deployment:
 
 def random_machine(texts: Texts, rng: np.random.Generator) -> tuple[Machine, str]:
     """With a few words that describe it."""
-    traits = EngineTraits(False, True, _pick(rng, 0, 1)) if rng.random() < 0.25 else EngineTraits()
+    traits = (
+        EngineTraits(False, _pick(rng, True, True, False), _pick(rng, 0, 1))
+        if rng.random() < 0.25
+        else EngineTraits()
+    )
     if rng.random() < 0.1:
         traits = replace(traits, ragged_charge=rng.uniform(0.05, 0.3))
     depth, engine = _pick(rng, 4, 8, 8, 8), "built-in" if traits.sees_logits else "vLLM"

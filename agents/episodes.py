@@ -103,6 +103,8 @@ def near_capacity(task: Task, network: Network, seed: int, guess: float | None =
         is_near = NEAR_CAPACITY[0] < trial.score - task.attainment < NEAR_CAPACITY[1]
         if search.is_done or (is_near and search.steady is steady):
             first = Rollout(math.log(trial.score), episode.features_seen, episode.finish())
+            if not is_near and trial.passes(task.attainment):  # where all pass, prices make no difference
+                rate *= COARSE.precision
             return Draw(partial(_play_steady, task, steady, rate), first)
 
 

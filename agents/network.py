@@ -72,12 +72,11 @@ class PricePolicy(ActorCriticPolicy):
         *arguments: Any,
         start: Network,
         schedules_prompts: bool,
-        noise: tuple[float, float],
         weight_scale: float,
         **settings: Any,
     ) -> None:
-        """`noise` is the first standard deviation, without targets and with them."""
-        self._start, self._explored, self._noise = start, _effective_outputs(schedules_prompts), noise
+        self._start, self._explored = start, _effective_outputs(schedules_prompts)
+        self.noise = torch.ones(2)  # the standard deviation, without targets and with them
         self._weight_scale = weight_scale
         super().__init__(*arguments, **settings)
 
@@ -85,9 +84,7 @@ class PricePolicy(ActorCriticPolicy):
         self.layers = nn.ModuleDict(
             {name: _Branch(self._start, name, self._weight_scale) for name in BRANCHES}
         )
-        self.log_std = nn.Parameter(torch.tensor(self._noise).log()[:, None].repeat(1, NUM_OUTPUTS))
-        groups = [{"params": [*self.layers.parameters()]}, {"params": [self.log_std], "weight_decay": 0}]
-        self.optimizer = torch.optim.AdamW(groups, lr_schedule(1), **self.optimizer_kwargs)
+        self.optimizer = torch.optim.AdamW(self.parameters(), lr_schedule(1), **self.optimizer_kwargs)
 
     @property
     def network(self) -> Network:
@@ -103,7 +100,7 @@ class PricePolicy(ActorCriticPolicy):
             (self.layers[b](features) for b in BRANCHES),
         )
         mean = torch.where(has_targets[:, None] > 0, base.detach() + targeted, base)
-        return Normal(mean, self.log_std[has_targets].exp()), self._explored[has_targets]
+        return Normal(mean, self.noise[has_targets, None]), self._explored[has_targets]
 
     def forward(self, obs: Tensor, deterministic: bool = False) -> tuple[Tensor, Tensor, Tensor]:
         """Neighbours get opposite noise, which cancels all of its effect but the gradient's."""

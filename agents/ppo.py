@@ -175,7 +175,6 @@ class Learner:
                 "start": start,
                 "weight_scale": settings.weight_scale,
                 "schedules_prompts": settings.schedules_prompts,
-                "noise": (settings.noise_without_targets, settings.noise),
                 "optimizer_kwargs": {"weight_decay": settings.weight_decay, "betas": (0.8, 0.99)},
             },
             seed=seed % 2**32,
@@ -194,9 +193,13 @@ class Learner:
     def update(self, progress: float) -> float:
         """New groups, and PPO's epochs over them. Returns their mean return.
 
-        The learning rate falls as `progress` goes from 0 to 1.
+        The learning rate and the noise fall as `progress` goes from 0 to 1.
         """
-        self._ppo.lr_schedule = lambda _: self.settings.learning_rate * (1 - 0.95 * min(progress, 1))
+        settings, progress = self.settings, min(progress, 1)
+        self._ppo.lr_schedule = lambda _: settings.learning_rate * (1 - 0.97 * progress)
+        self._policy.noise = torch.tensor([settings.noise_without_targets, settings.noise]) * (
+            1 - progress / 2
+        )
         self._ppo.set_env(self.played)  # so that it resets, and the new network finds the groups' rates
         self._ppo.learn(1, reset_num_timesteps=False, log_interval=10**9)  # the caller dumps the log
         return float(self.played.rewards.mean())

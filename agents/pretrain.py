@@ -3,7 +3,6 @@
 Usage: python -m specrl.agents.pretrain --out engine/policy/auto.safetensors
 """
 
-from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -18,8 +17,10 @@ from specrl.engine.policy.network import Network
 from specrl.envs.simulator.recordings import BUNDLED
 
 TRAINING_TEXTS = BUNDLED / "recordings.safetensors"
-THROUGHPUT_SHARE = 0.4  # of the groups; the others have latency targets
-SETTINGS = Settings(groups=6, weight_scale=0.03, noise=0.25, weight_decay=0.02, trains_hidden_layers=True)
+THROUGHPUT_SHARE = 0.45  # of the groups; the others have latency targets
+SETTINGS = Settings(
+    groups=9, learning_rate=0.013, weight_scale=0.05, noise=0.27, weight_decay=0.02, trains_hidden_layers=True
+)
 
 
 def draw_deployment(network: Network, rng: np.random.Generator) -> Draw:
@@ -33,7 +34,7 @@ def draw_deployment(network: Network, rng: np.random.Generator) -> Draw:
     return SimulatedSource(task)(network, rng)
 
 
-def pretrain(out: Annotated[Path, typer.Option()], updates: int = 400, seed: int = 0) -> None:
+def pretrain(out: Annotated[Path, typer.Option()], updates: int = 1000, seed: int = 0) -> None:
     for acceptance in deployments.ACCEPTANCES:  # so that the threads find them cached
         deployments.texts_in(TRAINING_TEXTS, acceptance)
     with one_thread():
@@ -41,8 +42,7 @@ def pretrain(out: Annotated[Path, typer.Option()], updates: int = 400, seed: int
         for update in range(1, updates + 1):
             learner.update(update / updates)
             done = {"deployments": update * SETTINGS.groups, "episodes": learner.played.episodes}
-            settings = asdict(replace(SETTINGS, threads=0))
-            save_network(out, learner.network, done | {"seed": seed, "settings": settings})
+            save_network(out, learner.network, done | {"seed": seed})
             print(f"Update {update} of {updates}: {learner.played.steps:,} steps", flush=True)
 
 
