@@ -12,9 +12,10 @@ from filelock import FileLock, Timeout
 
 from specrl.engine.errors import InputError
 from specrl.engine.files import unused_path, write_atomically
+from specrl.engine.policy.network import Network
 from specrl.engine.storage import Arrays, open_arrays, save_arrays
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SUMMARY_VERSION = 1
 RUNS = Path("runs")
 LOCK = ".lock"
@@ -34,9 +35,21 @@ class Checkpoint:
     twin_decisions: int = 0  # made in the simulator
     live_decisions: int = 0
     live_updates: int = 0
-    candidates: list[dict[str, Any]] = field(default_factory=list)  # each rule and checkpoint, with its score
+    candidates: list[dict[str, Any]] = field(
+        default_factory=list
+    )  # each with its scores on held-out episodes
     chosen: str | None = None  # the one in the policy file
-    network: Arrays = field(default_factory=dict)  # the latest actor and critic
+    gains: dict[str, dict[str, Any]] = field(default_factory=dict)  # what each stage added
+    network: Arrays = field(default_factory=dict)  # the weights of PPO's latest
+    network_about: dict[str, Any] = field(default_factory=dict)  # its features and prices
+    network_stage: str | None = None
+
+    def keep(self, network: Network) -> None:
+        self.network, self.network_about = network.weights, network.to_json()
+
+    @property
+    def latest_network(self) -> Network:
+        return Network.from_json(self.network_about, self.network)
 
     def set_budget(self, name: str, amount: float) -> None:
         """Sets `minutes` or `decisions`. If it grows, pre-training and live training run again."""
@@ -49,8 +62,8 @@ class Checkpoint:
         self.options[name] = amount
 
 
-def _from_version_1(state: dict[str, Any]) -> Checkpoint:
-    """Keeps the profile and the recordings, and drops the network, which has another shape."""
+def _from_version_1_or_2(state: dict[str, Any], version: int) -> Checkpoint:
+    """PPO starts anew, since its network had other actions. The run's policy file stays a candidate."""
     kept = (
         "options",
         "spent_seconds",
@@ -61,7 +74,12 @@ def _from_version_1(state: dict[str, Any]) -> Checkpoint:
         "live_updates",
     )
     stages = [stage for stage in state["finished_stages"] if stage in ("profile", "record")]
-    return Checkpoint(**{name: state[name] for name in kept}, finished_stages=stages)
+    checkpoint = Checkpoint(**{name: state[name] for name in kept}, finished_stages=stages)
+    if version == 2:  # whose `auto` was the planner
+        checkpoint.rules = {
+            "planner" if name == "auto" else name: rule for name, rule in state["rules"].items()
+        }
+    return checkpoint
 
 
 class RunFolder:
@@ -125,8 +143,8 @@ class RunFolder:
 
     def load_checkpoint(self) -> Checkpoint:
         with open_arrays(self.checkpoint, "checkpoint", FORMAT_VERSION) as (header, arrays):
-            if header["version"] == 1:
-                return _from_version_1(header["state"])
+            if header["version"] < 3:
+                return _from_version_1_or_2(header["state"], header["version"])
             return Checkpoint(**header["state"], network=arrays)
 
     def save_summary(self, summary: dict[str, Any]) -> None:

@@ -39,7 +39,8 @@ def _with_longer_prompts(texts: list[Request], cache_tokens: float) -> list[Requ
 class Curriculum:
     """Splits the texts and the trace into a training `task` and a `held_out` one.
 
-    Both exist after `build_simulator`. Their sizes follow the run's first budget, so that its scores stay
+    Candidates are `judged` on the second, by their capacity where that is the objective.
+    All exist after `build_simulator`. Their sizes follow the run's first budget, so that its scores stay
     comparable after --resume. Goodput is learned under the trace's arrivals, or else Poisson ones.
     """
 
@@ -47,6 +48,10 @@ class Curriculum:
         self._run, self._costs, self._requests = run, costs, requests
         self.minutes = run.recipe.first_minutes or run.recipe.minutes
         self.scenario = scenario = run.recipe.scenario
+        self.capacity: float | None = None  # of the tuned rule, where the objective is a capacity
+        # A user's reward is learned under the trace as it is.
+        self._is_open = scenario.objective == "goodput" or bool(run.recipe.reward and scenario.trace)
+        self._attainment = None if run.recipe.reward else ATTAINMENT
         if scenario.objective == "goodput":
             targets = scenario.targets
             if not scenario.has_targets(requests):
@@ -68,24 +73,43 @@ class Curriculum:
         limits = self.scenario.max_batch_size, recipe.max_depth, recipe.cache_tokens, recipe.ragged_charge
         machine = Machine.of(training, *limits)
 
+        for recording in (*training.recordings, *held_out.recordings):  # before any thread needs it
+            machine.replay_start(recording)
+
         def task(recorded: RecordingSet, effort: int, *, held_out: bool) -> Task:
             scenario, texts = self._split([replay_request(r) for r in recorded.recordings], held_out=held_out)
             if scenario.is_open:
-                return Task(machine, texts, scenario, effort, ATTAINMENT)
+                return Task(machine, texts, scenario, effort, self._attainment)
             if not self.scenario.trace:
                 texts = _with_longer_prompts(texts, machine.capacity())
             return Task(machine, texts, scenario, max(effort, effort_for(texts)))  # these runs are cheap
 
         self.task = task(training, self.scaled(1000, 60, 8000), held_out=False).within_reach()
-        self.held_out = task(held_out, self.scaled(300, 60, 8000), held_out=True)
+        self.held_out = self.judged = task(held_out, self.scaled(300, 60, 8000), held_out=True)
+        if recipe.reward and self._is_open:
+            count = self.scaled(60, 30, EPISODE_ARRIVALS)
+            self.task, self.held_out = (
+                t.at_rates(self.scenario.rates, count) for t in (self.task, self.held_out)
+            )
+            self.judged = self.held_out
         return machine
 
     def centre_on(self, rule: Controller) -> None:
-        """Sets the arrival rates of both tasks to around this rule's capacity."""
-        capacity = self.task.capacity(rule) if self.task.attainment else self.task.scenario.rates[0]
-        rates = [capacity * share for share in LOADS_AROUND_CAPACITY]
-        self.task = self.task.at_rates(rates, self.scaled(100, 30, EPISODE_ARRIVALS))
-        self.held_out = self.held_out.at_rates([capacity, 1.1 * capacity], self.scaled(300, 30, 3000))
+        """For goodput, sets the arrival rates to around this rule's capacity."""
+        if self._run.recipe.reward or not self.task.scenario.is_open:
+            return
+        attainment = self.task.attainment
+        self.capacity = capacity = self.task.capacity(rule) if attainment else self.task.scenario.rates[0]
+        self.task = replace(
+            self.task,
+            scenario=replace(self.task.scenario, num_requests=self.scaled(100, 30, EPISODE_ARRIVALS)),
+        )
+        self.held_out = self.judged = self.held_out.at_rates(
+            [capacity, 1.1 * capacity], self.scaled(300, 30, 3000)
+        )
+        if attainment:
+            scenario = replace(self.held_out.scenario, num_requests=self.scaled(150, 30, 1000))
+            self.judged = replace(self.held_out, scenario=scenario, attainment=attainment)
 
     def live(self, *, held_out: bool) -> tuple[Scenario, list[Request]]:
         """The load for the live engine. Recorded prompts come first: their prefill may still be cached."""
@@ -93,17 +117,19 @@ class Curriculum:
         order = sorted(range(len(self._requests)), key=lambda index: index not in recorded)
         prompts = [self._requests[index] for index in order if is_held_out(index) == held_out]
         scenario, prompts = self._split(prompts or list(self._requests), held_out=held_out)
-        if not scenario.is_open:
+        if not scenario.is_open or self._run.recipe.reward:
             return scenario, prompts
-        if not self._run.recipe.live_only:
-            return replace(scenario, rates=self.task.scenario.rates), prompts
+        if self.capacity:
+            return replace(
+                scenario, rates=[self.capacity * share for share in LOADS_AROUND_CAPACITY]
+            ), prompts
         guess = first_guess(self._costs, scenario.open_load(prompts, 1.0, 100).requests)
         return replace(scenario, rates=[0.7 * guess, 1.2 * guess]), prompts
 
     def _split(self, texts: list[Request], *, held_out: bool) -> tuple[Scenario, list[Request]]:
-        """One split's scenario and texts. Unless the objective is goodput, a trace gives only lengths."""
+        """One split's scenario and texts. Unless the load is open, a trace gives only lengths."""
         scenario, split = self.scenario, math.ceil(TRAINING_ROWS * len(self.scenario.trace))
         rows = (scenario.trace[split:] if held_out else scenario.trace[:split]) or scenario.trace
-        if scenario.objective == "goodput" or not rows:
+        if self._is_open or not rows:
             return replace(scenario, trace=rows), texts
         return replace(scenario, trace=()), scenario.as_traced(texts, rows[:MOST_LENGTHS])

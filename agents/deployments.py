@@ -120,12 +120,9 @@ def random_trace(rng: np.random.Generator) -> list[Row]:
     if rng.random() < 0.5:
         burst, pause = log_uniform(4, 200, rng), log_uniform(0.3, 30, rng)
         gaps += (rng.random(ROWS) < 1 / burst) * rng.exponential(burst * pause, ROWS)
-    rows = zip(
-        gaps.cumsum().tolist(),
-        lengths(300, 2000, 1.5),
-        lengths(*_pick(rng, (12, 80), (80, 350), (80, 350)), 1.4),
-        strict=True,
-    )
+    prompts = lengths(300, 2000, 1.5)
+    shortest, longest = _pick(rng, (12, 80), (80, 350), (80, 350))
+    rows = zip(gaps.cumsum().tolist(), prompts, lengths(shortest, longest, 1.4), strict=True)
     return [Row(*row) for row in rows]
 
 

@@ -56,10 +56,11 @@ def play_in_env(
     seen = []
     while not is_over:
         seen.append(observation["batch"].copy())
-        is_priced = (
-            isinstance(controller, Network) and controller.prices.constants == episode.actions.constants
+        action = (
+            controller.act(observation)
+            if isinstance(controller, Network)
+            else controller.decide(episode.observe())
         )
-        action = controller.act(observation) if is_priced else controller.decide(episode.observe())  # type: ignore[attr-defined]
         observation, reward, terminated, truncated, info = env.step(action)
         total, is_over = total + reward, terminated or truncated
         if watcher:
@@ -123,5 +124,5 @@ class SimulatedSource:
             task = replace(task, drift=random_drift(rng))
         if task.attainment:
             return near_capacity(task, network, int(rng.integers(2**31)), self.capacity)
-        play = simulated(task, task.random_load(rng), self.reward)
+        play = simulated(task, task.redrawn(int(rng.integers(len(task.loads))), rng), self.reward)
         return Draw(play, play(network))

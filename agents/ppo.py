@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -180,7 +180,7 @@ class Learner:
             seed=seed % 2**32,
             device="cpu",
         )
-        self._policy: Any = self._ppo.policy
+        self._policy = cast(Any, self._ppo.policy)
         for branch in self._policy.layers.values():
             branch.hidden.requires_grad_(settings.trains_hidden_layers)
         self._ppo.set_logger(logger or Logger(None, []))

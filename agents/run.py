@@ -1,5 +1,6 @@
 """A training run in progress: what was asked for, its clock, and its saved state."""
 
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field
 from specrl.agents.checkpoint import Checkpoint, RunFolder
 from specrl.agents.ppo import Learner
 from specrl.engine.policy.file import Policy
+from specrl.envs.reward import UserReward
 from specrl.envs.workload.scenario import Scenario
 
 SAVE_EVERY = 15.0  # seconds
@@ -26,7 +28,13 @@ class Recipe:
     scenario: Scenario = field(default_factory=Scenario)  # the objective, targets, batch limit and any trace
     cache_tokens: int | None = None  # these two are for the simulator
     ragged_charge: float | None = None
-    start: Policy | None = None  # a candidate; and PPO's start, if it is a network
+    start: Policy | None = None  # a candidate; PPO may start from it, if it is a network of prices
+    reward: UserReward | None = None  # in the objective's place
+
+    @property
+    def threads(self) -> int:
+        """A user's function may keep state, so it sees one episode at a time."""
+        return 1 if self.reward else os.cpu_count() or 1
 
 
 class TrainingRun:
@@ -73,7 +81,7 @@ class TrainingRun:
         self._saved_at = time.monotonic()
         self.state.spent_seconds = self._saved_at - self._origin
         if self.learner:
-            self.state.network = self.learner.state()
+            self.state.keep(self.learner.network)
         self.folder.save_checkpoint(self.state)
 
     def save_if_due(self) -> None:

@@ -44,6 +44,7 @@ def _steady_score(task: Task, steady: SteadyLoad, rate: float, rule: Rule) -> fl
 def tune_constants(task: Task, generations: int, deadline: float = math.inf) -> Rule:
     """Starts from `planner`, and returns it if the result is no better.
 
+    With fewer constants to tune it runs fewer generations.
     Each generation gets new arrivals; for capacity, at a rate that rises as the rule improves.
     """
     names = effective_constants(task.scenario.has_targets(task.texts), task.schedules_prompts)
@@ -65,7 +66,7 @@ def tune_constants(task: Task, generations: int, deadline: float = math.inf) -> 
     )
     rate, settled = task.search(PLANNER) if task.attainment else (0.0, None)
     with ThreadPoolExecutor(os.cpu_count()) as threads:
-        for generation in range(generations):
+        for generation in range(math.ceil(generations * len(names) / len(RANGES))):
             if time.monotonic() > deadline:
                 break
             if settled:

@@ -40,6 +40,7 @@ class Task:
     effort: int
     attainment: float | None = None
     drift: Drift = Drift()  # noqa: RUF009 (frozen)
+    seed: int = 0  # of the arrivals on which a capacity is found
 
     @property
     def objective(self) -> str:
@@ -95,21 +96,23 @@ class Task:
         texts = cycled(self.texts, len(self.texts), int(rng.integers(len(self.texts))))
         return self.scenario.open_load(texts, rate, self.arrivals, seed + 1, first_row)
 
-    def random_load(self, rng: np.random.Generator) -> Load:
-        """One of `loads`, with its own arrivals, or with its texts in a new order."""
+    def redrawn(self, index: int, rng: np.random.Generator) -> Load:
+        """One of `loads` with other arrivals, or with its texts drawn anew."""
         if self.scenario.is_open:
             rates = self.scenario.rates
-            return self.arriving(
-                rng.uniform(min(rates), max(rates)) if rates else None, int(rng.integers(2**31))
-            )
-        load = self.loads[rng.integers(len(self.loads))]
-        shuffled = (load.requests[index] for index in rng.permutation(len(load.requests)).tolist())
-        pairs = zip(shuffled, load.requests, strict=True)
-        return replace(load, requests=[replace(text, arrival=place.arrival) for text, place in pairs])
+            return self.arriving(rates[index] if rates else None, int(rng.integers(2**31)))
+        load = self.loads[index]
+        picks = rng.integers(
+            len(load.requests), size=max(len(load.requests), 2 * load.concurrency * load.fills)
+        )
+        pairs = zip(picks.tolist(), cycled(load.requests, len(picks)), strict=True)
+        return replace(
+            load, requests=[replace(load.requests[i], arrival=place.arrival) for i, place in pairs]
+        )
 
     @cached_property
     def _at_rate_1(self) -> Load:
-        return self.arriving(1.0)
+        return self.arriving(1.0, self.seed)
 
     def capacity(self, controller: Controller) -> float:
         """The highest rate that it can keep up. Finite and above 0, so that it can be a rate or a score."""

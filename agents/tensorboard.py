@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.logger import Logger, TensorBoardOutputFormat
+from stable_baselines3.common.logger import HParam, Logger, TensorBoardOutputFormat
 
 from specrl.envs.workload.requests import size_class
 
@@ -18,26 +18,31 @@ class Board:
     def __init__(self, folder: Path) -> None:
         self._output = TensorBoardOutputFormat(str(folder))
         self.logger = Logger(str(folder), [self._output])  # PPO writes its own curves to it too
-        self._steps: list[tuple[float, dict[str, Any]]] = []
+        self._steps: list[dict[str, Any]] = []
+        self._settings: dict[str, Any] = {}
 
-    def notice(self, reward: float, info: dict[str, Any]) -> None:
-        self._steps.append((reward, info))
+    def notice(self, info: dict[str, Any]) -> None:
+        self._steps.append(info)
+
+    def write_settings(self, stage: str, settings: Mapping[str, Any]) -> None:
+        """For the HParams tab, which shows the last that were written."""
+        self._settings |= {f"{stage}/{name}": value for name, value in settings.items()}
+        self.logger.record("hparams", HParam(self._settings, {"twin/reward": 0, "live/reward": 0}))
 
     def write_steps(self, stage: str, decisions: int) -> None:
         """Logs the steps since the last call, under `twin/` (simulated) or `live/`."""
         if self._steps:
-            self._record_steps(stage, *zip(*self._steps, strict=True))
+            self._record_steps(stage, self._steps)
         self.logger.dump(decisions)
         self._steps = []
 
-    def _record_steps(self, stage: str, rewards: tuple[Any, ...], infos: tuple[Any, ...]) -> None:
+    def _record_steps(self, stage: str, infos: list[dict[str, Any]]) -> None:
         mean = {key: np.mean([info[key] for info in infos]) for key in _AVERAGED}
         depths, accepted, delivered, sizes = (
             np.array([info[key] for info in infos])
             for key in ("depths", "accepted", "delivered", "batch_size")
         )
         values = {
-            "reward": np.mean(rewards),
             "tokens_per_second": delivered.sum(1).mean() / mean["step_seconds"],
             "step_latency_ms": 1e3 * mean["step_seconds"],
             "draft_latency_ms": 1e3 * mean["draft_seconds"],

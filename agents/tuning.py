@@ -13,6 +13,7 @@ from specrl.agents.task import Task
 from specrl.engine.core.settings import Setting
 from specrl.engine.errors import InputError
 from specrl.engine.policy.names import RuleSpec
+from specrl.engine.policy.network import Network
 from specrl.engine.policy.rules import Rule
 
 NEED_LOGITS = ("confidence", "dspark", "best-rule", "lookup")
@@ -33,7 +34,7 @@ class Tuner:
         self._closed_loop = task.for_throughput() if task.scenario.is_open else task
         self._scores: dict[tuple[int, tuple[tuple[int, Setting], ...]], float] = {}
 
-    def tune(self, spec: RuleSpec) -> Rule:
+    def tune(self, spec: RuleSpec) -> Rule | Network:
         """The rule with its missing parameters filled in; for each load, where the rule allows."""
         if spec.name in NEED_LOGITS and not self.machine.traits.sees_logits:
             raise InputError(

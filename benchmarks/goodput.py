@@ -7,8 +7,8 @@ from pathlib import Path
 
 from specrl.agents.preparation import tuning_task
 from specrl.agents.tuning import Tuner
-from specrl.engine.policy.rules import Rule
 from specrl.engine.policy.names import RuleSpec
+from specrl.engine.policy.rules import Rule
 from specrl.engine.requests import Request
 from specrl.envs.simulator.machine import Machine
 from specrl.envs.workload.requests import Targets

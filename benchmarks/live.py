@@ -1,7 +1,7 @@
 """The live tables of docs/results.md. Controllers take turns on one engine; run nothing else meanwhile.
 
     python -m benchmarks.live throughput RUN held-out.jsonl --policy POLICY --plot docs/speedup.svg
-    python -m benchmarks.live goodput RUN held-out.jsonl --policy POLICY --trace azure_conv.csv
+    python -m benchmarks.live goodput RUN held-out.jsonl --trace azure_conv.csv
 
 RUN has the recordings that rules are tuned on and, for throughput, those of `benchmarks.results record`.
 The engine is profiled first, and the simulator and every controller get that profile.
@@ -25,8 +25,9 @@ from specrl.agents.preparation import USUAL_TPOT_STEPS, USUAL_TTFT_STEPS, tuning
 from specrl.agents.tuning import Tuner
 from specrl.api import config_for
 from specrl.engine.load import open_engine
-from specrl.engine.policy.rules import AUTO, OFF
+from specrl.engine.policy.auto import auto
 from specrl.engine.policy.names import RuleSpec
+from specrl.engine.policy.rules import OFF, PLANNER
 from specrl.engine.recording.recordings import RecordingSet
 from specrl.envs.simulator.engine import Simulator
 from specrl.envs.simulator.machine import Machine, replay_request
@@ -51,7 +52,7 @@ def prepare(args, slots):
     machine = Machine.of(replace(recorded, costs=engine.profile(args.profile_seconds)), 32, 8)
     engine.adopt(machine.priors)
     requests = usable_requests(read_prompts(args.prompts), engine, SamplingParams(seed=0))
-    policy = replace(Policy.load(args.policy), priors=machine.priors)
+    policy = args.policy and replace(Policy.load(args.policy), priors=machine.priors)
     return engine, machine, requests, policy, [replay_request(r) for r in recorded.recordings]
 
 
@@ -64,7 +65,7 @@ def throughput(args):
         for pool in (requests, replays)
     )
     dspark = Tuner(tuning_task(machine, texts, replays, Scenario(list(TOKENS)))).tune(RuleSpec("dspark"))
-    controllers = {"policy": policy, "dspark": dspark, "off": OFF}
+    controllers = {"policy": policy or auto(), "dspark": dspark, "off": OFF}
 
     def evaluate(engine, pool):
         comparisons = []
@@ -85,11 +86,13 @@ def throughput(args):
 
 def goodput(args):
     """The share of a trace's requests that meet their targets, simulated and live."""
-    engine, machine, requests, policy, texts = prepare(args, slots=96)
+    engine, machine, requests, policy, texts = prepare(args, slots=128)
     plain = machine.priors.costs.target.seconds[0]
     targets = Targets((USUAL_TTFT_STEPS * plain,), tuple(steps * plain for steps in USUAL_TPOT_STEPS))
     scenario, chunked, rate = tuned_baseline(args, machine, texts, targets)
-    controllers = {"policy": policy, "auto": AUTO, "chunked": chunked}
+    controllers = {"auto": auto(), "planner": PLANNER, "chunked": chunked} | (
+        {"policy": policy} if policy else {}
+    )
     result = {"rate": rate, "targets": [*targets.ttft, *targets.tpot], "chunked": str(chunked)}
     for name, runs_on, pool in (("twin", Simulator(machine), texts), ("live", engine, requests)):
         comparison = compare(runs_on, controllers, name, [scenario.open_load(pool, rate, args.requests)])
@@ -107,7 +110,7 @@ def main():
     parser.add_argument("study", choices=studies)
     parser.add_argument("run", type=Path)
     parser.add_argument("prompts", type=Path)
-    parser.add_argument("--policy", type=Path, required=True)
+    parser.add_argument("--policy", type=Path, help="default: auto")
     parser.add_argument("--plot", type=Path)
     add_trace_flags(parser, requests=100)
     parser.add_argument("--profile-seconds", type=float, default=60)

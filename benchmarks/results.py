@@ -2,9 +2,8 @@
 
     python -m benchmarks.results bundled RUN                  # first: makes RUN of the bundled recordings
     python -m benchmarks.results record RUN held-out.jsonl    # or, for a run of your own; loads the models
-    python -m benchmarks.results capacity|hidden RUN --trace azure_conv.csv --out DIR
-    python -m benchmarks.results throughput|live-only RUN --out DIR
-    python -m benchmarks.results ablations RUN --trace azure_conv.csv
+    python -m benchmarks.results capacity|reward|ablations RUN --trace azure_conv.csv --out DIR
+    python -m benchmarks.results throughput|hidden-costs RUN
 
 Policies and rules learn from RUN's recordings and the trace's later rows. They are scored on other
 recordings and the trace's first 2,000 rows.
@@ -14,7 +13,9 @@ import argparse
 import json
 import subprocess
 import sys
+from copy import copy
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -22,41 +23,45 @@ import numpy as np
 import torch
 
 from specrl import Policy, SamplingParams
-from specrl.agents import ppo
 from specrl.agents.checkpoint import RunFolder
-from specrl.agents.curriculum import LOADS_AROUND_CAPACITY
+from specrl.agents.episodes import Draw, SimulatedSource, simulated
+from specrl.agents.gains import Gain
+from specrl.agents.live import USUAL_BATCH, LiveSource
+from specrl.agents.ppo import Learner, Settings
 from specrl.agents.preparation import tuning_task
+from specrl.agents.search import tune_constants
 from specrl.agents.task import Task
 from specrl.agents.tuning import Tuner
 from specrl.api import config_for
 from specrl.engine.costs.hardware import on_hardware
 from specrl.engine.load import open_engine
-from specrl.engine.policy.actions import Actions
+from specrl.engine.policy.auto import auto
 from specrl.engine.policy.file import from_stored_form
-from specrl.engine.policy.rules import AUTO, OFF
 from specrl.engine.policy.names import RuleSpec
+from specrl.engine.policy.network import Network
+from specrl.engine.policy.rules import OFF, PLANNER
 from specrl.engine.recording.recordings import RecordingSet
-from specrl.envs.env import StepEnv
-from specrl.envs.episode import EngineEpisode
+from specrl.envs.simulator.drift import Drift
 from specrl.envs.simulator.engine import Simulator
 from specrl.envs.simulator.episode import SimulatedEpisode
 from specrl.envs.simulator.machine import Machine, replay_request
 from specrl.envs.simulator.recordings import BUNDLED, bundled_recordings
-from specrl.envs.simulator.drift import Drift
 from specrl.envs.workload.requests import Targets, split_held_out
-from specrl.envs.workload.scenario import Scenario
+from specrl.envs.workload.scenario import EPISODE_ARRIVALS, Scenario
 from specrl.inputs.arrivals import read_arrivals
 from specrl.inputs.prompts import read_prompts
 from specrl.inputs.requests import usable_requests
 
 H100, SCORED_ROWS = "h100:27b:0.5b", 2000
 TARGETS = Targets((1.5,), (0.016, 0.06))
-OTHER_TARGETS = {
-    "first token in 0.8 s": Targets((0.8,), (0.016, 0.06)),
-    "all at 14 ms": Targets((1.5,), (0.014,)),
-    "3 s, and 12, 25 or 100 ms": Targets((3.0,), (0.012, 0.025, 0.1)),
+LIVE_STEPS, REWARD_RATE, REWARD_EPISODES = 30_000, 2.0, 8
+HIDDEN_COSTS = {
+    "ragged": Drift(ragged=0.25),
+    "late": Drift(late=0.9),
+    "stairs": Drift(graph_tokens=256),
+    "experts": Drift(experts=0.8),
+    "stale": Drift(stale=0.5),
 }
-DRIFTS = {"target twice as slow": Drift(target=2), "drafter twice as slow": Drift(draft=2)}
 RIVALS = ("fixed", "table", "lookup", "confidence", "dspark", "best-rule")
 
 
@@ -81,15 +86,26 @@ class Study:
         self.tuning = Task(self.machine, texts[0], learned_on, 8000, attainment)
         self.scored = Task(self.machine, texts[1], scored_on, 12000, attainment)
 
-    def speedups(self, controller):
-        return np.divide(self.scored.scores(controller), self.scored.scores(OFF))
+    def speedups(self, controller, seed, drift=Drift()):  # noqa: B008 (frozen)
+        """At each batch size, on the scored texts in this seed's order."""
+        task, rng = self.scored, np.random.default_rng(seed)
+        order = [task.texts[index] for index in rng.permutation(len(task.texts))]
+        return np.divide(
+            replace(task, texts=order, drift=drift).scores(controller), replace(task, texts=order).scores(OFF)
+        )
 
-    def under(self, targets=TARGETS, drift=Drift()):  # noqa: B008 (frozen)
-        return replace(self.scored, scenario=replace(self.scored.scenario, targets=targets), drift=drift)
+    def later_rows(self, folder):
+        """The trace's rows to learn from, as a file."""
+        folder.mkdir(parents=True, exist_ok=True)
+        rows = (
+            f"{row.time:.6f},{row.prompt_tokens},{row.output_tokens}\n" for row in self.tuning.scenario.trace
+        )
+        (path := folder / "later-rows.csv").write_text("time_s,prompt_tokens,output_tokens\n" + "".join(rows))
+        return path
 
 
 def train(args, name, seed, *flags):
-    """Runs `specrl train` unless that run exists. Returns its export, last network and tuned rules."""
+    """Runs `specrl train` unless that run exists. Returns its export and its tuned rules."""
     folder = RunFolder(args.out / f"{name}-{seed}")
     if not folder.summary.exists():
         texts = args.out / f"texts-{seed}"  # with the run's own held-out ones, since training holds out again
@@ -111,7 +127,7 @@ def train(args, name, seed, *flags):
         subprocess.run(words, check=True, stdout=sys.stderr)
     policy, state = Policy.load(folder.policy), folder.load_checkpoint()
     rules = {name: from_stored_form(stored, {}) for name, stored in state.rules.items()}
-    return policy, ppo.network_in(state.network, Actions(8, rules.get("slack", AUTO).constants)), rules
+    return policy, rules
 
 
 def record(args, seed):
@@ -132,114 +148,136 @@ def bundled(args, seed):
     return {name: len(texts) for name, texts in parts.items()} | {"scored": len(scored)}
 
 
-def capacity(args, seed, hide_lengths=False):
-    study = Study(args.run, seed, trace=args.trace, hide_lengths=hide_lengths)
-    later_rows = args.out / f"later-rows-{seed}.csv"
-    later_rows.parent.mkdir(parents=True, exist_ok=True)
-    rows = (
-        f"{row.time:.6f},{row.prompt_tokens},{row.output_tokens}\n" for row in study.tuning.scenario.trace
-    )
-    later_rows.write_text("time_s,prompt_tokens,output_tokens\n" + "".join(rows))
-    flags = ["--hardware", H100, "--max-batch-size", 256, "--arrivals", later_rows, "--slo-ttft", 1.5]
-    flags += ["--slo-tpot", "0.016,0.06", *["--hide-lengths"] * hide_lengths]
-    policy, network, rules = train(args, "hidden" if hide_lengths else "capacity", seed, *flags)
-    slack = rules["slack"]
-    controllers = {
-        "export": policy.controller,
-        "slack": slack,
-        "last network": network,
-        "auto": AUTO,
-        "chunked": rules["chunked"],
-    }
+def capacity(args, seed):
+    study = Study(args.run, seed, trace=args.trace, hide_lengths=args.hide_lengths)
+    flags = ["--hardware", H100, "--max-batch-size", 256, "--arrivals", study.later_rows(args.out)]
+    flags += ["--slo-ttft", 1.5, "--slo-tpot", "0.016,0.06", *["--hide-lengths"] * args.hide_lengths]
+    policy, rules = train(args, "hidden" if args.hide_lengths else "capacity", seed, *flags)
+    controllers = {"export": policy.controller, "auto": auto()}
+    controllers |= {name: rules[name] for name in ("slack", "planner", "chunked")}
     result = {name: study.scored.capacity(controller) for name, controller in controllers.items()}
-    at_once = SimulatedEpisode(study.machine).play(slack, study.scored.arriving(1e6))
-    result |= {"chosen": policy.summary["chosen"], "chunked is": str(controllers["chunked"])}
-    result["slack's rate with all requests at once"] = SCORED_ROWS / at_once.busy_seconds
-    others = {name: study.under(targets) for name, targets in OTHER_TARGETS.items()}
-    others |= {
-        name: study.under(Targets((1.5 * d.target,), tuple(x * d.target for x in TARGETS.tpot)), d)
-        for name, d in DRIFTS.items()
-    }
-    for name, task in () if hide_lengths else others.items():
-        result[name] = {n: task.capacity(controllers[n]) for n in ("export", "slack", "auto")}
-    return result
+    return (
+        result
+        | {"chunked is": str(rules["chunked"])}
+        | {key: policy.summary[key] for key in ("chosen", "gains")}
+    )
 
 
-def hidden(args, seed):
-    return capacity(args, seed, hide_lengths=True)
+def reward(args, seed):
+    """The export's latencies over `auto`'s, with no targets, after training for the p99 of TPOT."""
+    study = Study(args.run, seed, trace=args.trace)
+    flags = ["--hardware", H100, "--max-batch-size", 256, "--arrivals", study.later_rows(args.out)]
+    policy, _ = train(
+        args, "reward", seed, *flags, "--rate", REWARD_RATE, "--reward", "benchmarks.rewards:p99_tpot"
+    )
+    scenario = replace(study.scored.scenario, objective="throughput", targets=Targets(), num_requests=500)
+    task, episode = replace(study.scored, scenario=scenario), SimulatedEpisode(study.machine)
+
+    def log_percentiles(controller, load):
+        episode.play(controller, load)
+        return np.log(np.quantile(episode.latencies(), [0.5, 0.99], axis=1)).T.ravel()
+
+    loads = [task.arriving(REWARD_RATE, 100 * seed + index) for index in range(REWARD_EPISODES)]
+    ours, theirs = (
+        np.array([log_percentiles(c, load) for load in loads]).T for c in (policy.controller, auto())
+    )
+    names = ("median TTFT", "p99 TTFT", "median TPOT", "p99 TPOT")
+    result = {name: np.exp(Gain.of(*pair)[:3]) for name, *pair in zip(names, ours, theirs, strict=True)}
+    return result | {"auto's": np.exp(theirs.mean(1)), "gains": policy.summary["gains"]}
+
+
+@cache
+def _rivals(run, hardware, charge):
+    """They know how long the scored prompts are, as in `specrl eval`."""
+    study = Study(run, 0, hardware, charge)
+    task = tuning_task(study.machine, study.tuning.texts, study.scored.texts, study.scenario)
+    tuner = Tuner(replace(task, effort=12000))
+    return study, {rival: tuner.tune(RuleSpec(rival)) for rival in RIVALS}
 
 
 def throughput(args, seed):
     result = {}
     for hardware, charge in ((None, 0), (None, 0.14), (H100, 0), (H100, 0.14)):
-        study, name = Study(args.run, seed, hardware, charge), f"{'h100' if hardware else 'cpu'}-{charge}"
-        flags = ["--hardware", H100, "--max-batch-size", 256] if hardware else []
-        policy = train(args, name, seed, *flags, "--ragged-charge", charge)[0]
-        # The rivals know how long the scored prompts are, as in `specrl eval`.
-        tuner = Tuner(
-            replace(
-                tuning_task(study.machine, study.tuning.texts, study.scored.texts, study.scenario),
-                effort=12000,
-            )
-        )
-        rivals = {rival: study.speedups(tuner.tune(RuleSpec(rival))) for rival in RIVALS}
+        study, tuned = _rivals(args.run, hardware, charge)
+        rivals = {name: study.speedups(rule, seed) for name, rule in tuned.items()}
         best = np.max([*rivals.values(), np.ones(len(rivals["fixed"]))], axis=0)
-        ours = {"export": policy if policy.is_plain else policy.controller, "auto": AUTO}
-        result[name] = {"chosen": policy.summary["chosen"], "best rival": best, **rivals}
-        result[name] |= {
-            f"{label} over it": study.speedups(controller) / best for label, controller in ours.items()
+        ours = {
+            f"{name} over it": study.speedups(c, seed) / best
+            for name, c in (("auto", auto()), ("planner", PLANNER))
+        }
+        result[f"{'h100' if hardware else 'cpu'}-{charge}"] = {
+            "best rival": best,
+            "fixed": rivals["fixed"],
+            **ours,
         }
     return result
 
 
-def live_only(args, seed):
-    """`--live-only` training, with the simulator in the live engine's place, over `best-rule`."""
+def _told(study, drift, seed):
+    """The speeds of a planner that knows of the cost. It has no term for staleness, so there it is tuned."""
+    machine, task, controller = study.machine, study.scored, PLANNER
+    priors = replace(machine.priors, costs=drift.true_costs(machine.priors.costs))
+    told = copy(study)
+    told.scored = replace(
+        task,
+        machine=replace(machine, priors=priors, traits=replace(machine.traits, ragged_charge=drift.ragged)),
+    )
+    if drift.stale:
+        controller = tune_constants(replace(study.tuning, drift=drift, effort=3000), 20)
+    speedups = told.speedups(controller, seed, Drift(stale=drift.stale))
+    return speedups * np.divide(told.scored.scores(OFF), task.scores(OFF))
+
+
+def hidden_costs(args, seed):
+    """Live PPO from `auto`, with the simulator in the live engine's place. Over a told planner."""
     study, result = Study(args.run, seed), {}
-    best_rule = study.speedups(Tuner(study.tuning).tune(RuleSpec("best-rule")))
-    for name, changes in (("as trained", {}), ("no warm start", {"rule_share": None})):
-        episode = EngineEpisode(Simulator(study.machine), Actions(8))
-        seconds = 25_000 * study.machine.priors.costs.target.seconds[0]
-        env, settings = ppo.live_setup(
-            episode, study.tuning.texts, study.scenario, seconds, from_scratch=True
+    seconds = LIVE_STEPS * study.machine.priors.costs.target.curve(USUAL_BATCH)
+    for name, drift in HIDDEN_COSTS.items():
+        engine = Simulator(study.machine, replace(drift, jitter=0.03), seed)
+        source = LiveSource(engine, study.tuning.texts, study.scenario, seconds)
+        learner = Learner(source, auto(), source.settings, seed, auto())
+        while learner.played.steps < LIVE_STEPS:
+            learner.update(learner.played.steps / LIVE_STEPS)
+        told, controllers = (
+            _told(study, drift, seed),
+            {"planner": PLANNER, "auto": auto(), "live": learner.network},
         )
-        learner = ppo.Learner([env], replace(settings, **changes), seed)
-        while learner.steps + settings.hold * settings.rollout_steps <= 25_000:
-            learner.update(learner.steps / 25_000)
-        ratios = study.speedups(learner.network) / best_rule
-        result[name] = {"steps": learner.steps, "mean": geometric_mean(ratios), "lowest": ratios.min()}
+        ratios = {label: study.speedups(each, seed, drift) / told for label, each in controllers.items()}
+        result[name] = {label: np.array([geometric_mean(x), x.min()]) for label, x in ratios.items()}
     return result
 
 
 def ablations(args, seed):
-    """Capacity after PPO with one part removed. A warm start hides the effect, so some variants have none."""
+    """Capacity after the same number of updates of offline PPO, with one part changed."""
     study, result = Study(args.run, seed, trace=args.trace), {}
-    rate = study.tuning.capacity(AUTO)
-    task = study.tuning.at_rates([share * rate for share in LOADS_AROUND_CAPACITY])
-    whole = ppo.IN_SIMULATION["goodput"]
-    cold = replace(whole, rule_share=None)
+    task = replace(study.tuning, scenario=replace(study.tuning.scenario, num_requests=EPISODE_ARRIVALS))
+    whole = SimulatedSource(task, capacity=task.search(auto())[0])
+
+    def own_arrivals(network, rng):
+        """Each episode of a group gets arrivals of its own, at the group's usual rate."""
+        own = np.random.default_rng(rng.integers(2**31))
+
+        def play(controller):
+            return simulated(task, task.arriving(whole.capacity, int(own.integers(2**31))))(controller)
+
+        return Draw(play, play(network))
+
     variants = {
-        "whole": whole,
-        "no horizon": replace(whole, discount=0.0),
-        "cold": cold,
-        "cold, no held actions": replace(cold, hold=1, rollout_steps=256, discount=0.99, gae_lambda=0.95),
-        "cold, no randomisation": cold,
+        "whole": (whole, auto()),
+        "from planner": (whole, Network.untrained()),
+        "no hidden costs or drift": (replace(whole, drifting_share=0), auto()),
+        "no common arrivals": (own_arrivals, auto()),
     }
     for name in args.only or variants:
-        randomise = "no randomisation" not in name
-        envs = [
-            StepEnv(SimulatedEpisode(study.machine), task.texts, task.scenario, randomise=randomise)
-            for _ in range(ppo.SIMULATED_ENVS)
-        ]
-        learner = ppo.Learner(envs, variants[name], seed)
-        while learner.steps < args.steps:
-            learner.update(learner.steps / args.steps)
-        tasks = (study.scored, study.under(OTHER_TARGETS["all at 14 ms"]))
-        result[name] = [task.capacity(learner.network) for task in tasks]
-    return result
+        learner = Learner(*variants[name], Settings(), seed)
+        for update in range(args.updates):
+            learner.update(update / args.updates)
+        result[name] = study.scored.capacity(learner.network)
+    return result | {"auto": study.scored.capacity(auto())}
 
 
 def main():
-    studies = (bundled, record, capacity, hidden, throughput, live_only, ablations)
+    studies = (bundled, record, capacity, reward, throughput, hidden_costs, ablations)
     by_name = {study.__name__.replace("_", "-"): study for study in studies}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -250,8 +288,9 @@ def main():
     parser.add_argument("--trace", type=Path)
     parser.add_argument("--out", type=Path, default=Path("runs/results"), help="for the trainings")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
-    parser.add_argument("--minutes", type=float, default=8, help="of each training")
-    parser.add_argument("--steps", type=int, default=600_000, help="of PPO, for each ablation")
+    parser.add_argument("--minutes", type=float, default=5, help="of each training")
+    parser.add_argument("--updates", type=int, default=20, help="of PPO, for each ablation")
+    parser.add_argument("--hide-lengths", action="store_true", help="for capacity")
     parser.add_argument("--only", nargs="+", help="these ablations")
     args = parser.parse_args()
     if args.study != "record":

@@ -8,6 +8,7 @@ python -m benchmarks.step fit          # simulated: how fast the cost fit follow
 import argparse
 import time
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from statistics import median
 
@@ -20,13 +21,14 @@ from specrl.engine.config import DEFAULT_DRAFT
 from specrl.engine.core.observation import Priors
 from specrl.engine.core.settings import Setting
 from specrl.engine.costs.hardware import on_hardware
-from specrl.engine.policy.rules import AUTO, Rule
+from specrl.engine.policy.auto import auto
+from specrl.engine.policy.rules import PLANNER, Rule
 from specrl.engine.requests import Request
+from specrl.envs.simulator.drift import Drift
 from specrl.envs.simulator.engine import Simulator
 from specrl.envs.simulator.episode import SimulatedEpisode
 from specrl.envs.simulator.machine import Machine, replay_request
 from specrl.envs.simulator.recordings import bundled_recordings
-from specrl.envs.simulator.drift import Drift
 from specrl.envs.workload.loads import Load
 from specrl.envs.workload.requests import bundled_prompts, cycled, resized
 from specrl.evaluation.runs import run_alone
@@ -45,6 +47,14 @@ def seconds(work, repeats=9):
     return median(times[1:])
 
 
+def _fill(engine, batch, **targets):
+    engine.reset()
+    for index, text in enumerate(cycled(bundled_prompts(), batch)):
+        prompt = (engine.tokenizer.encode_prompt(text) * 300)[: 300 + index]
+        engine.submit(Request(prompt, SamplingParams(450, ignore_eos=True), **targets))
+    engine.fill()
+
+
 def host():
     """Prompts have 300 tokens or more. Detokenising counts."""
     limits = {"max_batch_size": 256, "kv_cache_tokens": 200_000, "max_model_len": 1024}
@@ -52,13 +62,20 @@ def host():
     script(engine.target.model, is_drafter=False, is_free=True)
     script(engine.drafter.runner.model, is_drafter=True, is_free=True)
     for (name, setting), batch in product(SETTINGS.items(), (1, 256)):
-        engine.reset()
-        for index, text in enumerate(cycled(bundled_prompts(), batch)):
-            prompt = (engine.tokenizer.encode_prompt(text) * 300)[: 300 + index]
-            engine.submit(Request(prompt, SamplingParams(450, ignore_eos=True)))
-        engine.fill()
+        _fill(engine, batch)
         taken = seconds(lambda rule=Rule({1: setting}): [engine.advance(rule).outputs for _ in range(8)])  # noqa: B008
         print(f"{name}, batch {batch}: {1e3 * taken / 8:.3f} ms")
+    for batch in (1, 32, 256):
+        _fill(engine, batch, slo_tpot=1.0)  # with targets, both of the network's branches run
+        step = seconds(lambda: [engine.advance(auto()).outputs for _ in range(4)]) / 4
+        seen = engine.observe()
+        ours, rule = np.median(
+            [[seconds(partial(c.decide, seen)) for c in (auto(), PLANNER)] for _ in range(50)], 0
+        )
+        print(
+            f"auto, batch {batch}: {1e3 * step:.3f} ms; "
+            f"network {(ours - rule) / step:.1%}, with planner {ours / step:.1%}"
+        )
 
 
 def simulator():
@@ -68,8 +85,8 @@ def simulator():
         Machine.of(recorded, 32, 8),
         Load(list(map(replay_request, recorded.recordings)), 32, 200_000),
     )
-    steps = len(run_alone(Simulator(machine), AUTO, load).steps)
-    rate = steps / seconds(lambda: SimulatedEpisode(machine).play(AUTO, load))
+    steps = len(run_alone(Simulator(machine), auto(), load).steps)
+    rate = steps / seconds(lambda: SimulatedEpisode(machine).play(auto(), load))
     print(f"When tuning: {rate:,.0f} steps a second")
     env = gymnasium.make("specrl.envs:specrl/Twin-v1", recordings=recorded, concurrency=32)
 

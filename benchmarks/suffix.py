@@ -2,13 +2,14 @@
 
     python -m benchmarks.suffix held-out.jsonl [--target MODEL]
 
-Both are `auto` on one engine; for ngram, the main drafter is hidden from it. They are compared in the
+Both are `planner` on one engine; for ngram, the main drafter is hidden from it. They are compared in the
 simulator on every scored text, and then live, in turns, on the first few.
 """
 
 import argparse
 import json
 import os
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,9 +17,9 @@ os.environ.setdefault("GOMP_SPINCOUNT", "2000")  # as the command line does, bef
 
 from specrl import SamplingParams
 from specrl.engine.config import SUFFIX, EngineConfig
-from specrl.engine.costs.model import Costs
+from specrl.engine.costs.curve import DRAFT
 from specrl.engine.load import open_engine
-from specrl.engine.policy.rules import AUTO
+from specrl.engine.policy.rules import PLANNER
 from specrl.engine.recording.recordings import RecordingSet
 from specrl.envs.simulator.engine import Simulator
 from specrl.envs.simulator.machine import Machine, replay_request
@@ -30,12 +31,14 @@ EARLIER_ANSWERS, LONGEST_PROMPT = 50, 200
 
 
 class LookupAlone:
-    """`auto`, shown no main drafter."""
+    """`planner`, shown no main drafter."""
 
     priors = None
 
     def decide(self, seen):
-        return AUTO.decide(replace(seen, costs=Costs(seen.costs.target, None)))
+        shown, costs = copy(seen), seen.arrays.costs.copy()
+        costs["exists"][DRAFT], shown.arrays = False, seen.arrays._replace(costs=costs)
+        return PLANNER.decide(shown)
 
 
 def main():
@@ -61,7 +64,7 @@ def main():
     known, unknown = (RecordingSet(list(engine.record(part).values()), costs) for part in (earlier, scored))
     machine = Machine.of(known, 1, engine.max_depth)
     engine.adopt(machine.priors)
-    controllers = {"suffix": AUTO, "ngram": LookupAlone()}
+    controllers = {"suffix": PLANNER, "ngram": LookupAlone()}
     replays = list(map(replay_request, unknown.recordings))
     short = [replace(request, params=SamplingParams(args.max_tokens // 2)) for request in scored]
     for name, runs_on, load in (

@@ -86,6 +86,7 @@ class StepEnv(gymnasium.Env[Arrays, Any]):
         self._steps, self._is_running = self._steps + 1, not episode.is_done
         terminated = not (self._is_running or self._is_cut_off)
         truncated = not terminated and (not self._is_running or self._steps >= (self._max_steps or np.inf))
+        info["is_last"] = terminated or truncated
         return observation, self._reward(info), terminated, truncated, info
 
     def close(self) -> None:

@@ -1,6 +1,9 @@
 """The reward: the objective itself. An episode is a fixed amount of work, so returns rank controllers."""
 
+import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -16,6 +19,28 @@ RewardFunction = Callable[[Mapping[str, Any]], float]
 def check_objective(objective: str) -> None:
     if objective not in OBJECTIVES:
         raise InputError(f"--objective must be one of {', '.join(OBJECTIVES)}, not {objective!r}.")
+
+
+@dataclass(frozen=True)
+class UserReward:
+    """A user's function of a step's `info`, with its faults told as bad input."""
+
+    name: str  # MODULE:FUNCTION
+    function: RewardFunction
+
+    def __call__(self, info: Mapping[str, Any]) -> float:
+        try:
+            reward = self.function(info)
+        except Exception as error:
+            raise InputError(
+                f"--reward {self.name} raised {error!r}. "
+                f"It gets a step's info, whose keys are {', '.join(info)}."
+            ) from error
+        if not (isinstance(reward, Real) and math.isfinite(reward)):
+            raise InputError(
+                f"--reward {self.name} returned {reward!r}. Return a finite number at every step."
+            )
+        return float(reward)
 
 
 class Reward:

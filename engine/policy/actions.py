@@ -110,8 +110,8 @@ class Actions:
         choices, sizes = np.asarray(action), self.sizes(slots)
         if choices.shape != sizes.shape or choices.dtype.kind not in "iu":
             raise InputError(
-                f"An action is {len(sizes)} whole numbers: {len(BATCH_PARTS)} for the batch, then a depth and "
-                f"a drafter for each slot. This one has shape {choices.shape} and type {choices.dtype}."
+                f"An action is {len(sizes)} whole numbers: {len(BATCH_PARTS)} for the batch, then a depth "
+                f"and a drafter for each slot. This one has shape {choices.shape} and type {choices.dtype}."
             )
         choices = choices.astype(np.int64, copy=False)
         if np.count_nonzero(wrong := choices.view(np.uint64) >= sizes.view(np.uint64)):  # so is any under 0

@@ -1,4 +1,4 @@
-"""What an agent sees in the default envs. To add a feature, name it last in one of the two classes, and give its formula.
+"""What an agent sees in the default envs. A feature is named in one of the two classes, beside its formula.
 
 Scaling is fixed: most lie in [-2, 2]. A policy file names the features that it reads, so a new one breaks no
 saved network. To change what a feature means, add it under a new name.

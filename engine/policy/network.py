@@ -50,7 +50,7 @@ SLOPE_SCALE = 0.25  # so that noise in a slope moves a sequence's price about as
 
 
 class Layers:
-    """One branch's. Each is [outputs, inputs]. The inputs are the features, a 1 for the bias, and the units."""
+    """One branch's, each [outputs, inputs]. The inputs are the features, a 1 for the bias, and the units."""
 
     hidden: Annotated[Float32s, WIDTH, FIRST_UNIT]
     output: Annotated[Float32s, NUM_OUTPUTS, FIRST_UNIT + WIDTH]
@@ -199,7 +199,7 @@ class Network:
         return replace(self, weights=self.weights | {"base.output.bias": bias})
 
     def with_constants(self, constants: Constants, *, has_targets: bool) -> "Network":
-        """One that is the planner with these constants, where requests have targets or where they have none."""
+        """One that is the planner with these constants, for requests with targets or for those without."""
         silenced = BRANCHES[: 1 + has_targets]
         weights = self.weights | {
             name: 0 * self.weights[name]

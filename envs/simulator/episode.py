@@ -314,12 +314,12 @@ class SimulatedEpisode:
 
     def step(self, action: Any) -> tuple[Arrays, dict[str, Any]]:
         is_priced = isinstance(self.actions, Prices)
-        parts = (_NO_CHOICES, action) if is_priced else (action, _NO_PRICES)
+        choices, prices = (_NO_CHOICES, action) if is_priced else (action, _NO_PRICES)
         if isinstance(action, Plan):
             self._set_plan(action.arrays)
-            parts = _NO_CHOICES, _NO_PRICES
+            choices, prices = _NO_CHOICES, _NO_PRICES
         flat = blank_price_features(self.slots) if is_priced else blank_features(self.slots)
-        self.is_done = _env_step(self._run, self._tables, *parts, self._info, flat)
+        self.is_done = _env_step(self._run, self._tables, choices, prices, self._info, flat)
         arrays = (
             split_features(flat, self.slots, BATCH_WIDTH) if is_priced else split_features(flat, self.slots)
         )

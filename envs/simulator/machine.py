@@ -75,6 +75,10 @@ class Machine:
     def _recent_loads(self) -> deque[tuple[Sequence[Request], Array[SimulatedRequest]]]:
         return deque(maxlen=32)  # tuning plays the same few many times
 
+    def replay_start(self, recording: Recording) -> int:
+        """New recordings may not come from several threads at once."""
+        return self.replays.start_of(recording, self.priors.calibration.at(recording.temperature))
+
     def request_row(self, request: Request) -> tuple[Any, ...]:
         """Its SimulatedRequest."""
         if (recording := request.recording) is None:
@@ -85,12 +89,12 @@ class Machine:
                 f"A request needs {prompt + length} tokens of cache, and there are {self.capacity()}. "
                 "Raise --kv-cache-tokens, or give --hardware more memory."
             )
-        start = self.replays.start_of(recording, self.priors.calibration.at(recording.temperature))
+        start = self.replay_start(recording)
         given = prompt, request.params.max_tokens, request.arrival or 0.0, recording.temperature
         return *given, request.slo_ttft, request.slo_tpot, start, len(recording), length, 0, 0.0, 0, 0
 
     def request_rows(self, requests: Sequence[Request]) -> Array[SimulatedRequest]:
-        """The array is shared, so change a copy. New recordings may not come from several threads at once."""
+        """The array is shared, so change a copy."""
         for known, rows in self._recent_loads.copy():
             if known is requests:
                 return rows

@@ -1,4 +1,4 @@
-"""Domain randomisation: episodes on a machine that differs from its profile, with other prompts and targets."""
+"""Domain randomisation: a machine that differs from its profile, other prompts and other targets."""
 
 import math
 from collections.abc import Sequence

@@ -79,6 +79,13 @@ class Scenario:
     def is_open(self) -> bool:
         return bool(self.pattern or self.trace)
 
+    @property
+    def lowest_rate(self) -> float:
+        """Of an open load, in requests a second. Without `rates` it is the trace's own."""
+        if self.rates:
+            return min(self.rates)
+        return len(self.trace) / max(self.time_scale * (self.trace[-1].time - self.trace[0].time), 1e-3)
+
     def check(self, *, needs_rate: bool = True) -> None:
         check_objective(self.objective)
         counts = (self.rounds, 1 if self.num_requests is None else self.num_requests, *self.concurrency)

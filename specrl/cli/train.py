@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from specrl.api import config_for, with_whole_paths
+from specrl.api import config_for, policy_file, with_whole_paths
 from specrl.cli.file_flags import Sheets, column_flags
 from specrl.cli.options import (
     Acceptance,
@@ -30,8 +30,10 @@ from specrl.cli.options import (
     with_flags,
 )
 from specrl.cli.progress import show_progress
-from specrl.engine.errors import InputError
+from specrl.engine.errors import InputError, refuse_first
 from specrl.engine.files import write_atomically
+from specrl.engine.functions import import_function
+from specrl.engine.policy.agent import Agent
 from specrl.engine.policy.file import Policy
 from specrl.engine.recording.recordings import RecordingSet
 from specrl.engine.requests import SamplingParams
@@ -58,10 +60,17 @@ def train(
         float | None, typer.Option(help="The time budget, once the models are loaded. Default: 5.")
     ] = None,
     objective: Objective = None,
+    reward: Annotated[
+        str | None,
+        typer.Option(metavar="MODULE:FUNCTION", help="Train for this function of a step's info instead."),
+    ] = None,
     slo_ttft: SloTtft = None,
     slo_tpot: SloTpot = None,
     arrivals: Annotated[
         Path | None, typer.Option(help="A trace: train on its lengths and bursts, at rates around capacity.")
+    ] = None,
+    rate: Annotated[
+        float | None, typer.Option(help="With --reward: requests a second, in place of the trace's own.")
     ] = None,
     input_scale: InputScale = 1.0,
     output_scale: OutputScale = 1.0,
@@ -96,6 +105,7 @@ def train(
     paths = {"prompts": prompt_file, "recordings": recordings, "from": start, "arrivals": arrivals}
     flags = {
         "objective": objective,
+        "reward": reward,
         "slo_ttft": list(numbers(slo_ttft, "--slo-ttft")),
         "slo_tpot": list(numbers(slo_tpot, "--slo-tpot")),
         "prompt_field": prompt_field,
@@ -107,7 +117,7 @@ def train(
         "hide_lengths": hide_lengths,
         **{name: path and str(path.resolve()) for name, path in paths.items()},
     }
-    may_be_zero = {"acceptance": acceptance, "ragged_charge": ragged_charge}
+    may_be_zero = {"acceptance": acceptance, "ragged_charge": ragged_charge, "rate": rate}
     options = {
         "flags": {name: value for name, value in flags.items() if value}
         | {name: x for name, x in (("input_scale", input_scale), ("output_scale", output_scale)) if x != 1}
@@ -182,6 +192,7 @@ def _given_recordings(folder: "RunFolder", state: "Checkpoint", context: int | N
 def _run(folder: "RunFolder", state: "Checkpoint") -> "Result":
     from specrl.agents.run import Recipe, TrainingRun
     from specrl.agents.train import Training
+    from specrl.envs.reward import UserReward
     from specrl.envs.workload.requests import Targets
     from specrl.evaluation.final_check import LIVE_CONTROLLERS
     from specrl.export.trained import check_and_export
@@ -197,7 +208,27 @@ def _run(folder: "RunFolder", state: "Checkpoint") -> "Result":
         raise InputError(
             "--live-only skips the simulator. Leave out --recordings, --simulate and --decisions."
         )
-    start = Policy.load(flags["from"]) if "from" in flags else None
+    start = Policy.load(policy_file(Path(flags["from"]))) if "from" in flags else None
+    refuse_first(
+        {
+            "--from takes a policy of `specrl train`, and this is an agent of your own. "
+            "Train it on in its own library, or leave --from out.": start
+            and isinstance(start.controller, Agent),
+            "--reward takes the place of --objective. Leave one out.": flags.keys()
+            >= {"reward", "objective"},
+            "--rate goes with --reward and --arrivals. For goodput, training finds the rates by itself.": (
+                "rate" in flags and not flags.keys() >= {"reward", "arrivals"}
+            ),
+            "With --reward, latency targets need a load to act on. Give a trace in --arrivals.": (
+                "reward" in flags and "arrivals" not in flags and flags.keys() & {"slo_ttft", "slo_tpot"}
+            ),
+        }
+    )
+    reward = (
+        UserReward(flags["reward"], import_function(flags["reward"], "--reward"))
+        if "reward" in flags
+        else None
+    )
     objective = flags.get("objective") or (
         "goodput" if "arrivals" in flags else start.objective if start else "throughput"
     )
@@ -210,7 +241,10 @@ def _run(folder: "RunFolder", state: "Checkpoint") -> "Result":
         objective=objective,
         targets=Targets(tuple(flags.get("slo_ttft", ())), tuple(flags.get("slo_tpot", ()))),
         seed=options["seed"],
+        rates=[flags["rate"]] if "rate" in flags else [],
     )
+    if reward:  # no targets are made up for it, since the policy will be served without them
+        scenario = replace(scenario, objective="goodput" if scenario.has_targets([]) else "throughput")
     given = _given_recordings(folder, state, scenario.mean_context)
     settings = split_engine(options["engine"], flags.get("hardware"))[1]
     config = config_for(settings, given.about if given else start.about if start else None)
@@ -240,6 +274,7 @@ def _run(folder: "RunFolder", state: "Checkpoint") -> "Result":
         cache_tokens=config.kv_cache_tokens if "simulate" in flags else None,
         ragged_charge=flags.get("ragged_charge"),
         start=start,
+        reward=reward,
     )
     with show_progress(60 * recipe.minutes, state.spent_seconds) as status:
         engine, requests = None, []
@@ -267,17 +302,19 @@ def _run(folder: "RunFolder", state: "Checkpoint") -> "Result":
 
 def _report(result: "Result", folder: "RunFolder") -> None:
     from specrl.reports.evaluation import evaluation_page
+    from specrl.reports.outcome import outcome_lines
     from specrl.reports.tables import print_evaluation
 
     checks = [check for check in (result.simulated, result.live) if check]
-    write_atomically(folder.report, evaluation_page(checks, result.burst))
+    outcome = outcome_lines(result.policy.summary, checks[::-1])
+    write_atomically(folder.report, evaluation_page(checks, result.burst, outcome))
+    print(*outcome, sep="\n", end="\n\n")
     for check in checks:
         print_evaluation(check, brief=True)
     policy = shlex.quote(str(folder.policy))
-    chosen, caveat = result.policy.summary["chosen"], result.policy.caveat
-    print(f"Policy: {folder.policy} ({'it holds' if caveat else 'the best candidate:'} {chosen})")
-    if caveat:
-        print(caveat)
+    print(f"Policy: {folder.policy}")
+    if result.policy.caveat:
+        print(result.policy.caveat)
     if plain := [str(size) for size, is_plain in result.policy.is_plain.items() if is_plain]:
         print(f"It decodes plainly at batch {', '.join(plain)}, where drafting lost.")
     print(f"Report: {folder.report}")

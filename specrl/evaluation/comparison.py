@@ -16,6 +16,8 @@ from specrl.engine.core.plan import Controller
 from specrl.engine.core.record import Finished
 from specrl.engine.core.sequences import DRAFTER_NAMES
 from specrl.engine.interface import Engine
+from specrl.engine.policy.file import Policy
+from specrl.engine.policy.network import Network
 from specrl.engine.policy.rules import OFF, Rule
 from specrl.envs.simulator.drift import Drift
 from specrl.envs.simulator.episode import SimulatedEpisode
@@ -232,6 +234,13 @@ def compare(
     return result
 
 
+def _unwrapped(controller: Controller) -> Controller:
+    """What a policy holds, if that decides just as the policy does while requests have targets."""
+    if isinstance(controller, Policy) and isinstance(controller.controller, Rule | Network):
+        return controller if any(controller.is_plain.values()) else controller.controller
+    return controller
+
+
 def compare_capacities(
     engine: Engine,
     controllers: Mapping[str, Controller],
@@ -248,12 +257,13 @@ def compare_capacities(
     result.is_in_turns = True  # each run is at its own rate, so their speeds say nothing of the machine's
     guess = first_guess(engine.priors.costs, load.requests)
     if fast_episode and fast_episode.machine:
-        # Only rules stay in compiled code, and all controllers must get the same arrivals.
-        is_compiled = all(isinstance(controller, Rule) for controller in controllers.values())
+        # Only rules and networks stay in compiled code, and all controllers must get the same arrivals.
+        searched = {name: _unwrapped(controller) for name, controller in controllers.items()}
+        is_compiled = all(isinstance(controller, Rule | Network) for controller in searched.values())
         rigour = SIMULATED if is_compiled else replace(SIMULATED, fewest_scored=0)
         for name, controller in controllers.items():
             on_run(f"capacity: {name}")
-            play = partial(fast_episode.outcomes, controller, drift=Drift())
+            play = partial(fast_episode.outcomes, searched[name], drift=Drift())
             found = find_capacity(play, load, guess, attainment, rigour)
             result.capacities[name], result.details[name] = found.capacity, Details()
             sample = replace(load, requests=load.requests[:DETAILED_REQUESTS], speed=found.rate)

@@ -30,9 +30,9 @@ LIVE_CONTROLLERS = 7  # at most; each has its own share of the engine's slots
 def check_in_simulator(
     task: Task, controllers: Mapping[str, Controller], about: dict[str, Any]
 ) -> Evaluation:
-    labels = [label_of(rate) for rate in task.scenario.rates] or [
-        f"batch {x.concurrency}" for x in task.loads
-    ]
+    labels = [f"batch {load.concurrency}" for load in task.loads]
+    if task.scenario.is_open:
+        labels = [*map(label_of, task.scenario.rates)] or [label_of(None)]
     comparisons = [
         compare(Simulator(task.machine), controllers, label, [load])
         for label, load in zip(labels, task.loads, strict=True)
@@ -88,7 +88,7 @@ def check_live(
     end = time.monotonic() + seconds
     seeded = [replace(r, params=replace(r.params, seed=r.params.seed or 0)) for r in requests]
     if scenario.is_open:
-        rate = max(scenario.rates)
+        rate = scenario.lowest_rate
         count = int(np.clip(0.7 * seconds * rate / len(controllers), 2, len(scenario.trace) or 1000))
         loads = {label_of(rate): [scenario.open_load(seeded, rate, count)]}
     else:
@@ -110,7 +110,10 @@ def check_live(
             )
         )
     return Evaluation(
-        comparisons, controllers, engine.describe(), "goodput" if scenario.is_open else "throughput"
+        comparisons,
+        controllers,
+        engine.describe(),
+        "goodput" if scenario.objective == "goodput" else "throughput",
     )
 
 

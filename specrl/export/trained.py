@@ -1,14 +1,11 @@
-"""The last stage of training: check the best candidate, and write the policy and the summary."""
+"""The last stage of training: check what was chosen, and write the policy and the summary."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from specrl.agents.train import FOR_OTHER_ENGINES, Training
-from specrl.engine.core.plan import Controller
 from specrl.engine.policy.file import Policy
-from specrl.engine.policy.names import SCHEDULING_RULES
-from specrl.envs.workload.requests import Targets, batch_sizes
+from specrl.envs.workload.requests import batch_sizes
 from specrl.evaluation import final_check
 from specrl.evaluation.runs import Details
 from specrl.evaluation.verdict import Evaluation
@@ -24,15 +21,15 @@ class Result:
 
 def check_and_export(training: Training) -> Result:
     """Call it after `training.learn`, while the training is still `started`."""
-    return _export_best_live(training) if training.recipe.live_only else _export_selected(training)
+    policy = Policy.load(training.folder.policy)
+    if training.recipe.live_only:
+        live = _check_live(training, policy)
+        result = Result(policy.with_doubts(live.doubts), None, live, None)
+        return _write(training, result, final_check.depth_summary(live, "policy"))
 
-
-def _export_selected(training: Training) -> Result:
-    """The policy file already holds the candidate that scored best in the simulator."""
     training.run.status("Checking in the simulator")
-    curriculum, policy = training.curriculum, Policy.load(training.folder.policy)
-    controllers: dict[str, Controller] = {"policy": policy, **training.rules}
-    checked = controllers
+    curriculum = training.curriculum
+    checked = controllers = {"policy": policy, **training.rules}
     # Less work than in selection: the check keeps each step's details, which is slow.
     task = replace(curriculum.held_out, effort=curriculum.scaled(300, 300, 8000))
     if task.scenario.is_open:
@@ -46,35 +43,22 @@ def _export_selected(training: Training) -> Result:
         **final_check.depth_summary(simulated, "policy"),
     }
     policy = policy.with_doubts(simulated.doubts)
-    live = _check_live(training, {"policy": policy}) if training.engine else None
+    live = _check_live(training, policy) if training.engine else None
     burst = final_check.through_a_burst(task.machine, policy, task.texts)
-    return _write(training, Result(policy, simulated, live, burst), "policy", summary)
+    return _write(training, Result(policy, simulated, live, burst), summary)
 
 
-def _export_best_live(training: Training) -> Result:
-    """The live check chooses. If it has no verdict, the earlier policy, `--from` or `auto` is written."""
-    trained, inherited = training.latest_policy(), training.inherited(with_earlier=True)
-    candidates = {"policy": trained, **inherited}
-    live = _check_live(training, candidates)
-    winner = live.deploy or next(iter(inherited), "auto")
-    training.state.chosen = "live" if winner == "policy" else winner
-    policy = candidates.get(winner) or replace(trained, controller=training.rules[winner])
-    summary = final_check.depth_summary(live, winner)
-    return _write(training, Result(policy.with_doubts(live.doubts), None, live, None), winner, summary)
-
-
-def _check_live(training: Training, policies: Mapping[str, Policy]) -> Evaluation:
+def _check_live(training: Training, policy: Policy) -> Evaluation:
+    """Under the load that it was trained for, targets included."""
     assert training.engine is not None
     run, (scenario, prompts) = training.run, training.curriculum.live(held_out=True)
-    if not run.recipe.live_only:  # the simulator has evaluated goodput; this checks speed and text
-        scenario = replace(scenario, trace=(), pattern=None, targets=Targets())
-    rules = {
-        n: rule for n, rule in training.rules.items() if n not in (*FOR_OTHER_ENGINES, *SCHEDULING_RULES)
-    }
+    rules = {n: rule for n, rule in training.rules.items() if n not in (*FOR_OTHER_ENGINES, "slack")}
+    if scenario.is_open:  # arrivals take their own time, so there are few rivals
+        rules = {n: rule for n, rule in rules.items() if n in ("off", "auto", "chunked")}
     seconds = min(12 * run.recipe.minutes, max(run.until(0.98), 3 * run.recipe.minutes))
-    training.engine.adopt(policies["policy"].priors)
+    training.engine.adopt(training.machine.priors)
     live = final_check.check_live(
-        training.engine, {**policies, **rules}, prompts, seconds, scenario, run.status
+        training.engine, {"policy": policy, **rules}, prompts, seconds, scenario, run.status
     )
     for comparison in live.comparisons:
         rates = {name: comparison.tokens_per_second(name) for name in live.controllers}
@@ -84,17 +68,17 @@ def _check_live(training: Training, policies: Mapping[str, Policy]) -> Evaluatio
     return live
 
 
-def _write(training: Training, result: Result, name: str, summary: dict[str, Any]) -> Result:
-    """Saves the policy, the checkpoint and the summary. `name` is the policy's name in the checks."""
+def _write(training: Training, result: Result, summary: dict[str, Any]) -> Result:
+    """Saves the policy, the checkpoint and the summary."""
     recipe, state, policy = training.recipe, training.state, result.policy
-    for check in filter(None, (result.simulated, result.live)):
+    for check in () if recipe.reward else filter(None, (result.simulated, result.live)):
         sizes = batch_sizes(recipe.scenario.max_batch_size)
-        policy = final_check.plain_where_it_lost(policy, check, name, sizes)
+        policy = final_check.plain_where_it_lost(policy, check, "policy", sizes)
     summary = policy.summary | summary
-    for key in ("twin_decisions", "live_decisions", "live_updates", "chosen"):
+    for key in ("twin_decisions", "live_decisions", "live_updates", "chosen", "gains"):
         summary[key] = getattr(state, key)
     summary |= {"seed": recipe.seed, "minutes": recipe.minutes, "recordings": len(state.recorded)}
-    policy = replace(policy, summary=summary)
+    policy = replace(policy, summary=summary | ({"reward": recipe.reward.name} if recipe.reward else {}))
     policy.save(training.folder.policy)
     training.run.save()
     training.folder.save_summary(
@@ -102,7 +86,7 @@ def _write(training: Training, result: Result, name: str, summary: dict[str, Any
             "objective": policy.objective,
             "about": policy.about,
             "seconds": state.spent_seconds,
-            **summary,
+            **policy.summary,
             "candidates": state.candidates,
             "twin_check": result.simulated and result.simulated.to_json(),
             "live_check": result.live and result.live.to_json(),

@@ -127,8 +127,13 @@ def _timeline(details: Details, simulated: bool) -> list[Markup]:
     ]
 
 
-def evaluation_page(evaluations: Sequence[Evaluation], burst: Details | None = None) -> str:
-    """Without a simulated `burst`, the timeline is of the last load, if its batch size varied."""
+def evaluation_page(
+    evaluations: Sequence[Evaluation], burst: Details | None = None, outcome: Sequence[str] = ()
+) -> str:
+    """A training's `outcome` comes first.
+
+    Without a simulated `burst`, the timeline is of the last load, if its batch size varied.
+    """
     last = evaluations[-1].comparisons[-1]
     if burst:
         timeline = _timeline(burst, simulated=True)
@@ -161,6 +166,7 @@ def evaluation_page(evaluations: Sequence[Evaluation], burst: Details | None = N
         "evaluation.html",
         about=about | {"objective": evaluations[0].objective},
         assumptions=evaluations[0].assumptions,
+        outcome=outcome,
         sections=sections,
         timeline=timeline,
     )

@@ -13,8 +13,8 @@ from specrl.agents.task import Task
 from specrl.agents.tuning import Tuner
 from specrl.engine.core.settings import Setting
 from specrl.engine.policy.file import Policy
-from specrl.engine.policy.rules import AUTO, OFF, Rule
 from specrl.engine.policy.names import RULE_NAMES, RuleSpec, parse_rule
+from specrl.engine.policy.rules import OFF, PLANNER, Rule
 from specrl.envs.workload.requests import Targets, resized
 from specrl.envs.workload.scenario import Scenario
 from tests.synthetic import machine_and_requests
@@ -44,7 +44,7 @@ def test_no_rule_loses_to_one_that_it_contains(tuner):
     score = {name: geometric_mean(tuner.task.scores(tuner.tune(RuleSpec(name)))) for name in RULE_NAMES}
     assert score["oracle"] > score["best-rule"] >= max(score["dspark"], score["table"], score["lookup"])
     assert score["table"] >= score["disable-above"] > score["fixed"] > score["off"]
-    assert score["slack"] >= score["auto"] > 0.95 * score["best-rule"]
+    assert score["slack"] >= score["planner"] > 0.95 * score["best-rule"]
 
 
 def test_only_parameters_left_out_are_tuned(tuner):
@@ -62,7 +62,7 @@ def test_refining_under_arrivals_mends_a_bad_rule(arrivals):
 def test_tuned_slack_has_more_capacity_than_tuned_chunked(arrivals):
     chunked, slack = (Tuner(arrivals).tune(RuleSpec(name)) for name in ("chunked", "slack"))
     tuned = arrivals.capacity(chunked)
-    assert arrivals.capacity(slack) > max(tuned, arrivals.capacity(AUTO))
+    assert arrivals.capacity(slack) > max(tuned, arrivals.capacity(PLANNER))
     assert tuned > arrivals.capacity(parse_rule("chunked:2048:3").complete())
 
 
@@ -112,5 +112,5 @@ def test_a_candidate_that_loses_any_job_to_plain_decoding_is_out(tuner, tmp_path
 @pytest.mark.parametrize("tpot", [(0.001, 0.3), (0.001,)])
 def test_targets_out_of_reach_are_named_and_training_still_gets_a_load(arrivals, caplog, tpot):
     task = replace(arrivals, scenario=replace(arrivals.scenario, targets=Targets(tpot=tpot))).within_reach()
-    rate = task.capacity(AUTO) if task.attainment else task.scenario.rates[0]
-    assert "Even with no load" in caplog.text and 0.5 < rate / arrivals.capacity(AUTO) < 4
+    rate = task.capacity(PLANNER) if task.attainment else task.scenario.rates[0]
+    assert "Even with no load" in caplog.text and 0.5 < rate / arrivals.capacity(PLANNER) < 4

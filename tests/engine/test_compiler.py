@@ -9,7 +9,7 @@ import pytest
 
 from specrl.engine.core import compiler
 from specrl.engine.core.ngram import find_matches
-from specrl.engine.policy.rules import AUTO
+from specrl.engine.policy.rules import PLANNER
 from specrl.engine.requests import Request, SamplingParams
 from tests.tiny import open_tiny, run
 
@@ -68,6 +68,6 @@ def test_nothing_is_compiled_once_an_engine_is_open(tiny_target, tiny_draft, mon
     compiler.load_compiled()
     monkeypatch.setattr(compiler._Compiled, "_compile", lambda *_: pytest.fail("compiled while serving"))
     outputs, _ = run(
-        engine, [Request([1, 2] * 40, SamplingParams(30, stop=("x",), ignore_eos=True))] * 2, AUTO
+        engine, [Request([1, 2] * 40, SamplingParams(30, stop=("x",), ignore_eos=True))] * 2, PLANNER
     )
     assert all(output.finish_reason for output in outputs)

@@ -18,12 +18,12 @@ from specrl.engine.costs.model import Costs, PassCost
 from specrl.engine.errors import InputError
 from specrl.engine.policy.file import Policy
 from specrl.engine.policy.guard import PROBE_EVERY, RETRY_AFTER_STEPS, Guard
-from specrl.engine.policy.rules import AUTO, Rule
 from specrl.engine.policy.names import parse_rule
+from specrl.engine.policy.rules import PLANNER, Rule
 from specrl.engine.recording.recorder import Explorer
+from specrl.envs.simulator.drift import Drift
 from specrl.envs.simulator.engine import Simulator
 from specrl.envs.simulator.machine import Machine, replay_request
-from specrl.envs.simulator.drift import Drift
 from specrl.envs.workload.requests import resized
 from tests.synthetic import KNEE, recording
 from tests.tiny import Scripted
@@ -147,7 +147,7 @@ def with_a_queue(hit_rate):
 def test_a_batch_size_that_decodes_plainly_keeps_its_prefill_budget_and_order():
     seen = with_a_queue(0.9).observe()
     drafting, plain = (
-        Policy(AUTO, Priors(KNEE), is_plain={1: is_plain}).decide(seen) for is_plain in (False, True)
+        Policy(PLANNER, Priors(KNEE), is_plain={1: is_plain}).decide(seen) for is_plain in (False, True)
     )
     assert drafting.depths.any() and not plain.depths.any()
     assert (
@@ -168,5 +168,8 @@ def test_the_guards_probes_and_fallbacks_stop_only_the_drafts():
     assert {(plan.prefill_budget, plan.length_penalty) for plan in plans} == {(3, None)}
 
     seen = simulator.observe()
-    plan, autos = Guard(Scripted(lambda seen: 1 / 0)).decide(seen), AUTO.decide(seen)
-    assert not plan.depths.any() and (plan.prefill_budget, plan.length_penalty) == (autos.prefill_budget, 5)
+    plan, planners = Guard(Scripted(lambda seen: 1 / 0)).decide(seen), PLANNER.decide(seen)
+    assert not plan.depths.any() and (plan.prefill_budget, plan.length_penalty) == (
+        planners.prefill_budget,
+        5,
+    )

@@ -14,9 +14,9 @@ from specrl.engine.costs import profiling
 from specrl.engine.costs.fit import isotonic_regression
 from specrl.engine.costs.model import PassCost
 from specrl.engine.policy.rules import Rule
+from specrl.envs.simulator.drift import Drift
 from specrl.envs.simulator.engine import Simulator
 from specrl.envs.simulator.machine import Machine, replay_request
-from specrl.envs.simulator.drift import Drift
 from tests.synthetic import KNEE, recording
 from tests.tiny import open_tiny
 

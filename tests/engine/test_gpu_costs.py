@@ -13,7 +13,7 @@ from specrl.engine.costs.gpus import GPUS, fitted
 from specrl.engine.costs.hardware import on_hardware, read_hardware
 from specrl.engine.costs.model import Costs
 from specrl.engine.errors import InputError
-from specrl.engine.policy.rules import AUTO, OFF
+from specrl.engine.policy.rules import OFF, PLANNER
 from specrl.engine.vllm.setup import _guess_pass
 from specrl.envs.simulator.engine import Simulator
 from specrl.envs.simulator.episode import SimulatedEpisode
@@ -118,9 +118,9 @@ def test_plain_decoding_has_the_drafters_memory():
     plain, drafting = (row(controller, **flags) for controller in ("off", "fixed:1"))
     assert plain["ttft_p99"] < drafting["ttft_p99"]
     machine = Machine.of(on_hardware(bundled_recordings(), "h100:27b:7b"), 32, 8)
-    assert machine.capacity(OFF) > 4 * machine.capacity(AUTO) == 4 * machine.capacity()
+    assert machine.capacity(OFF) > 4 * machine.capacity(PLANNER) == 4 * machine.capacity()
     given = Machine.of(on_hardware(bundled_recordings(), "h100:27b:7b"), 32, 8, cache_tokens=1024)
-    assert given.capacity(OFF) == given.capacity(AUTO) == 1024
+    assert given.capacity(OFF) == given.capacity(PLANNER) == 1024
 
 
 def test_under_arrivals_the_batch_is_what_fits():
@@ -137,7 +137,7 @@ def test_a_named_engine_schedules_rules_that_set_no_budget():
     assert named["tpot_median"] > 1.5 * own["tpot_median"]
 
 
-@pytest.mark.parametrize("controller", [OFF, AUTO])
+@pytest.mark.parametrize("controller", [OFF, PLANNER])
 def test_the_compiled_episode_runs_clients_as_the_engine_does(controller):
     recorded = on_hardware(bundled_recordings(), "h100:27b:7b", "trtllm")
     machine = Machine.of(recorded, 32, 8)

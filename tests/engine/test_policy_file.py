@@ -22,9 +22,9 @@ from specrl.engine.policy.rules import OFF
 from specrl.engine.policy.version1 import FEATURES, feature_rows
 from specrl.engine.recording.recordings import RecordingSet
 from specrl.engine.storage import open_arrays, save_arrays
+from specrl.envs.simulator.drift import Drift
 from specrl.envs.simulator.engine import Simulator
 from specrl.envs.simulator.machine import Machine, replay_request
-from specrl.envs.simulator.drift import Drift
 from tests.tiny import Scripted
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "v1"

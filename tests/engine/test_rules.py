@@ -1,4 +1,4 @@
-"""What `auto`, `chunked` and `best-rule` decide, where the right answer is known."""
+"""What `planner`, `chunked` and `best-rule` decide, where the right answer is known."""
 
 from dataclasses import replace
 
@@ -11,11 +11,11 @@ from specrl.engine.core.settings import Setting
 from specrl.engine.costs.model import Costs, roofline
 from specrl.engine.policy.actions import BATCH_PARTS, Actions
 from specrl.engine.policy.agent import Agent
-from specrl.engine.policy.rules import AUTO, OFF, Rule
 from specrl.engine.policy.names import parse_rule
+from specrl.engine.policy.rules import OFF, PLANNER, Rule
+from specrl.envs.simulator.drift import Drift
 from specrl.envs.simulator.engine import Simulator
 from specrl.envs.simulator.machine import Machine, replay_request
-from specrl.envs.simulator.drift import Drift
 from specrl.envs.workload.requests import resized
 from tests.synthetic import KNEE, lifelike, recording
 
@@ -35,38 +35,40 @@ def running(requests, costs=KNEE, drift=None, **settings):
 
 
 def mean_drafted(simulator, steps=40):
-    return np.mean([simulator.advance(AUTO).drafted for _ in range(steps)][steps // 2 :])
+    return np.mean([simulator.advance(PLANNER).drafted for _ in range(steps)][steps // 2 :])
 
 
-def test_auto_drafts_less_as_the_batch_grows_and_nothing_past_the_knee():
+def test_the_planner_drafts_less_as_the_batch_grows_and_nothing_past_the_knee():
     alone, busy, full = (mean_drafted(running([request()] * size, GPU)) for size in (1, 64, 300))
     assert alone > busy > 1 and full == 0
 
 
-def test_auto_finds_out_that_the_drafter_has_slowed():
+def test_the_planner_finds_out_that_the_drafter_has_slowed():
     assert mean_drafted(running([request()], drift=Drift(draft=12))) == 0 < mean_drafted(running([request()]))
 
 
-@pytest.mark.parametrize("rule", [AUTO, Rule({1: Setting(3, catch_up_limit=0.5)})], ids=["auto", "best-rule"])
+@pytest.mark.parametrize(
+    "rule", [PLANNER, Rule({1: Setting(3, catch_up_limit=0.5)})], ids=["planner", "best-rule"]
+)
 def test_a_long_prompt_is_not_read_into_the_drafter_for_a_short_answer(rule):
     plan = rule.decide(running([request(3000, 20), request(30, 200)]).observe())
     assert plan.drafters.tolist() == [LOOKUP, MAIN]
 
 
-def test_auto_keeps_depths_equal_where_a_ragged_step_costs_more():
+def test_the_planner_keeps_depths_equal_where_a_ragged_step_costs_more():
     texts = [resized(replay_request(made), None, 400) for made in lifelike()]
     for charge, is_ragged in ((0, True), (0.5, False)):
         simulator = running(texts, GPU, traits=EngineTraits(ragged_charge=charge))
-        used = np.array([simulator.advance(AUTO).used for _ in range(20)])
+        used = np.array([simulator.advance(PLANNER).used for _ in range(20)])
         assert used.mean() > 2 and np.ptp(used, axis=1).any() == is_ragged
 
 
-def test_auto_holds_prompts_back_for_a_tight_request_unless_a_first_token_is_at_stake():
+def test_the_planner_holds_prompts_back_for_a_tight_request_unless_a_first_token_is_at_stake():
     def budget(tpot, ttft):
         simulator = running([request(slo_tpot=tpot)], GPU)
         simulator.advance(OFF)
         simulator.submit(request(800, slo_ttft=ttft))
-        return simulator.advance(AUTO).prefill.tokens
+        return simulator.advance(PLANNER).prefill.tokens
 
     assert budget(0.021, 10) < GPU.target.knee_tokens < budget(1, 10) == budget(0.021, 0.08)
 

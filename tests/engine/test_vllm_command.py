@@ -7,7 +7,7 @@ import pytest
 from specrl.api import config_for
 from specrl.engine.config import EngineConfig
 from specrl.engine.errors import InputError
-from specrl.engine.policy.rules import AUTO
+from specrl.engine.policy.rules import PLANNER
 from specrl.engine.vllm.command import (
     METRICS_SETTING,
     TABLE_KEY,
@@ -84,7 +84,7 @@ def test_the_command_survives_a_shell(tmp_path):
 @pytest.mark.parametrize("max_batch_size", [1, 32, 512])
 def test_training_and_serving_list_every_depth_for_graphs(max_batch_size):
     trained = live_arguments(EngineConfig("big", "small", "vllm", max_batch_size=max_batch_size, max_depth=4))
-    words = shlex.split(serve_command(replace(length_policy("big", "small"), controller=AUTO), "policy"))
+    words = shlex.split(serve_command(replace(length_policy("big", "small"), controller=PLANNER), "policy"))
     served = json.loads(words[words.index("--speculative-config") + 1])
     for config, limit in ((trained["speculative_config"], trained["max_num_seqs"]), (served, 128)):
         assert [depth for first, _, depth in config[TABLE_KEY] if first <= limit] == [4, 3, 2, 1, 0]

@@ -274,7 +274,7 @@ def test_prometheus_shows_depths_the_budget_and_the_gain(start):
 
 @both_modes
 @pytest.mark.parametrize("choose", [lambda observation: 1 / 0, lambda observation: [-3] * 7])
-def test_auto_stands_in_for_a_failing_policy(start, asynchronous, choose):
+def test_the_planner_stands_in_for_a_failing_policy(start, asynchronous, choose):
     scheduler = start(asynchronous, choose=choose)
     request = scheduler.add("a", 5, 30)
     depths = play(scheduler, asynchronous=asynchronous)

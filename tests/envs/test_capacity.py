@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from specrl.agents.task import Task
-from specrl.engine.policy.rules import AUTO, OFF
+from specrl.engine.policy.rules import OFF, PLANNER
+from specrl.envs.simulator.drift import Drift
 from specrl.envs.simulator.engine import Simulator
 from specrl.envs.simulator.episode import SimulatedEpisode
-from specrl.envs.simulator.drift import Drift
 from specrl.envs.workload.capacity import TUNING
 from specrl.envs.workload.loads import Load
 from specrl.envs.workload.requests import Targets, resized
@@ -38,7 +38,9 @@ def most_cleared(task):
     return len(load.requests) / SimulatedEpisode(task.machine).play(OFF, load).wall_seconds
 
 
-@pytest.mark.parametrize(("controller", "targets"), [(AUTO, LOOSE), (OFF, ONLY_TPOT)], ids=["auto", "off"])
+@pytest.mark.parametrize(
+    ("controller", "targets"), [(PLANNER, LOOSE), (OFF, ONLY_TPOT)], ids=["planner", "off"]
+)
 def test_capacity_does_not_depend_on_the_number_of_requests(controller, targets):
     short, long = (task_of(targets, count).capacity(controller) for count in (1000, 10000))
     assert short == pytest.approx(long, rel=0.03)
@@ -51,8 +53,8 @@ def test_with_no_target_for_the_first_token_capacity_is_what_the_machine_clears(
 
 def test_a_rule_that_meets_its_targets_by_starving_requests_fails_and_scores_less_in_tuning():
     task = task_of(Targets((3.0,), (1.0,)), 120)
-    capacity, steady = task.search(AUTO)
-    kept_up, overloaded = (task.trial(AUTO, steady, share * capacity) for share in (1.0, 1.25))
+    capacity, steady = task.search(PLANNER)
+    kept_up, overloaded = (task.trial(PLANNER, steady, share * capacity) for share in (1.0, 1.25))
     assert kept_up.excess_growth == 0 and kept_up.score >= 0.9
     assert overloaded.excess_growth > 0.02 and overloaded.score < 0.9 * overloaded.share_met
 

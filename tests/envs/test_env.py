@@ -15,7 +15,6 @@ import specrl.envs  # noqa: F401 (registers the envs)
 from specrl import LLM, InputError, SamplingParams, baseline, evaluate
 from specrl.engine.policy.actions import BATCH_PARTS
 from specrl.engine.policy.features import BATCH_FEATURES, SEQUENCE_FEATURES
-from specrl.envs.wrappers import SequenceCredit
 from tests.synthetic import easy_and_hard
 
 GOODPUT = {"arrivals": "poisson", "rate": 0.5, "slo_ttft": 1.0, "slo_tpot": [0.07, 0.3], "num_requests": 40}
@@ -37,7 +36,7 @@ def episode(env, act, seed=0):
         observation, reward, terminated, truncated, info = env.step(act(observation))
         steps.append(info | {"reward": reward, "terminated": terminated})
         is_over = terminated or truncated
-    return {key: np.array([step[key] for step in steps]) for key in steps[0]}
+    return {key: np.array([step[key] for step in steps]) for key in steps[0].keys() - {"ttft", "tpot"}}
 
 
 def with_depths(env, depths):
@@ -75,11 +74,11 @@ def test_both_libraries_vector_envs_step_batches_of_different_sizes(live_setting
     assert len(PPO("MultiInputPolicy", envs, n_steps=16, batch_size=32).learn(32).ep_info_buffer) == 6
 
 
-def test_the_last_choice_of_every_part_is_auto():
+def test_the_last_choice_of_every_part_is_the_planner():
     env = simulator(**GOODPUT)
     by_action, by_rule = (
         episode(env, lambda _: env.action_space.nvec - 1),
-        episode(env, baseline("auto", env)),
+        episode(env, baseline("planner", env)),
     )
     assert (by_action["depths"] == by_rule["depths"]).all() and by_rule["depths"].any()
 
@@ -126,7 +125,7 @@ def test_the_return_orders_controllers_as_the_objective_does(options, measure):
 
 def test_the_return_for_goodput_is_minus_the_requests_that_missed():
     env, missed = simulator(**GOODPUT), []
-    for name in ("off", "auto"):
+    for name in ("off", "planner"):
         steps = episode(env, baseline(name, env))
         missed.append(40 - env.unwrapped.episode._run.totals[0].met)
         assert (
@@ -154,17 +153,6 @@ def test_a_trace_runs_on_named_hardware_with_its_lengths_hidden(tmp_path):
         assert env.unwrapped.episode.observe().tokens_left.tolist() == [shown]
         steps = episode(env, baseline("off", env))
         assert steps["tokens"].sum() == sum(range(10, 19)) and 0.02 < steps["step_seconds"].max() < 0.026
-
-
-def test_under_sequence_credit_one_sequence_acts_and_only_its_luck_counts():
-    env = SequenceCredit(simulator(concurrency=4, hardware="h100:27b").unwrapped)
-    action = env.action_space.nvec - 1
-    action[len(BATCH_PARTS)], action[BATCH_PARTS.index("rounds")] = 0, 3
-    steps = episode(env, lambda _: action)
-    acting = steps["depths"][:10, :4] == 0
-    assert (acting.sum(1) == 1).all() and acting.any(0).sum() > 1
-    others = (steps["luck"][:10] * ~acting).sum(1)
-    assert others.any() and steps["tokens"][:10] == pytest.approx(steps["delivered"][:10].sum(1) - others)
 
 
 @pytest.mark.parametrize(

@@ -13,14 +13,14 @@ from specrl.engine.core.settings import Setting
 from specrl.engine.costs.model import Costs, PassCost
 from specrl.engine.errors import InputError
 from specrl.engine.policy.actions import Actions
-from specrl.engine.policy.rules import AUTO, Rule
+from specrl.engine.policy.rules import PLANNER, Rule
 from specrl.engine.recording.recordings import RecordingSet
 from specrl.envs.env import StepEnv
 from specrl.envs.episode import EngineEpisode
+from specrl.envs.simulator.drift import Drift
 from specrl.envs.simulator.engine import Simulator
 from specrl.envs.simulator.episode import SimulatedEpisode
 from specrl.envs.simulator.machine import Machine, replay_request
-from specrl.envs.simulator.drift import Drift
 from specrl.envs.workload.loads import Load
 from specrl.envs.workload.requests import Targets, resized
 from specrl.envs.workload.scenario import Scenario
@@ -97,13 +97,13 @@ class InPython:
 @pytest.mark.parametrize(
     "rule",
     [
-        AUTO,
+        PLANNER,
         Rule({1: Setting(5, 0.3, True, 3, 4, catch_up_limit=0.03), 3: Setting(2, min_confidence=0.5)}),
         Rule({1: Setting(4, uses_ema=True)}),
         Rule({1: Setting(2, step_tokens=23)}),
         Rule({1: Setting(4, lookup_depth=5, is_oracle=True)}),
     ],
-    ids=["auto", "best-rule", "ema", "chunked", "oracle"],
+    ids=["planner", "best-rule", "ema", "chunked", "oracle"],
 )
 def test_every_rule_gives_the_same_totals(rule, drift):
     machine, loads = machine_and_loads()

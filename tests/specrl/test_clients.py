@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from specrl.engine.policy.rules import AUTO
+from specrl.engine.policy.rules import PLANNER
 from tests.serving import ALLOW_COMPLETIONS, serving
 from tests.tiny import open_tiny
 
@@ -24,7 +24,7 @@ QUESTIONS = [
 
 @pytest.fixture(scope="module")
 def server(tiny_target, tiny_draft):
-    with serving(open_tiny(tiny_target, tiny_draft), AUTO) as server:
+    with serving(open_tiny(tiny_target, tiny_draft), PLANNER) as server:
         yield server
         assert server.metric("refused_requests_total", status="400") == 0
 

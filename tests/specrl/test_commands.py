@@ -17,7 +17,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from specrl import LLM, Policy, SamplingParams, evaluate
 from specrl.agents.checkpoint import RunFolder
 from specrl.agents.selection import Selection
+from specrl.engine.policy.auto import auto
 from specrl.engine.policy.names import RULE_NAMES
+from specrl.engine.policy.network import Network
 from specrl.engine.policy.version1 import DepthActions
 from specrl.engine.recording.recordings import RecordingSet
 from tests.cli import specrl
@@ -70,8 +72,16 @@ def test_training_runs_every_stage_and_writes_its_files(trained):
         "live",
     ]
     assert summary["twin_decisions"] > 0 and summary["live_updates"] > 0
-    best = max(summary["candidates"], key=lambda candidate: candidate["score"])["label"]
-    assert summary["chosen"] == ("auto" if "no_verdict" in summary else best)
+    assert isinstance(Policy.load(folder / "policy.safetensors").controller, Network)
+    assert [line.split(":")[0] for line in result.out.splitlines()[:5] if "eploy" not in line] == [
+        "Exported",
+        "Tuning",
+        "Offline PPO",
+        "Live PPO",
+    ]
+    gains = summary["gains"]
+    assert [gains[stage]["simulated"] for stage in ("tuning", "offline", "live")] == [True, True, False]
+    assert summary["chosen"].startswith("live") <= gains["live"]["is_clear"]
     for check, loads in (("twin_check", {1, 2, 4}), ("live_check", {1, 4})):
         rows = summary[check]["rows"]
         assert {row["concurrency"] for row in rows} == loads
@@ -96,6 +106,8 @@ def test_tensorboard_has_what_the_docs_say(trained):
         "twin_acceptance_by_position/1",
     ]
     assert set(tags) >= {*wanted, "live_tokens_per_second_at_batch_1/off"}
+    plugins = EventAccumulator(str(trained[0] / "tensorboard")).Reload().PluginTagToContent("hparams")
+    assert b"twin/learning_rate" in b"".join(plugins.values())
     # Which batch sizes a timed training meets depends on the machine's speed.
     sizes = {tag.split("/")[1] for tag in tags if tag.startswith("twin_depth_by_batch_size/")}
     assert sizes and sizes <= {"1", "2", "4"}
@@ -107,21 +119,23 @@ def test_tensorboard_has_what_the_docs_say(trained):
     }
 
 
-def test_live_only_training_learns_with_no_simulator_and_exports_what_the_live_check_favours(
-    pair, trained, tmp_path
-):
+def test_live_only_training_learns_with_no_simulator_and_is_judged_live(pair, trained, tmp_path):
     flags = ("--live-only", "--from", trained[0] / "policy.safetensors", "--minutes", 0.06)
     result = specrl("train", *pair, *SMALL, *flags, "--out", tmp_path)
     assert result.code == 0, result.err
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert summary["twin_decisions"] == 0 and not (tmp_path / "recordings.safetensors").exists()
-    assert network_of(tmp_path)["mlp_extractor.actor.trunk_in.bias"].any()  # it began as zeros
-    assert summary["chosen"] == (summary["live_check"]["deploy"] or "--from").replace("policy", "live")
-    assert "--from" in {row["controller"] for row in summary["live_check"]["rows"]}
+    assert summary["live_decisions"] > 0 and network_of(tmp_path).keys() == auto().weights.keys()
+    live = summary["gains"]["live"]
+    assert live["over"] == "--from" and (summary["chosen"] != "--from") == live["is_clear"]
 
 
-def test_a_run_of_version_1_resumes_and_its_policy_is_a_candidate_despite_an_interrupt(tmp_path, monkeypatch):
-    folder, consider = RunFolder(shutil.copytree(SAMPLES, tmp_path / "run")), Selection.consider
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_an_older_run_resumes_and_its_policy_is_a_candidate_despite_an_interrupt(
+    tmp_path, monkeypatch, version
+):
+    folder = RunFolder(shutil.copytree(SAMPLES.with_name(version), tmp_path / "run"))
+    consider = Selection.consider
 
     def interrupted(*arguments):
         consider(*arguments)
@@ -133,7 +147,7 @@ def test_a_run_of_version_1_resumes_and_its_policy_is_a_candidate_despite_an_int
     result = specrl("train", "--resume", "--out", folder.path)
     assert result.code == 0, result.err
     labels = [candidate["label"] for candidate in folder.load_checkpoint().candidates]
-    assert {"the earlier policy", "auto"} < set(labels) and labels[-1].startswith("PPO")
+    assert {"the earlier policy", "auto"} < set(labels) and labels[-1].startswith("offline PPO")
 
 
 @pytest.mark.parametrize("version", ["v1", "v2"])
@@ -142,9 +156,6 @@ def test_training_from_a_policy_of_either_version(tmp_path, version):
     flags = ("--from", start, "--max-depth", Policy.load(start).max_depth, "--decisions", 1)
     simulate_training(start.parent, tmp_path, *flags)
     assert "--from" in [candidate["label"] for candidate in RunFolder(tmp_path).load_checkpoint().candidates]
-    if version == "v2":
-        weights = Policy.load(start).controller.weights["trunk_in.weight"]
-        assert network_of(tmp_path)["mlp_extractor.actor.trunk_in.weight"] == pytest.approx(weights, abs=0.03)
 
 
 def test_a_trace_gives_only_lengths_to_training_for_throughput(recordings, tmp_path):
@@ -169,7 +180,9 @@ def test_training_on_a_trace_and_finding_each_controllers_capacity(recordings, t
     load += ("--hide-lengths", "--ragged-charge", 0.14, "--kv-cache-tokens", 4000, "--max-batch-size", 8)
     policy = simulate_training(recordings, tmp_path / "run", *load)
     labels = [candidate["label"] for candidate in RunFolder(tmp_path / "run").load_checkpoint().candidates]
-    assert policy.objective == "goodput" and {"chunked", "slack", policy.summary["chosen"]} < set(labels)
+    assert policy.objective == "goodput" and {"auto", "tuned constants", policy.summary["chosen"]} <= set(
+        labels
+    )
     controllers = [
         flag for name in (tmp_path / "run", "chunked:2048:1", "off") for flag in ("--controller", name)
     ]
@@ -207,14 +220,14 @@ def test_lookup_alone_trains_for_goodput(tiny_target, tmp_path):
     result = specrl("train", "--target", tiny_target, *flags, "--out", tmp_path)
     assert result.code == 0 and "met their targets" in result.out
     assert Policy.load(tmp_path / "policy.safetensors").objective == "goodput"
+    live = json.loads((tmp_path / "summary.json").read_text())["live_check"]
+    assert live["objective"] == "goodput" and "requests/s" in live["rows"][0]["load"]  # so the policy ran
 
 
 def test_the_seed_decides_the_weights(recordings, tmp_path):
     for index, seed in enumerate((3, 3, 4)):
         simulate_training(recordings, tmp_path / str(index), "--seed", seed)
-    first, again, other = (
-        network_of(tmp_path / name)["mlp_extractor.actor.batch_head.bias"] for name in "012"
-    )
+    first, again, other = (network_of(tmp_path / name)["base.output.bias"] for name in "012")
     assert (first == again).all() and (first != other).any()
 
 
