@@ -68,7 +68,9 @@ class Curriculum:
         files = [path for path in (folder.recordings, folder.held_out) if path.exists()]
         training, held_out = RecordingSet.load(files[0]), RecordingSet.load(files[-1])
         self.has_held_out = len(files) == 2
-        lengths = [len(recording) for recording in held_out.recordings]
+        rows = self.scenario.trace  # a trace of short answers uses only the start of each text
+        longest = max((row.output_tokens * self.scenario.output_scale for row in rows), default=math.inf)
+        lengths = [round(min(len(recording), longest)) for recording in held_out.recordings]
         self.doubts = too_little_text(lengths) if self.has_held_out else ["no text was held out"]
         limits = self.scenario.max_batch_size, recipe.max_depth, recipe.cache_tokens, recipe.ragged_charge
         machine = Machine.of(training, *limits)

@@ -1,6 +1,6 @@
 """Costs and acceptance follow measured steps; a profile survives slow spells."""
 
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import numpy as np
 import pytest
@@ -32,7 +32,7 @@ def started(hit_rate=0.7):
 
 
 def set_drift(simulator, target, draft=1):
-    simulator.arrays.state["drift"] = target, draft, 0.05
+    simulator.arrays.state["drift"] = astuple(Drift(target, draft, 0.05))
 
 
 def play(simulator, steps):

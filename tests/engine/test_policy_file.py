@@ -129,9 +129,8 @@ def test_loading_a_policy_imports_only_numpy_and_safetensors():
 def test_version_2_recordings_and_checkpoints_open_whole():
     assert [(len(r), r.max_tokens) for r in RecordingSet.load(VERSION_2).recordings] == [(40, 200)] * 4
     state = RunFolder(VERSION_2).load_checkpoint()
-    assert (
-        state.finished_stages[-1] == "rehearse" and state.network and state.rules["auto"]["kind"] == "slack"
-    )
+    assert state.finished_stages == ["profile", "record"] and state.twin_decisions  # PPO starts anew
+    assert state.rules["planner"]["kind"] == "slack" and "table" in state.rules
 
 
 def test_a_moved_policy_decides_the_same_in_a_new_process(tmp_path):

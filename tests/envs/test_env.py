@@ -207,7 +207,7 @@ def test_the_snippets_in_the_docs_train_serve_and_compare_an_agent(tiny_target, 
 
 def test_randomised_prompts_still_fit_the_cache():
     env, contexts = simulator(randomise=True, kv_cache_tokens=128, concurrency=1), set()
-    for seed in range(20):
+    for seed in range(60):
         env.reset(seed=seed)
         contexts.add(env.unwrapped.episode.observe().context.item())
     assert max(contexts) == 128 - 96 and 8 in contexts

@@ -37,7 +37,7 @@ def flags(tmp_path, monkeypatch):
     (tmp_path / "my_rewards.py").write_text(REWARDS)
     times = np.random.default_rng(0).exponential(1, 150).cumsum()
     (tmp_path / "trace.csv").write_text(
-        "time_s,prompt_tokens,output_tokens\n" + "".join(f"{t},2000,16\n" for t in times)
+        "time_s,prompt_tokens,output_tokens\n" + "".join(f"{t},2000,28\n" for t in times)
     )
     hardware = ("--hardware", "h100:8b:0.5b", "--max-batch-size", 4, "--max-depth", 2)
     return "train", "--simulate", *hardware, "--minutes", 0.1, "--seed", 0, "--out", "run"
