@@ -16,7 +16,7 @@ from specrl.engine.requests import Request
 from specrl.envs.simulator.machine import Machine, replay_request
 from specrl.envs.workload.capacity import ATTAINMENT, first_guess
 from specrl.envs.workload.randomisation import PROMPT_FACTORS
-from specrl.envs.workload.requests import answer_length, is_held_out, resized, too_little_text
+from specrl.envs.workload.requests import answer_length, is_held_out, resized, split_held_out, too_little_text
 from specrl.envs.workload.scenario import EPISODE_ARRIVALS, Scenario
 
 TRAINING_ROWS = 0.7  # of a trace; the rest is held out
@@ -48,6 +48,8 @@ class Curriculum:
         self._run, self._costs, self._requests = run, costs, requests
         self.minutes = run.recipe.first_minutes or run.recipe.minutes
         self.scenario = scenario = run.recipe.scenario
+        # Why what is held out is too little to choose by. The simulator's texts replace the prompts here.
+        self.doubts = too_little_text([r.params.max_tokens for r in split_held_out(requests)[1]])
         self.capacity: float | None = None  # of the tuned rule, where the objective is a capacity
         # A user's reward is learned under the trace as it is.
         self._is_open = scenario.objective == "goodput" or bool(run.recipe.reward and scenario.trace)

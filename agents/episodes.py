@@ -20,7 +20,7 @@ from specrl.envs.simulator.episode import SimulatedEpisode
 from specrl.envs.workload.capacity import CapacitySearch, Rigour, first_guess
 from specrl.envs.workload.loads import Load, Totals
 from specrl.envs.workload.randomisation import random_drift
-from specrl.envs.workload.steady import SteadyLoad
+from specrl.envs.workload.steady import SteadyLoad, Trial
 
 COARSE = Rigour(1.1, 2, 3)
 NEAR_CAPACITY = (-0.1, 0.05)  # a trial's score less the attainment, where prices make a difference
@@ -47,6 +47,11 @@ class Draw(NamedTuple):
 Source = Callable[[Network, np.random.Generator], Draw]
 
 
+def _log_score(totals: Totals, objective: str) -> float:
+    """Without goodput's tie-break, which would pass for a clear gain wherever all targets are met."""
+    return math.log(Trial(totals.share_met).score if objective == "goodput" else totals.score(objective))
+
+
 def play_in_env(
     env: StepEnv, load: Load, drift: Drift, watcher: Watcher | None, controller: Controller
 ) -> Rollout:
@@ -66,14 +71,14 @@ def play_in_env(
         if watcher:
             watcher(info)
     totals = episode.finish()
-    score = total if env.reward_function else math.log(totals.score(env.scenario.objective))
+    score = total if env.reward_function else _log_score(totals, env.scenario.objective)
     return Rollout(score, np.array(seen), totals)
 
 
 def _play_load(task: Task, load: Load, controller: Controller) -> Rollout:
     episode = SimulatedEpisode(task.machine)
     totals = episode.play(controller, load, task.drift)
-    return Rollout(math.log(totals.score(task.objective)), episode.features_seen, totals)
+    return Rollout(_log_score(totals, task.objective), episode.features_seen, totals)
 
 
 def simulated(

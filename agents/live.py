@@ -19,7 +19,7 @@ from specrl.envs.episode import EngineEpisode
 from specrl.envs.reward import RewardFunction
 from specrl.envs.simulator.drift import Drift
 from specrl.envs.workload.loads import Load
-from specrl.envs.workload.requests import batch_sizes
+from specrl.envs.workload.requests import batch_sizes, resized
 from specrl.envs.workload.scenario import Scenario
 
 SETTINGS = Settings(groups=1, group_size=8, learning_rate=0.04, noise_without_targets=0.2, threads=1)
@@ -77,7 +77,7 @@ class LiveSource:
     def _load(self, rng: np.random.Generator) -> Load:
         scenario, prompts = self.scenario, self.prompts
         if scenario.is_open:
-            least = FEWEST_ARRIVALS if self.can_learn else 2
+            least = np.clip(self._arrivals / FEWEST_EPISODES, 2, FEWEST_ARRIVALS)
             count = int(np.clip(self._arrivals / WANTED_EPISODES, least, MOST_ARRIVALS))
             return replace(scenario, num_requests=count).episode(prompts, rng)
         reading = (
@@ -89,11 +89,11 @@ class LiveSource:
         )
         tokens = int(np.clip(self.steps / WANTED_EPISODES, FEWEST_TOKENS, MOST_TOKENS))
         chosen = [prompts[index] for index in rng.integers(len(prompts), size=2 * size).tolist()]
-        capped = [
-            replace(r, params=replace(r.params, max_tokens=min(r.params.max_tokens, tokens))) for r in chosen
-        ]
-        load = scenario.closed_load(capped, size, 1, rng)
-        return replace(load, tokens=size * tokens) if load.has_fixed_concurrency else load
+        if scenario.objective != "makespan":  # answers keep their lengths, and the episode is cut off
+            return replace(scenario.closed_load(chosen, size, 1, rng), tokens=size * tokens)
+        return scenario.closed_load(
+            [resized(r, None, min(r.params.max_tokens, tokens)) for r in chosen], size, 1, rng
+        )
 
     def episode(self, rng: np.random.Generator) -> Play:
         """A prompt's text is the same each time. Where its prefill is not scored, it is not done again."""

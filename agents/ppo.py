@@ -168,6 +168,7 @@ class Learner:
             batch_size=self.played.num_envs,
             n_epochs=settings.epochs,
             clip_range=settings.clip_range,
+            normalize_advantage=settings.groups > 1,  # within one group it would undo SMALL_SPREAD
             vf_coef=0,
             rollout_buffer_class=_GroupBuffer,
             rollout_buffer_kwargs={"group_size": settings.group_size},

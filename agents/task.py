@@ -72,7 +72,7 @@ class Task:
                     [scenario.targets.assign(r, rng) for r in short], size, max(tokens, 100 * size)
                 )
             else:
-                loads[size] = Load(texts, size, tokens)
+                loads[size] = Load([scenario.targets.assign(text, rng) for text in texts], size, tokens)
         return loads
 
     def for_throughput(self) -> "Task":

@@ -55,6 +55,7 @@ class Training:
         self.run, self._status, self.engine = run, run.status, engine
         self.recipe, self.folder, self.state = run.recipe, run.folder, run.state
         self._requests, self._given, self.objective = requests, given, run.recipe.scenario.objective
+        self._insists_on_live = run.recipe.live_only  # or once time has been set aside for it
         if engine:
             self.about = engine.describe() | {"traits": asdict(engine.traits)}
         elif given:
@@ -79,7 +80,7 @@ class Training:
         self._adopt_profile()
         self._learning = Learning(self.run, self.curriculum, self.board)
         if self.recipe.live_only:
-            self.selection = Selection(self.run)
+            self.selection = Selection(self.run, self.curriculum.doubts)
             self._skip("--live-only has no simulator", "tuning", "offline")
             if not self.state.chosen:
                 self.selection.offer(*next(iter(self._untrained().items())), None)
@@ -184,6 +185,8 @@ class Training:
         for label, policy in starts.items():
             if not selection.scores_of(label):
                 selection.consider(label, policy)
+        if selection.scores_of(chosen := str(self.state.chosen)):  # after --resume it can be PPO's
+            starts.setdefault(chosen, selection.held)
         networks = {label: p.controller for label, p in starts.items() if isinstance(p.controller, Network)}
         best = max(networks, key=lambda label: mean(selection.scores_of(label)))
         self._start = best, networks[best]
@@ -217,8 +220,11 @@ class Training:
         return LiveSource(self.engine, prompts, scenario, seconds, self.recipe.reward, self.board.notice)
 
     def _train_offline(self) -> None:
+        if not self.selection.scores_of(self.state.chosen):  # it won live, so only live PPO can better it
+            return
         end = self.run.at(LEARNED_BY)
         if self.engine and (source := self._live_source(LIVE_SHARES[1])).can_learn:
+            self._insists_on_live = True
             end -= LIVE_SHARES[source.is_fast] * self.run.until(LEARNED_BY)
         over, start = self._start
         network = self._learning.offline(start, self.rules, end)
@@ -229,7 +235,7 @@ class Training:
     def _train_live(self) -> None:
         """From what the policy file holds, which it replaces only by winning a live trial."""
         source, held, over = self._live_source(), self.selection.held, str(self.state.chosen)
-        if not (source.can_learn or self.recipe.live_only):
+        if not (source.can_learn or self._insists_on_live):
             self._skip("too few requests would arrive in the time (raise --minutes)", "live")
             return
         start = held.controller if isinstance(held.controller, Network) else auto()

@@ -225,7 +225,3 @@ def blank_features(slots: int) -> Float32s:
 def split_features(flat: Float32s, slots: int, batch_width: int = _BATCH_WIDTH) -> Arrays:
     end = batch_width + slots
     return {"batch": flat[:batch_width], "mask": flat[batch_width:end], "sequences": flat[end:]}
-
-
-def blank_arrays(slots: int) -> Arrays:
-    return split_features(blank_features(slots), slots)

@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 PATTERNS = {"poisson": poisson_times, "bursty": bursty_times}
 JOB_GAP = 1e6  # seconds, so that batch jobs never overlap
 EPISODE_ARRIVALS = 500
+BOOTSTRAP_BLOCKS = 10
 CLIENT_REQUESTS = 4  # for each client in the simulator, so that medians are not those of the first burst
 
 
@@ -242,6 +243,16 @@ class Scenario:
         """The tokens of the prompt and of the answer."""
         prompt, output = row.prompt_tokens * self.input_scale, row.output_tokens * self.output_scale
         return max(1, round(prompt)), max(1, round(output))
+
+
+def resampled(trace: Sequence[TraceRow], rng: np.random.Generator) -> list[Row]:
+    """A circular block bootstrap: as many rows, in random runs that keep their gaps."""
+    count, block = len(trace), math.ceil(len(trace) / BOOTSTRAP_BLOCKS)
+    places = (rng.integers(count, size=(BOOTSTRAP_BLOCKS, 1)) + np.arange(block)).ravel()[:count] % count
+    gaps = np.diff([row.time for row in trace])
+    times = np.append(gaps.mean() if count > 1 else 1, gaps)[places].cumsum().tolist()
+    rows = zip(times, (trace[place] for place in places.tolist()), strict=True)
+    return [Row(time, r.prompt_tokens, r.output_tokens, r.slo_ttft, r.slo_tpot) for time, r in rows]
 
 
 def count_jobs(load: Load) -> int:

@@ -306,7 +306,7 @@ def _report(result: "Result", folder: "RunFolder") -> None:
     from specrl.reports.tables import print_evaluation
 
     checks = [check for check in (result.simulated, result.live) if check]
-    outcome = outcome_lines(result.policy.summary, checks[::-1])
+    outcome = outcome_lines(result.policy, checks)
     write_atomically(folder.report, evaluation_page(checks, result.burst, outcome))
     print(*outcome, sep="\n", end="\n\n")
     for check in checks:

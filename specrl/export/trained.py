@@ -22,8 +22,11 @@ class Result:
 def check_and_export(training: Training) -> Result:
     """Call it after `training.learn`, while the training is still `started`."""
     policy = Policy.load(training.folder.policy)
+    # An earlier check's doubts do not outlive this one.
+    policy = replace(policy, summary={key: x for key, x in policy.summary.items() if key != "no_verdict"})
     if training.recipe.live_only:
         live = _check_live(training, policy)
+        live.flaws = training.curriculum.doubts
         result = Result(policy.with_doubts(live.doubts), None, live, None)
         return _write(training, result, final_check.depth_summary(live, "policy"))
 

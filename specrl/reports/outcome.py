@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from specrl.agents.selection import AUTO, EARLIER, GIVEN, TUNED
+from specrl.engine.policy.file import Policy
 from specrl.evaluation.verdict import Evaluation
 
 STAGES = {"tuning": "Tuning", "offline": "Offline PPO", "live": "Live PPO"}
@@ -15,15 +16,16 @@ UNTRAINED = {
 }
 
 
-def _exported(chosen: str) -> str:
-    if chosen in UNTRAINED:
-        return f"Exported: {UNTRAINED[chosen]}. Training found nothing that is clearly better."
+def _exported(policy: Policy) -> str:
+    if (chosen := policy.summary["chosen"]) in UNTRAINED:
+        why = "The evidence is too thin to change it" if policy.caveat else "Nothing was clearly better"
+        return f"Exported: {UNTRAINED[chosen]}. {why}."
     how = "gives the planner's tuned constants" if chosen == TUNED else f"was trained by {chosen}"
     return f"Exported: a network that {how}."
 
 
-def _advice(summary: Mapping[str, Any], checks: Sequence[Evaluation]) -> str:
-    """`checks` are in the order of trust."""
+def _advice(policy: Policy, checks: Sequence[Evaluation]) -> str:
+    summary = policy.summary
     if doubts := summary.get("no_verdict"):
         return f"No verdict on deploying it: {doubts}."
     if "reward" in summary:  # the checks measure the objective, which is not what it was trained for
@@ -31,12 +33,17 @@ def _advice(summary: Mapping[str, Any], checks: Sequence[Evaluation]) -> str:
         return (
             f"{'Deploy it for' if is_trained else 'There is nothing new to deploy for'} {summary['reward']}."
         )
-    if not (check := next((each for each in checks if each.deploy), None)):
-        return f"No verdict on deploying it: {'; '.join(checks[0].doubts)}."
-    place = "in the simulator" if check.simulated else "live"
-    if check.deploy == check.subject:
-        return f"Deploy it: no other controller clearly beat it {place}."
-    return f"Do not deploy it: `{check.deploy}` did better {place}."
+    trusted = sorted(checks, key=lambda check: (check.objective != policy.objective, check.simulated))
+    if not (check := next((each for each in trusted if each.deploy), None)):
+        return f"No verdict on deploying it: {'; '.join(trusted[0].doubts)}."
+    place, rival = "in the simulator" if check.simulated else "live", str(check.deploy)
+    if rival != check.subject and check.ratio(check.subject, rival).is_loss:
+        return f"Do not deploy it: `{rival}` did better {place}."
+    losses = check.losses(check.subject, "off")
+    if left := [c.label for c, _ in losses if not policy.is_plain_at(c.rounds[0].concurrency)]:
+        return f"Do not deploy it: plain decoding did better {place}, at {', '.join(left)}."
+    repair = ", and it now decodes plainly where drafting lost" if losses else ""
+    return f"Deploy it: no other controller clearly beat it {place}{repair}."
 
 
 def _added(stage: str, gain: Mapping[str, Any], is_reward: bool) -> str:
@@ -54,7 +61,7 @@ def _added(stage: str, gain: Mapping[str, Any], is_reward: bool) -> str:
     )
 
 
-def outcome_lines(summary: Mapping[str, Any], checks: Sequence[Evaluation]) -> list[str]:
-    gains = summary["gains"]
+def outcome_lines(policy: Policy, checks: Sequence[Evaluation]) -> list[str]:
+    summary, gains = policy.summary, policy.summary["gains"]
     added = [_added(name, gains[key], "reward" in summary) for key, name in STAGES.items() if key in gains]
-    return [_exported(summary["chosen"]), _advice(summary, checks), *added]
+    return [_exported(policy), _advice(policy, checks), *added]

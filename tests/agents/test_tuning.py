@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import pairwise
 from statistics import geometric_mean
 from types import SimpleNamespace
 
@@ -16,7 +17,7 @@ from specrl.engine.policy.file import Policy
 from specrl.engine.policy.names import RULE_NAMES, RuleSpec, parse_rule
 from specrl.engine.policy.rules import OFF, PLANNER, Rule
 from specrl.envs.workload.requests import Targets, resized
-from specrl.envs.workload.scenario import Scenario
+from specrl.envs.workload.scenario import Row, Scenario, resampled
 from tests.synthetic import machine_and_requests
 
 
@@ -89,24 +90,31 @@ def test_makespan_rules_are_tuned_on_answers_as_long_as_those_scored():
 
 def select(task, folder, **rules):
     run = TrainingRun(Recipe(), RunFolder(folder), Checkpoint({}), print)
-    selection = Selection(run, task)
+    (selection := Selection(run)).simulate(task, 4)
     for name, rule in rules.items():
         selection.consider(name, Policy(rule, task.machine.priors))
     return run.state.chosen, Policy.load(run.folder.policy)
 
 
-def test_the_export_decodes_plainly_where_the_best_candidate_lost(tuner, tmp_path):
+def test_the_export_decodes_plainly_where_it_lost(tuner, tmp_path):
     task, deep = tuner.task, Rule({1: Setting(3)})
-    chosen, policy = select(task, tmp_path, off=OFF, deep=deep, worse=Rule({1: Setting(1), 2: Setting()}))
+    chosen, policy = select(task, tmp_path, deep=deep, worse=Rule({1: Setting(8)}))
     assert chosen == "deep" and task.scores(deep)[-1] < 0.7 * task.scores(OFF)[-1]
     assert task.scores(policy) == pytest.approx([task.scores(deep)[0], *task.scores(OFF)[1:]])
 
 
-def test_a_candidate_that_loses_any_job_to_plain_decoding_is_out(tuner, tmp_path):
-    task = replace(tuner.task, scenario=Scenario((1, 16), objective="makespan"))
-    mixed = Rule({1: Setting(3), 2: Setting(), 12: Setting(1)})
-    assert geometric_mean(task.scores(mixed)) > geometric_mean(task.scores(OFF))
-    assert select(task, tmp_path, off=OFF, mixed=mixed)[0] == "off"
+def test_a_clearly_better_candidate_takes_the_file_and_an_equal_one_does_not(tuner, tmp_path):
+    assert select(tuner.task, tmp_path, off=OFF, planner=PLANNER, again=PLANNER)[0] == "planner"
+
+
+def test_a_resampled_trace_has_runs_of_the_traces_rows_and_differs_by_seed():
+    trace = [Row(float(index**2), index, 1) for index in range(100)]
+    first, second = (resampled(trace, np.random.default_rng(seed)) for seed in (0, 1))
+    assert len(first) == 100 and first != second
+    later = [(a, b) for a, b in pairwise(first) if b.prompt_tokens == a.prompt_tokens + 1]
+    assert len(later) > 80 and all(
+        b.time - a.time == pytest.approx(2 * b.prompt_tokens - 1) for a, b in later
+    )
 
 
 @pytest.mark.parametrize("tpot", [(0.001, 0.3), (0.001,)])

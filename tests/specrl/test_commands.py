@@ -317,7 +317,8 @@ def test_a_finished_run_resumes_from_anywhere_and_trains_for_its_extra_minutes(
     result = specrl("train", "--resume", "--out", ".", "--minutes", before.spent_seconds / 60 + 0.03)
     after = RunFolder(tmp_path).load_checkpoint()
     assert result.code == 0 and "Recording" not in result.err, result.err
-    assert after.twin_decisions > before.twin_decisions and after.live_decisions > before.live_decisions
+    assert (after.twin_decisions > before.twin_decisions) != before.chosen.startswith("live")
+    assert after.live_decisions > before.live_decisions
 
 
 def test_two_trainings_cannot_share_a_folder(recordings, tmp_path):
