@@ -29,6 +29,7 @@ from specrl.envs.workload.scenario import Row, Scenario, TraceRow
 ACCEPTANCES = (None, None, None, None, 0.45, 0.55, 0.8, 0.9)  # None for the recordings' own
 CONTEXT = 16_384  # tokens
 LEAST_CACHE = 2 * CONTEXT
+LARGEST_BATCH = 384
 ROWS = 1500  # of a made-up trace
 EPISODE_TOKENS, FEWEST_REQUESTS, MOST_REQUESTS = 20_000, 100, 300  # of answers, in a training episode
 LIGHT_LOAD, LIGHT_SHARE_MET = 1 / 8, 0.97  # of the first guess at the capacity; and for each kind of target
@@ -94,7 +95,7 @@ def random_machine(texts: Texts, rng: np.random.Generator) -> tuple[Machine, str
         if rng.random() < 0.25
         else EngineTraits()
     )
-    if rng.random() < 0.1:
+    if rng.random() < 0.15:
         traits = replace(traits, ragged_charge=rng.uniform(0.05, 0.3))
     depth, engine = _pick(rng, 4, 8, 8, 8), "built-in" if traits.sees_logits else "vLLM"
     if rng.random() < 0.2:
@@ -148,8 +149,9 @@ def throughput_task(machine: Machine, texts: Texts, rng: np.random.Generator) ->
     if rng.random() < 0.5:
         scenario = _random_scenario(machine, random_trace(rng), rng)
         requests = scenario.as_traced(requests, scenario.trace[:300])
-    size = int(log_uniform(1, machine.max_batch_size + 1, rng))
-    return Task(machine, requests, Scenario([size], max_batch_size=machine.max_batch_size), 4000)
+    most = LARGEST_BATCH if machine.cache_tokens else machine.max_batch_size
+    size = int(log_uniform(_pick(rng, 1, 1, most / 8), most + 1, rng))  # the knee is often among the largest
+    return Task(replace(machine, max_batch_size=size), requests, Scenario([size], max_batch_size=size), 4000)
 
 
 def goodput_task(machine: Machine, texts: Texts, trace: Sequence[TraceRow], rng: np.random.Generator) -> Task:

@@ -33,7 +33,7 @@ from specrl.inputs.arrivals import read_arrivals
 
 UNSEEN = 2**40  # a seed that pre-training never has
 TUNED_ON, SCORED_ON, GENERATIONS = 400, 1000, 22  # requests; and the generations of a five-minute training
-RIGOUR = Rigour(1.01, 3, 4)
+RIGOUR = Rigour(1.01, 3, 4, 2 * SCORED_ON)
 LONGEST_MEAN_PROMPT = 3000  # tokens; a trace of longer ones is scaled down to half of this
 
 

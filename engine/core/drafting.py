@@ -235,8 +235,7 @@ def _choose(
 ) -> None:
     engine, batch, size = seen.batch[0].engine, plan.batch[0], len(seen.sequences)
     price, has_main = seen.batch[0].rate / batch.mean_weight, seen.costs[DRAFT].exists
-    grid, slowdown = grids[0], (1 + engine.traits.ragged_charge) * constants.ragged_factor
-    charge = max(slowdown - 1, 0) * (size > 1)
+    grid, charge = grids[0], (engine.traits.ragged_charge + max(constants.ragged_factor - 1, 0)) * (size > 1)
     for column in range(NUM_CUTOFFS * has_main):
         _expect_main(seen, constants, price, grid, column)
     for index in range(size):

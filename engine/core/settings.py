@@ -46,7 +46,7 @@ class Constants:
     length_penalty: float = _tuned(5.0, 0.1, 100)  # see Plan
     # Factors for what the cost model may have wrong.
     draft_price: float = _tuned(1.0, 0.3, 12)  # on the main drafter's time
-    ragged_factor: float = _tuned(1.0, 0.7, 1.5)  # on the time of a step whose depths differ
+    ragged_factor: float = _tuned(1.0, 0.7, 1.5)  # on the time of a step whose depths differ; 1 if less
     untargeted_budget: float = _tuned(1.0, 0.1, 64)  # on the prefill budget while no request has a target
 
     def __post_init__(self) -> None:

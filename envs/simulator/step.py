@@ -205,8 +205,10 @@ def replay_step(machine: MachineArrays, seen: ObservationArrays, plan: PlanArray
     batch.pass_seconds = work_seconds(machine.costs[TARGET], batch.verifying) * state.drift.target * jitter
     charged = (batch.draft_seconds + batch.pass_seconds) * is_ragged(seen, step)
     batch.other_seconds = traits.ragged_charge * charged
-    batch.pass_seconds += state.drift.ragged * charged + state.late_seconds
-    state.late_seconds = state.drift.late * batch.draft_seconds
-    batch.draft_seconds -= state.late_seconds
+    batch.pass_seconds += state.drift.ragged * charged
+    if len(step.sequences):  # in a step that only reads prompts, the time would not count as decoding's
+        batch.pass_seconds += state.late_seconds
+        state.late_seconds = state.drift.late * batch.draft_seconds
+        batch.draft_seconds -= state.late_seconds
     state.now += batch.draft_seconds + batch.pass_seconds + batch.other_seconds
     state.steps += 1

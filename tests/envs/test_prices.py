@@ -130,7 +130,7 @@ def test_the_features_measure_the_traffic():
 
 
 def test_every_feature_varies_in_training():
-    draws = (pretrain.draw_deployment(auto(), np.random.default_rng(seed)) for seed in range(24))
+    draws = (pretrain.draw_deployment(0.45, auto(), np.random.default_rng(seed)) for seed in range(24))
     spreads = np.concatenate([draw.first.features for draw in draws]).std(0)
     assert [name for name, spread in zip(BATCH_FEATURES, spreads, strict=True) if spread < 0.05] == []
 
@@ -159,6 +159,10 @@ def test_late_drafting_time_moves_to_the_next_step_and_none_is_lost():
         usual[5]["verify_seconds"] + usual[4]["draft_seconds"] / 2
     )
     assert late[5]["draft_seconds"] == pytest.approx(usual[5]["draft_seconds"] / 2)
+    env = twin(concurrency=8, lengths=(500, 6))  # most steps are followed by one that only reads prompts
+    usual, late = (play(env, baseline("fixed:3", env), each) for each in (Drift(), Drift(late=0.9)))
+    unpaid = 0.9 * usual[-1]["draft_seconds"]
+    assert total(late, "step_seconds") + unpaid == pytest.approx(total(usual, "step_seconds"))
 
 
 def test_a_drafter_is_stale_only_after_a_spell_at_depth_0():
