@@ -103,6 +103,22 @@ def test_a_version_3_network_reads_the_features_that_it_names_and_keeps_its_own_
     assert plans_of(replace(policy, controller=replace(network, actions=Actions(4)))) != plans_of(policy)
 
 
+def test_a_network_of_prices_keeps_the_features_and_ranges_that_it_names():
+    """The sample has fewer features and prices than there are, in another order, and another range."""
+    policy = Policy.load(VERSION_3 / "prices.safetensors")
+    network, expected = policy.controller, json.loads((VERSION_3 / "prices-decisions.json").read_text())
+    assert plans_of(policy) == expected
+    turned = replace(network, batch_features=network.batch_features[::-1])
+    assert plans_of(replace(policy, controller=turned)) != expected
+
+
+def test_a_version_3_checkpoint_opens_whole():
+    state = RunFolder(VERSION_3).load_checkpoint()
+    assert state.finished_stages[-1] == "rehearse" and state.gains["offline"]["episodes"] == 3
+    assert state.latest_network.weights["base.output.bias"].any() and state.network_stage == "twin"
+    assert [len(candidate["scores"]) for candidate in state.candidates] == [3, 3, 3]
+
+
 def test_the_order_in_which_a_network_names_its_features_changes_nothing(tmp_path):
     policy = Policy.load(VERSION_2 / "random-network.safetensors")
     network = policy.controller
