@@ -25,10 +25,9 @@ def check_and_export(training: Training) -> Result:
     # An earlier check's doubts do not outlive this one.
     policy = replace(policy, summary={key: x for key, x in policy.summary.items() if key != "no_verdict"})
     if training.recipe.live_only:
-        live = _check_live(training, policy)
-        live.flaws = training.curriculum.doubts
-        result = Result(policy.with_doubts(live.doubts), None, live, None)
-        return _write(training, result, final_check.depth_summary(live, "policy"))
+        check = replace(_check_live(training, policy), flaws=training.curriculum.doubts)
+        result = Result(policy.with_doubts(check.doubts), None, check, None)
+        return _write(training, result, final_check.depth_summary(check, "policy"))
 
     training.run.status("Checking in the simulator")
     curriculum = training.curriculum
