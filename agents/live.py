@@ -22,7 +22,9 @@ from specrl.envs.workload.loads import Load
 from specrl.envs.workload.requests import batch_sizes, resized
 from specrl.envs.workload.scenario import Scenario
 
-SETTINGS = Settings(groups=1, group_size=8, learning_rate=0.04, noise_without_targets=0.2, threads=1)
+SETTINGS = Settings(
+    groups=1, group_size=8, learning_rate=0.03, warm_up=6, noise_without_targets=0.2, threads=1
+)
 SMALL_GROUP = 4  # where steps are slow
 TRIAL_SHARE, FEWEST_PAIRS = 0.25, 3  # of the time, and of the episodes, for the trial
 WANTED_EPISODES = 120  # episodes are shortened until this many fit

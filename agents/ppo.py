@@ -39,6 +39,7 @@ class Settings:
     epochs: int = 2
     learning_rate: float = 0.02  # of a bias
     weight_scale: float = 0.02  # a weight's rate over that
+    warm_up: int = 1  # updates over which the rate rises; Adam's first steps are full ones, however noisy
     clip_range: float = 0.5
     noise: float = 0.2  # the first standard deviation of a price
     noise_without_targets: float = 0.15
@@ -159,7 +160,7 @@ class Learner:
         baseline: Network | None = None,
         logger: Logger | None = None,
     ) -> None:
-        self.settings = settings
+        self.settings, self._updates = settings, 0
         self.played = _Groups(source, settings, lambda: self.network, baseline, seed)
         self._ppo = PPO(
             PricePolicy,
@@ -197,7 +198,9 @@ class Learner:
         The learning rate and the noise fall as `progress` goes from 0 to 1.
         """
         settings, progress = self.settings, min(progress, 1)
-        self._ppo.lr_schedule = lambda _: settings.learning_rate * (1 - 0.97 * progress)
+        self._updates += 1
+        rate = settings.learning_rate * min(1, self._updates / settings.warm_up) * (1 - 0.97 * progress)
+        self._ppo.lr_schedule = lambda _: rate
         self._policy.noise = torch.tensor([settings.noise_without_targets, settings.noise]) * (
             1 - progress / 2
         )

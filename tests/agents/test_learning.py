@@ -76,7 +76,7 @@ def test_live_ppo_learns_a_cost_that_the_planner_is_not_told_of_and_wins_its_tri
     machine, texts = h100
     engine, scenario = Simulator(machine, Drift(ragged=0.4, jitter=0.03)), Scenario([8])
     source = LiveSource(engine, texts[:30], scenario, seconds=40)
-    network = trained(source, 12, source.settings).network
+    network = trained(source, 20, source.settings).network
     pairs = iter(range(4))
     gain = replace(source, prompts=texts[30:]).trial(
         network, PLANNER, 0, lambda: next(pairs, None) is not None

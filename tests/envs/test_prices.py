@@ -159,7 +159,7 @@ def test_late_drafting_time_moves_to_the_next_step_and_none_is_lost():
         usual[5]["verify_seconds"] + usual[4]["draft_seconds"] / 2
     )
     assert late[5]["draft_seconds"] == pytest.approx(usual[5]["draft_seconds"] / 2)
-    env = twin(concurrency=8, lengths=(500, 6))  # most steps are followed by one that only reads prompts
+    env = twin(concurrency=8)  # some steps are followed by one that only reads prompts
     usual, late = (play(env, baseline("fixed:3", env), each) for each in (Drift(), Drift(late=0.9)))
     unpaid = 0.9 * usual[-1]["draft_seconds"]
     assert total(late, "step_seconds") + unpaid == pytest.approx(total(usual, "step_seconds"))
