@@ -39,8 +39,7 @@ def _with_longer_prompts(texts: list[Request], cache_tokens: float) -> list[Requ
 class Curriculum:
     """Splits the texts and the trace into a training `task` and a `held_out` one.
 
-    Candidates are `judged` on the second, by their capacity where that is the objective.
-    All exist after `build_simulator`. Their sizes follow the run's first budget, so that its scores stay
+    Both exist after `build_simulator`. Their sizes follow the run's first budget, so that its scores stay
     comparable after --resume. Goodput is learned under the trace's arrivals, or else Poisson ones.
     """
 
@@ -89,17 +88,19 @@ class Curriculum:
             return Task(machine, texts, scenario, max(effort, effort_for(texts)))  # these runs are cheap
 
         self.task = task(training, self.scaled(1000, 60, 8000), held_out=False).within_reach()
-        self.held_out = self.judged = task(held_out, self.scaled(300, 60, 8000), held_out=True)
+        self.held_out = task(held_out, self.scaled(300, 60, 8000), held_out=True)
         if recipe.reward and self._is_open:
             count = self.scaled(60, 30, EPISODE_ARRIVALS)
             self.task, self.held_out = (
                 t.at_rates(self.scenario.rates, count) for t in (self.task, self.held_out)
             )
-            self.judged = self.held_out
         return machine
 
     def centre_on(self, rule: Controller) -> None:
-        """For goodput, sets the arrival rates to around this rule's capacity."""
+        """For goodput, sets the held-out rates to around this rule's capacity.
+
+        A capacity on so few texts would say little: one hard text can put the attainment out of reach.
+        """
         if self._run.recipe.reward or not self.task.scenario.is_open:
             return
         attainment = self.task.attainment
@@ -108,12 +109,7 @@ class Curriculum:
             self.task,
             scenario=replace(self.task.scenario, num_requests=self.scaled(100, 30, EPISODE_ARRIVALS)),
         )
-        self.held_out = self.judged = self.held_out.at_rates(
-            [capacity, 1.1 * capacity], self.scaled(300, 30, 3000)
-        )
-        if attainment:
-            scenario = replace(self.held_out.scenario, num_requests=self.scaled(150, 30, 1000))
-            self.judged = replace(self.held_out, scenario=scenario, attainment=attainment)
+        self.held_out = self.held_out.at_rates([capacity, 1.1 * capacity], self.scaled(300, 30, 3000))
 
     def live(self, *, held_out: bool) -> tuple[Scenario, list[Request]]:
         """The load for the live engine. Recorded prompts come first: their prefill may still be cached."""

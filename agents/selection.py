@@ -24,13 +24,10 @@ Scorer = Callable[[Controller], float]
 
 
 def _scorer(task: Task, reward: RewardFunction | None, seed: int) -> Scorer:
-    """Of one episode: a capacity, or the mean over the task's loads."""
+    """Of one episode: the mean over the task's loads."""
     rng = np.random.default_rng(seed)
     if trace := task.scenario.trace:  # otherwise a short one would give every episode the same arrivals
         task = replace(task, scenario=replace(task.scenario, trace=resampled(trace, rng)))
-    if task.attainment:
-        own = replace(task, seed=seed)
-        return lambda controller: math.log(own.search(controller)[0])
     plays = [simulated(task, task.redrawn(index, rng), reward) for index in range(len(task.loads))]
     return lambda controller: float(np.mean([play(controller).score for play in plays]))
 

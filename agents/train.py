@@ -178,7 +178,7 @@ class Training:
         assert isinstance(slack, Rule) and slack.constants
         curriculum.centre_on(slack)
         self.selection = selection = Selection(self.run, curriculum.doubts)
-        selection.simulate(curriculum.judged, curriculum.scaled(4, 3, 24))
+        selection.simulate(curriculum.held_out, curriculum.scaled(6, 3, 40))
         has_targets = curriculum.task.scenario.has_targets(curriculum.task.texts)
         tuned = auto().with_constants(slack.constants, has_targets=has_targets)
         starts = self._untrained() | {TUNED: self._as_policy(tuned)}
@@ -197,8 +197,8 @@ class Training:
     def _skip(self, reason: str, *stages: str) -> None:
         self.state.gains |= {stage: {"skipped": reason} for stage in stages}
 
-    def _note(self, stage: str, gain: Gain, over: str, measure: str) -> None:
-        measure = "return" if self.recipe.reward else measure
+    def _note(self, stage: str, gain: Gain, over: str) -> None:
+        measure = "return" if self.recipe.reward else self.objective
         described = {
             "over": over,
             "measure": measure,
@@ -209,7 +209,7 @@ class Training:
 
     def _note_simulated(self, stage: str, label: str, over: str) -> None:
         gain = Gain.of(*map(self.selection.scores_of, (label, over)))
-        self._note(stage, gain, over, "capacity" if self.curriculum.judged.attainment else self.objective)
+        self._note(stage, gain, over)
 
     def _live_source(self, share: float = 1.0) -> LiveSource:
         """For this share of the time that PPO has left."""
@@ -243,4 +243,4 @@ class Training:
         self.selection.offer(
             f"live PPO ({self.state.live_decisions:,} decisions)", self._as_policy(network), gain
         )
-        self._note("live", gain, over, self.objective)
+        self._note("live", gain, over)
