@@ -79,14 +79,14 @@ def host():
 
 
 def simulator():
-    """At batch 32, under `auto`."""
+    """At batch 32, under `planner`."""
     recorded = on_hardware(bundled_recordings(), H100)
     machine, load = (
         Machine.of(recorded, 32, 8),
         Load(list(map(replay_request, recorded.recordings)), 32, 200_000),
     )
-    steps = len(run_alone(Simulator(machine), auto(), load).steps)
-    rate = steps / seconds(lambda: SimulatedEpisode(machine).play(auto(), load))
+    steps = len(run_alone(Simulator(machine), PLANNER, load).steps)
+    rate = steps / seconds(lambda: SimulatedEpisode(machine).play(PLANNER, load))
     print(f"When tuning: {rate:,.0f} steps a second")
     env = gymnasium.make("specrl.envs:specrl/Twin-v1", recordings=recorded, concurrency=32)
 
