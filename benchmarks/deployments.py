@@ -25,7 +25,6 @@ from specrl.engine.core.settings import Constants
 from specrl.engine.files import write_atomically
 from specrl.engine.policy.auto import SHIPPED, load_network
 from specrl.engine.policy.network import Network
-from specrl.engine.policy.prices import NUM_CONSTANTS
 from specrl.engine.policy.rules import PLANNER, Rule
 from specrl.envs.simulator.recordings import BUNDLED
 from specrl.envs.workload.capacity import Rigour
@@ -84,14 +83,6 @@ def _tasks(index, traces):
     return tuning, scored, f"{words}, {name}"
 
 
-def _without_sequence_prices(network):
-    weights = {name: array.copy() for name, array in network.weights.items()}
-    for name in weights:
-        if ".output." in name:
-            weights[name][NUM_CONSTANTS:] = 0
-    return replace(network, weights=weights)
-
-
 def capacity(args):
     traces, network = [(path.name, _trace(path)) for path in args.traces], load_network(args.network)
     single = Rule.by_cost(Constants.from_json(json.loads((args.out / "constants.json").read_text())))
@@ -108,10 +99,7 @@ def capacity(args):
         if not (path := args.out / f"rules-{index}.json").exists():
             rules = {"planner": PLANNER, "constants": single, "slack": tune_constants(tuning, GENERATIONS)}
             write_atomically(path, json.dumps(capacities(rules)))
-        ours = {"auto": network} | (
-            {"no sequence prices": _without_sequence_prices(network)} if args.ablate else {}
-        )
-        rows.append(json.loads(path.read_text()) | capacities(ours))
+        rows.append(json.loads(path.read_text()) | capacities({"auto": network}))
         means = {name: np.exp(np.log(values).mean()) for name, values in rows[-1].items()}
         print(
             index,
@@ -148,7 +136,6 @@ def main():
         "--seeds", type=int, nargs="+", default=[1, 2, 3], help="of the scored rows, texts and targets"
     )
     parser.add_argument("--updates", type=int, default=200, help="of the search for constants")
-    parser.add_argument("--ablate", action="store_true", help="also score auto without its sequence prices")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     print(json.dumps(studies[args.study](args), default=lambda array: array.round(3).tolist()))

@@ -2,7 +2,7 @@
 
     python -m benchmarks.results bundled RUN                  # first: makes RUN of the bundled recordings
     python -m benchmarks.results record RUN held-out.jsonl    # or, for a run of your own; loads the models
-    python -m benchmarks.results capacity|reward|ablations RUN --trace azure_conv.csv --out DIR
+    python -m benchmarks.results capacity|reward RUN --trace azure_conv.csv --out DIR
     python -m benchmarks.results throughput|hidden-costs RUN
 
 Policies and rules learn from RUN's recordings and the trace's later rows. They are scored on other
@@ -24,10 +24,9 @@ import torch
 
 from specrl import Policy, SamplingParams
 from specrl.agents.checkpoint import RunFolder
-from specrl.agents.episodes import Draw, SimulatedSource, simulated
 from specrl.agents.gains import Gain
 from specrl.agents.live import USUAL_BATCH, LiveSource
-from specrl.agents.ppo import Learner, Settings
+from specrl.agents.ppo import Learner
 from specrl.agents.preparation import tuning_task
 from specrl.agents.search import tune_constants
 from specrl.agents.task import Task
@@ -38,7 +37,6 @@ from specrl.engine.load import open_engine
 from specrl.engine.policy.auto import auto
 from specrl.engine.policy.file import from_stored_form
 from specrl.engine.policy.names import RuleSpec
-from specrl.engine.policy.network import Network
 from specrl.engine.policy.rules import OFF, PLANNER
 from specrl.engine.recording.recordings import RecordingSet
 from specrl.envs.simulator.drift import Drift
@@ -47,7 +45,7 @@ from specrl.envs.simulator.episode import SimulatedEpisode
 from specrl.envs.simulator.machine import Machine, replay_request
 from specrl.envs.simulator.recordings import BUNDLED, bundled_recordings
 from specrl.envs.workload.requests import Targets, split_held_out
-from specrl.envs.workload.scenario import EPISODE_ARRIVALS, Scenario
+from specrl.envs.workload.scenario import Scenario
 from specrl.inputs.arrivals import read_arrivals
 from specrl.inputs.prompts import read_prompts
 from specrl.inputs.requests import usable_requests
@@ -247,37 +245,8 @@ def hidden_costs(args, seed):
     return result
 
 
-def ablations(args, seed):
-    """Capacity after the same number of updates of offline PPO, with one part changed."""
-    study, result = Study(args.run, seed, trace=args.trace), {}
-    task = replace(study.tuning, scenario=replace(study.tuning.scenario, num_requests=EPISODE_ARRIVALS))
-    whole = SimulatedSource(task, capacity=task.search(auto())[0])
-
-    def own_arrivals(network, rng):
-        """Each episode of a group gets arrivals of its own, at the group's usual rate."""
-        own = np.random.default_rng(rng.integers(2**31))
-
-        def play(controller):
-            return simulated(task, task.arriving(whole.capacity, int(own.integers(2**31))))(controller)
-
-        return Draw(play, play(network))
-
-    variants = {
-        "whole": (whole, auto()),
-        "from planner": (whole, Network.untrained()),
-        "no hidden costs or drift": (replace(whole, drifting_share=0), auto()),
-        "no common arrivals": (own_arrivals, auto()),
-    }
-    for name in args.only or variants:
-        learner = Learner(*variants[name], Settings(), seed)
-        for update in range(args.updates):
-            learner.update(update / args.updates)
-        result[name] = study.scored.capacity(learner.network)
-    return result | {"auto": study.scored.capacity(auto())}
-
-
 def main():
-    studies = (bundled, record, capacity, reward, throughput, hidden_costs, ablations)
+    studies = (bundled, record, capacity, reward, throughput, hidden_costs)
     by_name = {study.__name__.replace("_", "-"): study for study in studies}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -289,9 +258,7 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("runs/results"), help="for the trainings")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--minutes", type=float, default=5, help="of each training")
-    parser.add_argument("--updates", type=int, default=20, help="of PPO, for each ablation")
     parser.add_argument("--hide-lengths", action="store_true", help="for capacity")
-    parser.add_argument("--only", nargs="+", help="these ablations")
     args = parser.parse_args()
     if args.study != "record":
         torch.set_num_threads(1)
