@@ -124,7 +124,9 @@ def test_real_schedulers_follow_the_budget_the_order_and_the_rounds(models, asyn
         [],
     )
     plan = partial(replace, prefill_budget=8, max_rounds=2)
-    scheduler.serving.install(Scripted(lambda seen: plan(Plan.of_depths([4] * len(seen)))))
+    controller = Scripted(lambda seen: plan(Plan.of_depths([4] * len(seen))))
+    controller.priors = scheduler.serving._monitor.priors  # with no profile, other depths would be tried too
+    scheduler.serving.install(controller)
     schedule = scheduler.schedule
     scheduler.schedule = lambda: passes.append(schedule()) or passes[-1]
     scheduler.add("decoding", 2, 80)
