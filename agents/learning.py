@@ -40,7 +40,9 @@ class Learning:
         task = curriculum.task
         source = SimulatedSource(task, recipe.reward, curriculum.capacity)
         settings = Settings(
-            curriculum.scaled(1, 1, 4), schedules_prompts=task.schedules_prompts, threads=recipe.threads
+            curriculum.scaled(1, 1, 4),
+            schedules_prompts=task.scenario.schedules_prompts,
+            threads=recipe.threads,
         )
         if recipe.reward:  # its episodes go through Python, so there are few
             settings = replace(settings, groups=1, group_size=12, learning_rate=0.04)

@@ -68,9 +68,8 @@ class LiveSource:
 
     @property
     def settings(self) -> Settings:
-        schedules_prompts = self.scenario.is_open or self.scenario.objective == "makespan"
         size = SETTINGS.group_size if self.is_fast else SMALL_GROUP
-        return replace(SETTINGS, group_size=size, schedules_prompts=schedules_prompts)
+        return replace(SETTINGS, group_size=size, schedules_prompts=self.scenario.schedules_prompts)
 
     @cached_property
     def env(self) -> StepEnv:

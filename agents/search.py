@@ -47,7 +47,7 @@ def tune_constants(task: Task, generations: int, deadline: float = math.inf) -> 
     With fewer constants to tune it runs fewer generations.
     Each generation gets new arrivals; for capacity, at a rate that rises as the rule improves.
     """
-    names = effective_constants(task.scenario.has_targets(task.texts), task.schedules_prompts)
+    names = effective_constants(task.scenario.has_targets(task.texts), task.scenario.schedules_prompts)
     lows, highs = np.log([RANGES[name] for name in names]).T
 
     def rule_at(point: Floats) -> Rule:

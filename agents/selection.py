@@ -79,7 +79,7 @@ class Selection:
     def _where_plain_wins(self, controller: Controller) -> dict[int, bool]:
         """By batch size; empty if it wins at none, or if the load's batch size varies."""
         task = self._task
-        if not task or self._doubts or self._run.recipe.reward or task.schedules_prompts:
+        if not task or self._doubts or self._run.recipe.reward or task.scenario.schedules_prompts:
             return {}
         loses = np.less(task.scores(controller), np.multiply(task.scores(OFF), 1 - ROUNDING)).tolist()
         return {load.concurrency: lost for load, lost in zip(task.loads, loses, strict=True) if any(loses)}

@@ -46,11 +46,6 @@ class Task:
     def objective(self) -> str:
         return self.scenario.objective
 
-    @property
-    def schedules_prompts(self) -> bool:
-        """Whether the controller does. At a fixed concurrency they are read between steps."""
-        return self.scenario.is_open or self.objective == "makespan"
-
     @cached_property
     def by_size(self) -> dict[int, Load]:
         """By batch size, a load of fixed concurrency; for makespan, batch jobs."""

@@ -81,6 +81,11 @@ class Scenario:
         return bool(self.pattern or self.trace)
 
     @property
+    def schedules_prompts(self) -> bool:
+        """Whether the controller does. At a fixed concurrency they are read between steps."""
+        return self.is_open or self.objective == "makespan"
+
+    @property
     def lowest_rate(self) -> float:
         """Of an open load, in requests a second. Without `rates` it is the trace's own."""
         if self.rates:
