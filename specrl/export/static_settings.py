@@ -6,7 +6,6 @@ from itertools import groupby
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
-from specrl.engine.config import NGRAM
 from specrl.engine.core.settings import Setting
 from specrl.engine.errors import InputError
 from specrl.engine.policy.file import Policy
@@ -14,6 +13,7 @@ from specrl.engine.policy.rules import Rule, at_batch_size
 
 # Where an engine forces a setting that the simulator never ran, this share of the gain counts in the choice.
 UNTRIED_CREDIT = 0.5
+LONGEST_MATCH = 6  # for engines that try every n-gram length up to a limit, on the host
 
 
 class Draft(NamedTuple):
@@ -43,6 +43,11 @@ class Static:
         return replace(self, drafts={1: self.at(1)})
 
     @property
+    def first(self) -> Draft:
+        """The setting at the smallest batch size that drafts."""
+        return next((draft for _, draft in sorted(self.drafts.items()) if draft.depth), Draft())
+
+    @property
     def depths(self) -> dict[int, int]:
         """From batch size 1, with equal neighbours merged."""
         pairs = [(size, self.at(size).depth) for size in sorted({1, *self.drafts})]
@@ -65,15 +70,17 @@ class Choice:
     is_upper_bound: bool = False  # the engine cannot express the rule exactly
 
 
-def choose(policy: Policy, express: Callable[[Static], Static], *, batch_1_only: bool) -> Choice:
+def choose(
+    policy: Policy, express: Callable[[Static], Static], *, lookup_only: bool, batch_1_only: bool
+) -> Choice:
     """`express` gives the nearest setting that the engine has."""
     try:
         if results := policy.summary.get("twin"):
-            ranked = _rank(results, policy.about["draft"] == NGRAM, express, batch_1_only)
+            ranked = _rank(results, lookup_only, express, batch_1_only)
             return max(ranked, key=lambda pair: pair[0])[1]
         if means := policy.summary.get("depth_by_batch_size"):
             drafts = {int(size): Draft(int(depth + 0.5)) for size, depth in means.items()}
-            return Choice("mean depth", express(Static(policy.about["draft"] == NGRAM, drafts)))
+            return Choice("mean depth", express(Static(lookup_only, drafts)))
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"The policy's training summary is damaged ({error!r}). Train a new one.") from error
     raise InputError(
