@@ -43,6 +43,7 @@ class Checkpoint:
     network: Arrays = field(default_factory=dict)  # the weights of PPO's latest
     network_about: dict[str, Any] = field(default_factory=dict)  # its features and prices
     network_stage: str | None = None
+    attached: dict[str, Any] = field(default_factory=dict)  # the rest of a run with --attach
 
     def keep(self, network: Network) -> None:
         self.network, self.network_about = network.weights, network.to_json()
@@ -93,6 +94,7 @@ class RunFolder:
         self.tensorboard = path / "tensorboard"
         self.recordings = path / "recordings.safetensors"
         self.held_out = path / "held-out.safetensors"
+        self.logs = path / "logs"  # that servers wrote for a run with --attach
         self.checkpoint = path / "checkpoint.safetensors"
 
     @classmethod

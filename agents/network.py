@@ -93,6 +93,11 @@ class PricePolicy(ActorCriticPolicy):
         }
         return Network(weights, self._start.prices)
 
+    @property
+    def deviations(self) -> Tensor:
+        """[without targets or with them, outputs]"""
+        return self.noise[:, None] * self._explored
+
     def _around(self, features: Tensor) -> tuple[Normal, Tensor]:
         """The distribution, and which of its entries are explored."""
         has_targets, (base, targeted) = (

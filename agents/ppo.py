@@ -28,7 +28,6 @@ from specrl.engine.core.arrays import Float32s, Floats
 from specrl.engine.policy.network import NUM_OUTPUTS, Network, forward
 from specrl.engine.policy.price_features import BATCH_WIDTH, BOUND
 
-SMALL_SPREAD = 0.005  # of a group's scores; where they differ less than this, its ranks count for little
 NO_BOUND = 1e6  # the planner clips prices, and PPO must not clip the noise
 
 
@@ -43,6 +42,8 @@ class Settings:
     clip_range: float = 0.5
     noise: float = 0.2  # the first standard deviation of a price
     noise_without_targets: float = 0.15
+    noise_decay: float = 0.5  # the share of it that is gone by the end
+    small_spread: float = 0.005  # of a group's scores; where they differ less, its ranks count for little
     weight_decay: float = 0.0
     trains_hidden_layers: bool = False  # one deployment has too little variety for that
     schedules_prompts: bool = False  # whether the score counts the reading of prompts that have no target
@@ -61,20 +62,54 @@ def one_thread() -> Iterator[None]:
 
 
 class _GroupBuffer(RolloutBuffer):
-    def __init__(self, *arguments: Any, group_size: int, **settings: Any) -> None:
-        super().__init__(*arguments, **settings)
-        self._group_size = group_size
+    def __init__(self, *arguments: Any, settings: Settings, **named: Any) -> None:
+        super().__init__(*arguments, **named)
+        self._settings = settings
 
     def compute_returns_and_advantage(self, last_values: torch.Tensor, dones: np.ndarray) -> None:
         """Ranks, so that one episode in which the queue ran away does not drown the others."""
-        rewards = self.rewards.reshape(-1, self._group_size)
+        rewards = self.rewards.reshape(-1, self._settings.group_size)
         ranks = np.sign(rewards[:, :, None] - rewards[:, None]).mean(2)
         spread = rewards.std(1, keepdims=True)
-        self.advantages = (ranks * spread / (spread + SMALL_SPREAD)).reshape(self.rewards.shape)
+        weights = spread / (spread + self._settings.small_spread)
+        self.advantages = (ranks * weights).reshape(self.rewards.shape)
         self.returns = self.rewards.copy()
 
 
-class _Groups(VecEnv):
+class Episodes(VecEnv):
+    """An env for each episode of an update. As it stands it only tells PPO their spaces."""
+
+    def __init__(self, settings: Settings) -> None:
+        observations = spaces.Box(-BOUND, BOUND, (BATCH_WIDTH,))
+        actions = spaces.Box(-NO_BOUND, NO_BOUND, (NUM_OUTPUTS,))
+        super().__init__(settings.groups * settings.group_size, observations, actions)
+
+    def reset(self) -> Float32s:
+        raise NotImplementedError
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self._actions = actions
+
+    def step_wait(self) -> tuple[Float32s, Floats, np.ndarray, list[dict[str, Any]]]:
+        raise NotImplementedError
+
+    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+        return [None] * self.num_envs  # stable-baselines3 asks only for render_mode
+
+    def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:
+        return [False] * self.num_envs
+
+    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
+        raise AttributeError(attr_name)
+
+    def env_method(self, method_name: str, *arguments: Any, indices: Any = None, **named: Any) -> list[Any]:
+        raise AttributeError(method_name)
+
+    def close(self) -> None:
+        pass
+
+
+class _Groups(Episodes):
     """Each env's one step is a whole episode. Its reward is its score, less that of `baseline` if given."""
 
     def __init__(
@@ -88,9 +123,7 @@ class _Groups(VecEnv):
         self._source, self._settings, self._current, self._baseline = source, settings, current, baseline
         self._rng = np.random.default_rng(seed)
         self.episodes = self.steps = self.decisions = 0
-        observations = spaces.Box(-BOUND, BOUND, (BATCH_WIDTH,))
-        actions = spaces.Box(-NO_BOUND, NO_BOUND, (NUM_OUTPUTS,))
-        super().__init__(settings.groups * settings.group_size, observations, actions)
+        super().__init__(settings)
 
     def _for_each(self, work: Callable[..., Any], *arguments: Any) -> list[Any]:
         if self._settings.threads == 1:  # a live engine stays on the thread that made it
@@ -114,9 +147,6 @@ class _Groups(VecEnv):
         )
         return self._seen.copy()
 
-    def step_async(self, actions: np.ndarray) -> None:
-        self._actions = actions
-
     def step_wait(self) -> tuple[Float32s, Floats, np.ndarray, list[dict[str, Any]]]:
         network, size = self._current(), self._settings.group_size
         noise = self._actions - [forward(network.arrays.layers, features) for features in self._seen]
@@ -132,47 +162,23 @@ class _Groups(VecEnv):
         self.rewards: Floats = (scores[:, :size] - (scores[:, size:] if baselines else 0)).ravel()
         return self._seen, self.rewards, np.ones(self.num_envs, bool), [{} for _ in self.rewards]
 
-    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
-        return [None] * self.num_envs  # stable-baselines3 asks only for render_mode
 
-    def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:
-        return [False] * self.num_envs
-
-    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
-        raise AttributeError(attr_name)
-
-    def env_method(self, method_name: str, *arguments: Any, indices: Any = None, **named: Any) -> list[Any]:
-        raise AttributeError(method_name)
-
-    def close(self) -> None:
-        pass
-
-
-class Learner:
-    """With a `baseline`, returns are gains over it, at the cost of one more episode in each group."""
-
+class BaseLearner:
     def __init__(
-        self,
-        source: Source,
-        start: Network,
-        settings: Settings,
-        seed: int,
-        baseline: Network | None = None,
-        logger: Logger | None = None,
+        self, env: Episodes, start: Network, settings: Settings, seed: int, logger: Logger | None
     ) -> None:
         self.settings, self._updates = settings, 0
-        self.played = _Groups(source, settings, lambda: self.network, baseline, seed)
         self._ppo = PPO(
             PricePolicy,
-            self.played,
+            env,
             n_steps=1,
-            batch_size=self.played.num_envs,
+            batch_size=env.num_envs,
             n_epochs=settings.epochs,
             clip_range=settings.clip_range,
-            normalize_advantage=settings.groups > 1,  # within one group it would undo SMALL_SPREAD
+            normalize_advantage=settings.groups > 1,  # within one group it would undo small_spread
             vf_coef=0,
             rollout_buffer_class=_GroupBuffer,
-            rollout_buffer_kwargs={"group_size": settings.group_size},
+            rollout_buffer_kwargs={"settings": settings},
             policy_kwargs={
                 "start": start,
                 "weight_scale": settings.weight_scale,
@@ -186,24 +192,42 @@ class Learner:
         for branch in self._policy.layers.values():
             branch.hidden.requires_grad_(settings.trains_hidden_layers)
         self._ppo.set_logger(logger or Logger(None, []))
+        self._policy.noise = self._first_noise = torch.tensor(
+            [settings.noise_without_targets, settings.noise]
+        )
 
     @property
     def network(self) -> Network:
         network: Network = self._policy.network
         return network
 
-    def update(self, progress: float) -> float:
-        """New groups, and PPO's epochs over them. Returns their mean return.
-
-        The learning rate and the noise fall as `progress` goes from 0 to 1.
-        """
+    def _start_update(self, progress: float) -> None:
+        """The learning rate and the noise fall as `progress` goes from 0 to 1."""
         settings, progress = self.settings, min(progress, 1)
         self._updates += 1
         rate = settings.learning_rate * min(1, self._updates / settings.warm_up) * (1 - 0.97 * progress)
         self._ppo.lr_schedule = lambda _: rate
-        self._policy.noise = torch.tensor([settings.noise_without_targets, settings.noise]) * (
-            1 - progress / 2
-        )
+        self._policy.noise = self._first_noise * (1 - settings.noise_decay * progress)
+
+
+class Learner(BaseLearner):
+    """With a `baseline`, returns are gains over it, at the cost of one more episode in each group."""
+
+    def __init__(
+        self,
+        source: Source,
+        start: Network,
+        settings: Settings,
+        seed: int,
+        baseline: Network | None = None,
+        logger: Logger | None = None,
+    ) -> None:
+        self.played = _Groups(source, settings, lambda: self.network, baseline, seed)
+        super().__init__(self.played, start, settings, seed, logger)
+
+    def update(self, progress: float) -> float:
+        """New groups, and PPO's epochs over them. Returns their mean return."""
+        self._start_update(progress)
         self._ppo.set_env(self.played)  # so that it resets, and the new network finds the groups' rates
         self._ppo.learn(1, reset_num_timesteps=False, log_interval=10**9)  # the caller dumps the log
         return float(self.played.rewards.mean())

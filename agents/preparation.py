@@ -8,11 +8,15 @@ import numpy as np
 
 from specrl.agents.task import Task
 from specrl.agents.tuning import Tuner
+from specrl.engine.control.heartbeat import Description
 from specrl.engine.core.observation import Priors
 from specrl.engine.core.plan import Controller
 from specrl.engine.costs.model import Costs
 from specrl.engine.interface import LiveEngine
+from specrl.engine.policy.file import Policy
 from specrl.engine.policy.names import SCHEDULING_RULES, RuleSpec
+from specrl.engine.policy.network import Network
+from specrl.engine.policy.rules import Rule
 from specrl.engine.recording.recordings import RecordingSet
 from specrl.engine.requests import Request
 from specrl.envs.simulator.machine import Machine, replay_request
@@ -56,9 +60,24 @@ def tune_on_the_spot(engine: LiveEngine, spec: RuleSpec, scenario: Scenario | No
     recorded = measure_for_tuning(
         engine, [replace(r, params=replace(r.params, max_tokens=48)) for r in requests], ON_THE_SPOT_SECONDS
     )
-    machine = Machine.of(recorded, engine.max_batch_size, engine.max_depth)
+    return _tune(spec, recorded, Machine.of(recorded, engine.max_batch_size, engine.max_depth), scenario)
+
+
+def tuned_policy(spec: RuleSpec, server: Description, recorded: RecordingSet) -> Policy:
+    """For a server that cannot be stopped to be measured: its fitted costs, with these recordings' hits."""
+    recorded = replace(recorded, costs=server.costs, about=server.about)
+    machine = Machine.of(recorded, server.max_batch_size, server.max_depth)
+    limits = server.max_depth, server.traits.sees_logits
+    return Policy(_tune(spec, recorded, machine, None), machine.priors, *limits, about=server.about)
+
+
+def _tune(
+    spec: RuleSpec, recorded: RecordingSet, machine: Machine, scenario: Scenario | None
+) -> Rule | Network:
     texts = [replay_request(recording) for recording in recorded.recordings]
-    task = Task(machine, texts, scenario or Scenario(max_batch_size=engine.max_batch_size), effort_for(texts))
+    task = Task(
+        machine, texts, scenario or Scenario(max_batch_size=machine.max_batch_size), effort_for(texts)
+    )
     if not scenario and spec.name in SCHEDULING_RULES:  # these need arrivals to schedule
         targets = targets_in_plain_steps(recorded.costs, USUAL_TPOT_STEPS)
         arrivals = replace(task.scenario, pattern="poisson", objective="goodput", targets=targets)

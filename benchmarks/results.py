@@ -211,7 +211,7 @@ def throughput(args, seed):
     return result
 
 
-def _told(study, drift, seed):
+def told_speedups(study, drift, seed):
     """The speeds of a planner that knows of the cost. It has no term for staleness, so there it is tuned."""
     machine, task, controller = study.machine, study.scored, PLANNER
     priors = replace(machine.priors, costs=drift.true_costs(machine.priors.costs))
@@ -237,7 +237,7 @@ def hidden_costs(args, seed):
         while learner.played.steps < LIVE_STEPS:
             learner.update(learner.played.steps / LIVE_STEPS)
         told, controllers = (
-            _told(study, drift, seed),
+            told_speedups(study, drift, seed),
             {"planner": PLANNER, "auto": auto(), "live": learner.network},
         )
         ratios = {label: study.speedups(each, seed, drift) / told for label, each in controllers.items()}

@@ -74,7 +74,7 @@ def measure(corpus, draft, num_requests, has_targets):
         model=DEFAULT_TARGET,
         max_num_seqs=num_requests,
         max_num_batched_tokens=8192,
-        speculative_config=steered_config({"draft": draft}, DEPTH),
+        speculative_config=steered_config({"draft": draft}, DEPTH, num_requests),
     )
     rng, names, starts, ours, whole = random.Random(0), map(str, itertools.count()), {}, [], []
 

@@ -145,7 +145,7 @@ class Worker:
     def result(self, name):
         contender = self.contenders[name]
         serving = contender.state.get("serving")
-        fallback = serving and (serving.guard.reason or (serving.is_bypassed and "bypassed"))
+        fallback = serving and (serving.switchback.fallback or (serving.is_bypassed and "bypassed"))
         return {
             "steps": contender.steps,
             "met": contender.met,

@@ -100,7 +100,7 @@ class FakeScheduler:
         params = SimpleNamespace(temperature=0.0, extra_args=extra_args)
         request = self.requests[name] = FakeRequest(name, prompt_tokens, max_tokens, prompt, params, priority)
         self.waiting.append(request)
-        self.serving.add(request)
+        self.serving.add(self, request)
         return request
 
     def abort(self, name):
@@ -186,6 +186,13 @@ def sequence_states(scheduler):
     }
 
 
+def made_up_output(kind, names, sampled):
+    """vLLM 0.32's class also wants each request's row."""
+    has_rows = "req_id_to_index" in getattr(kind, "__dataclass_fields__", ())
+    rows = {"req_id_to_index": {name: row for row, name in enumerate(names)}} if has_rows else {}
+    return kind(req_ids=names, sampled_token_ids=sampled, **rows)
+
+
 def play(scheduler, *, asynchronous, hits=2, before_step=lambda index: None, model_output=SimpleNamespace):
     """vLLM's engine loop, with a model that accepts up to `hits` tokens. Returns each pass's depths."""
     in_flight, depths = deque(), []
@@ -202,10 +209,7 @@ def play(scheduler, *, asynchronous, hits=2, before_step=lambda index: None, mod
                 else [1] * (1 + min(hits() if callable(hits) else hits, verified.get(name, 0)))
                 for name in names
             ]
-            rows = {name: row for row, name in enumerate(names)}
-            in_flight.append(
-                (output, model_output(req_ids=names, req_id_to_index=rows, sampled_token_ids=sampled))
-            )
+            in_flight.append((output, made_up_output(model_output, names, sampled)))
             if asynchronous and len(in_flight) < 2:
                 continue
         output, result = in_flight.popleft()

@@ -175,6 +175,13 @@ def settle(
 
 
 @compiled
+def _fit_whole(fit: CostFit, step: StepArrays, seconds: float) -> None:
+    batch = step.batch[0]
+    share = batch.pass_seconds / (batch.pass_seconds + batch.draft_seconds)
+    add_step(fit, batch.verifying, share * seconds, batch.drafting, (1 - share) * seconds)
+
+
+@compiled
 def note_end(engine: Array[EngineState], table: Array[SequenceState], row: int) -> None:
     add_answer(engine[0].traffic, table[row])
 
@@ -235,6 +242,10 @@ class Monitor:
 
     def settle(self, record: StepRecord, now: float, *, is_timed: bool = True) -> None:
         settle(self.arrays, self.table.states, record.observation.arrays, record.arrays, now, is_timed)
+
+    def fit_late(self, record: StepRecord, seconds: float) -> None:
+        """The time of a step that was settled without one."""
+        _fit_whole(self.arrays.fit, record.arrays, seconds)
 
     def finish(self, row: int, now: float, token_ids: Sequence[int] = ()) -> Finished:
         """Call after `settle`."""

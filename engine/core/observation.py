@@ -42,7 +42,7 @@ class EngineTraits:
     # The drafter runs after each pass, before the next one's depths are picked. Its first round keeps its
     # cache current, and so counts as part of the pass: a record's `drafted` has only the later rounds.
     drafts_ahead: bool = False
-    feedback_delay: int = 0  # 1 if a step's outcome is seen only after the next step
+    feedback_delay: int = 0  # steps by which an outcome is seen late; the simulator takes any as 1
     ragged_charge: float = 0.0  # the share by which a step is slower when its depths differ
     # If above 0, a plan with no budget fills each pass to this many tokens, first come, first served.
     token_budget: int = 0
@@ -116,6 +116,17 @@ def first_token_due(sequence: SequenceState, now: float, per_token: float) -> tu
     return due, has_target, has_target and now + per_token * sequence.unread > due
 
 
+@subroutine
+def _attention_seconds(curve: Curve, size: int, context: int) -> float:
+    return size * curve.per_sequence + context * curve.per_context
+
+
+@subroutine
+def plain_step_seconds(curve: Curve, size: int, context: int) -> float:
+    """For one token of each of `size` sequences, which hold `context` tokens in all."""
+    return pass_seconds(curve, size) + _attention_seconds(curve, size, context)
+
+
 @compiled
 def observe(
     seen: ObservationArrays,
@@ -145,8 +156,8 @@ def observe(
         prompt.due, prompt.has_target, prompt.is_hopeless = first_token_due(sequence, now, per_token)
         has_targets |= prompt.has_target
     batch.context, batch.has_targets = context, has_targets
-    batch.attention_seconds = size * profile.per_sequence + context * profile.per_context
-    batch.profiled_plain_seconds = pass_seconds(profile, size) + batch.attention_seconds
+    batch.attention_seconds = _attention_seconds(profile, size, context)
+    batch.profiled_plain_seconds = plain_step_seconds(profile, size, context)
     batch.plain_seconds = batch.profiled_plain_seconds * batch.engine.averages.verify_ratio
     batch.rate = size * batch.engine.averages.speedup / batch.plain_seconds
 

@@ -66,6 +66,15 @@ class Guard:
             return plan if self._planner_drafts else plan.without_drafts(observation)
         return plan
 
+    def is_overruling(self, plan: Plan) -> bool:
+        """Whether this plan, which it has just made, is plain decoding in the controller's place."""
+        return plan is self._probe
+
+    def forget_timings(self) -> None:
+        """After the engine's profile has changed, by which they were scaled."""
+        self._window.clear()
+        self._plain_ratios.clear()
+
     def _sound_plan(self, observation: Observation) -> Plan | None:
         try:
             plan = self.controller.decide(observation)

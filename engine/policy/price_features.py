@@ -176,6 +176,11 @@ def describe_batch(flat: Float32s, seen: ObservationArrays) -> None:
 
 
 @compiled
+def write_batch_features(flat: Float32s, seen: ObservationArrays) -> None:
+    describe_batch(flat, seen)
+
+
+@compiled
 def write_price_features(flat: Float32s, seen: ObservationArrays) -> None:
     """Into zeros from `blank_price_features`. Running sequences fill the first slots."""
     slots = (len(flat) - BATCH_WIDTH) // (1 + SEQUENCE_WIDTH)

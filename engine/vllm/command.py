@@ -4,6 +4,7 @@ import importlib.metadata
 import importlib.util
 import json
 import os
+import re
 import shlex
 import sys
 from collections.abc import Mapping
@@ -13,15 +14,19 @@ from typing import Any
 from specrl.engine.config import NGRAM, SUFFIX, EngineConfig
 from specrl.engine.core.ngram import MAX_MATCH
 from specrl.engine.errors import InputError
+from specrl.engine.policy.agent import Agent
 from specrl.engine.policy.file import Policy
 from specrl.engine.policy.version1 import DepthNetwork
 
 SCHEDULER = "specrl.vllm.Scheduler"
+WORKER = "specrl.vllm.Worker"
+SECOND_RUNNER_ONLY = (0, 36)  # the first release that specrl knows to have no other model runner
+BLOCK_METHODS = ("dflash", "dspark")
 POLICY_VARIABLE = "SPECRL_POLICY"
 RECORD_VARIABLE = "SPECRL_RECORD"
 TABLE_KEY = "num_speculative_tokens_per_batch_size"
 LAST_RANGE_END = 1024  # vLLM carries the last range's depth on to larger batches
-LISTED_BATCH = 128  # the smallest of vLLM's own limits on the batch
+SERVED_BATCH = 256  # the --max-num-seqs of a printed command, which its table of depths must agree with
 METRICS_SETTING = "PROMETHEUS_MULTIPROC_DIR=$(mktemp -d)"
 SUFFIX_CACHE_KEY = "suffix_decoding_max_cached_requests"  # earlier answers that vLLM drafts from
 _BARE_SPECULATIVE_KEYS = ("method", "prompt_lookup_min", "prompt_lookup_max")
@@ -41,7 +46,7 @@ def speculative_config(about: dict[str, Any], depth_by_batch_size: dict[int, int
             config[SUFFIX_CACHE_KEY] = 0
     elif about["draft"] != NGRAM and (method == "draft_model" or about["draft"] != about.get("target")):
         config["model"] = about["draft"]  # multi-token prediction finds its weights in the target
-    ranges = _ranges(depth_by_batch_size)
+    ranges = table_rows(depth_by_batch_size)
     deepest = max(depth for _, _, depth in ranges)
     config |= given | {"num_speculative_tokens": max(deepest, 1)}
     config.pop(TABLE_KEY, None)
@@ -60,18 +65,40 @@ def drafts_in_rounds(method: str, is_parallel: bool = False) -> bool:
     return (method in ("draft_model", "eagle", "eagle3") or method.endswith("mtp")) and not is_parallel
 
 
-def steered_config(
-    about: dict[str, Any], max_depth: int, max_batch_size: int = LISTED_BATCH
-) -> dict[str, Any]:
-    """`speculative_config` for a controller that sets the depth itself.
+def release_of(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
-    vLLM captures full CUDA graphs only for the depths in its table, so this lists every one.
+
+def installed_release() -> tuple[int, ...]:
+    """Of vLLM, under whatever name it is published; without importing it."""
+    names = importlib.metadata.packages_distributions().get("vllm")
+    return release_of(importlib.metadata.version(names[0])) if names else SECOND_RUNNER_ONLY
+
+
+def graph_table(max_depth: int, max_batch_size: int, *, falls: bool) -> dict[int, int]:
+    """vLLM captures a depth's full CUDA graphs only up to the largest batch that its table gives that depth.
+
+    So the table ends with a row for each. The rows before are what vLLM goes by without specrl.
     """
+    first = max(max_batch_size - max_depth, 1)
+    width = max(first // (max_depth + 1), 1)
+    falling = {1 + width * step: max_depth - step for step in range(max_depth + 1 if falls else 1)}
+    return {size: depth for size, depth in falling.items() if size < first} | {
+        first + step: max_depth - step for step in range(max_depth + 1)
+    }
+
+
+def steered_config(
+    about: dict[str, Any], max_depth: int, max_batch_size: int, release: tuple[int, ...] = SECOND_RUNNER_ONLY
+) -> dict[str, Any]:
+    """`speculative_config` for a controller that sets the depth itself, with this --max-num-seqs."""
     config = speculative_config(about, {1: max_depth})
-    if not drafts_in_rounds(config["method"], config.get("parallel_drafting", False)):
-        return config
-    width = max(1, min(max_batch_size, LISTED_BATCH) // (max_depth + 1))
-    return speculative_config(about, {1 + width * step: max_depth - step for step in range(max_depth + 1)})
+    method, is_parallel = config["method"], config.get("parallel_drafting", False)
+    falls = drafts_in_rounds(method, is_parallel)
+    # Any other runs on the first model runner, which gives up its full graphs for a table.
+    if falls or release >= SECOND_RUNNER_ONLY or method in ("ngram", *BLOCK_METHODS):
+        return speculative_config(about, graph_table(max_depth, max_batch_size, falls=falls))
+    return config
 
 
 def engine_arguments(about: Mapping[str, Any]) -> dict[str, Any]:
@@ -98,14 +125,16 @@ def require_history_only(policy: Policy, about: dict[str, Any]) -> None:
     )
 
 
-def serve_arguments(policy: Policy) -> list[str]:
+def serve_arguments(policy: Policy, release: tuple[int, ...] = SECOND_RUNNER_ONLY) -> list[str]:
     """What follows `vllm serve`."""
     about = policy.about
     require_history_only(policy, about)
     if "target" not in about or "draft" not in about:
         raise InputError("This policy does not name its models. Train one with `specrl train --engine vllm`.")
     words = [about["target"]]
-    for key, value in ({"dtype": about.get("dtype")} | engine_arguments(about)).items():
+    slots = policy.controller.slots if isinstance(policy.controller, Agent) else SERVED_BATCH
+    arguments: dict[str, Any] = {"dtype": about.get("dtype"), "max_num_seqs": slots} | engine_arguments(about)
+    for key, value in arguments.items():
         flag = key.replace("_", "-")
         if isinstance(value, bool):
             words.append(f"--{flag}" if value else f"--no-{flag}")
@@ -114,14 +143,21 @@ def serve_arguments(policy: Policy) -> list[str]:
     if isinstance(policy.controller, DepthNetwork):  # it chooses within the depths that it was trained under
         speculation = speculative_config(about, policy.draft_table or {1: policy.max_depth})
     else:
-        speculation = steered_config(about, policy.max_depth)
-    return [*words, "--speculative-config", json.dumps(speculation), "--scheduler-cls", SCHEDULER]
+        speculation = steered_config(about, policy.max_depth, arguments["max_num_seqs"], release)
+    return [*words, *steering_flags(speculation)]
 
 
-def serve_command(policy: Policy, policy_path: str | os.PathLike[str]) -> str:
+def steering_flags(speculation: dict[str, Any]) -> list[str]:
+    worker = [] if is_lookup(speculation["method"]) else ["--worker-cls", WORKER]
+    return ["--speculative-config", json.dumps(speculation), "--scheduler-cls", SCHEDULER, *worker]
+
+
+def serve_command(
+    policy: Policy, policy_path: str | os.PathLike[str], release: tuple[int, ...] = SECOND_RUNNER_ONLY
+) -> str:
     """One shell command, which works from any directory."""
     path = shlex.quote(str(Path(policy_path).resolve()))
-    command = shlex.join([*server_program(), *serve_arguments(policy)])
+    command = shlex.join([*server_program(), *serve_arguments(policy, release)])
     return f"{POLICY_VARIABLE}={path} {METRICS_SETTING} {command}"
 
 
@@ -145,7 +181,7 @@ def _given_speculation(about: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _ranges(depth_by_batch_size: dict[int, int]) -> list[list[int]]:
+def table_rows(depth_by_batch_size: dict[int, int]) -> list[list[int]]:
     """Inclusive [first, last, depth], from 1, with equal neighbours merged."""
     if not depth_by_batch_size:
         raise InputError("The table of depths is empty. Give it a depth for batch size 1.")

@@ -7,13 +7,12 @@ from specrl.engine.errors import InputError
 
 logger = logging.getLogger("vllm.specrl")
 
-TESTED_VERSION = "0.32"
-CHECKED_VERSIONS = (TESTED_VERSION, "0.35")  # the later one's scheduler has been run, but with no model
+CHECKED_VERSIONS = ("0.32", "0.36")
 USED_NAMES = {
     "Scheduler": (
         "add_request schedule update_from_output shutdown has_requests running waiting requests use_pp "
         "get_kv_cache_usage dynamic_sd_lookup current_step max_num_scheduled_tokens max_num_active_reqs "
-        "finished_req_ids"
+        "finished_req_ids kv_cache_manager"
     ),
     "Request": (
         "request_id arrival_time priority max_tokens num_prompt_tokens num_tokens num_computed_tokens "
@@ -24,14 +23,14 @@ USED_NAMES = {
         "num_scheduled_tokens total_num_scheduled_tokens scheduled_spec_decode_tokens "
         "num_spec_tokens_to_schedule finished_req_ids"
     ),
-    "ModelRunnerOutput": "req_ids req_id_to_index sampled_token_ids",
+    "ModelRunnerOutput": "req_ids sampled_token_ids",
 }
 
 
 def changed_interface(version: str, detail: str) -> InputError:
     return InputError(
         f"The scheduler of vLLM {version} has changed, and specrl cannot steer it: {detail}. Install "
-        f"`vllm=={TESTED_VERSION}.*`, or serve without --scheduler-cls: the batch-size table works alone."
+        f"`vllm=={CHECKED_VERSIONS[-1]}.*`, or serve without --scheduler-cls."
     )
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from specrl.engine.control.replica import CONTROL_VARIABLE
 from specrl.engine.errors import InputError
 from specrl.engine.functions import names_function
 from specrl.engine.policy.file import Policy
@@ -26,6 +27,7 @@ class Environment:
     targets: tuple[float, float] = (math.inf, math.inf)  # seconds, for requests that name none
     log_seconds: float = 10.0
     function: str | None = None  # MODULE:FUNCTION, in the policy's place
+    control_folder: Path | None = None
 
     @classmethod
     def read(cls, variables: Mapping[str, str] = os.environ) -> "Environment":
@@ -44,6 +46,7 @@ class Environment:
             (ttft, tpot),
             seconds(LOG_VARIABLE, cls.log_seconds),
             function,
+            Path(control) if (control := variables.get(CONTROL_VARIABLE)) else None,
         )
 
     def targets_of(self, extra_args: Mapping[str, Any] | None) -> tuple[float, float]:

@@ -13,7 +13,7 @@ from typing import Any
 from specrl.engine.config import EngineConfig
 from specrl.engine.drafters.heads.kinds import head_kind
 from specrl.engine.errors import InputError
-from specrl.engine.vllm.command import engine_arguments, steered_config
+from specrl.engine.vllm.command import engine_arguments, installed_release, steered_config
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +56,7 @@ def live_arguments(config: EngineConfig) -> dict[str, Any]:
         "share_suffix": config.share_suffix,
     }
     about["draft_method"] = head_kind(config.draft)
+    release = installed_release()
     given = engine_arguments(about)
     for key, flag in (("model", "--target"), ("max_num_seqs", "--max-batch-size"), ("scheduler_cls", None)):
         if key in given:
@@ -71,7 +72,7 @@ def live_arguments(config: EngineConfig) -> dict[str, Any]:
         "model": config.target,
         "dtype": config.dtype,
         "max_num_seqs": places,
-        "speculative_config": steered_config(about, config.max_depth, places),
+        "speculative_config": steered_config(about, config.max_depth, places, release),
         "scheduler_cls": LOCKSTEP_SCHEDULER,
         "use_tqdm_on_load": False,
     }
@@ -114,6 +115,13 @@ def start_vllm(arguments: dict[str, Any]) -> tuple[Any, Any]:
                 f"vLLM cannot start: {error}\nCheck the models and each --engine-arg."
             ) from error
     return engine, engine.engine_core.engine_core.scheduler
+
+
+def wait_for_device(worker: Any) -> None:
+    """For `collective_rpc`: a step's output comes back before its drafter has run."""
+    import torch
+
+    torch.accelerator.synchronize()
 
 
 def samples_drafts_soundly() -> bool:

@@ -36,8 +36,10 @@ class Limiter:
 
     def limits(self, scheduler: Any, step: Step, plan: Plan) -> Limits:
         seen, least = step.observation, self._setup.least_budget
-        rounds = None
-        if self._setup.varies_rounds and plan.max_rounds is not None:
+        rounds = self._setup.fixed_rounds
+        if step.skips_drafter:
+            rounds = 0
+        elif self._setup.varies_rounds and plan.max_rounds is not None:
             rounds = min(plan.max_rounds, seen.max_depth)
         elif self._setup.varies_rounds and not len(seen):
             rounds = 1  # which costs no more than none
@@ -54,6 +56,8 @@ class Limiter:
         ]
         if self._setup.has_priorities:
             order.sort(key=lambda request: request.priority)
+        if holding := set(getattr(scheduler, "kv_holding_waiting", ())):  # vLLM admits these first
+            order.sort(key=lambda request: request not in holding)
         tokens = len(seen) + int(step.depths.sum()) + budget
         if seen.kv_use > CRAMPED:
             return Limits(rounds, tokens, budget, order)
@@ -69,7 +73,7 @@ class Limiter:
         for request in order:
             if not begun:
                 break
-            unread = request.num_tokens - request.num_computed_tokens
+            unread = self._tracker.unread(request)
             if request in begun:
                 if overtaking and unread > budget:
                     held.append(request)

@@ -25,11 +25,18 @@ from specrl.engine.recording.recorder import Recorder
 from specrl.engine.recording.recordings import Recording
 from specrl.engine.recording.teacher_forcing import MIN_TOKENS
 from specrl.engine.requests import Output, Request, TokenLogprobs, check_request
-from specrl.engine.vllm.launch import live_arguments, prepare_environment, samples_drafts_soundly, start_vllm
+from specrl.engine.vllm.drafts import apply_depths
+from specrl.engine.vllm.launch import (
+    live_arguments,
+    prepare_environment,
+    samples_drafts_soundly,
+    start_vllm,
+    wait_for_device,
+)
 from specrl.engine.vllm.limits import Limiter, Limits
 from specrl.engine.vllm.profiling import Shape, profile_steps
 from specrl.engine.vllm.setup import has_second_runner
-from specrl.engine.vllm.tracking import RequestTracker, Step, VllmRequest
+from specrl.engine.vllm.tracking import RequestTracker, Step, Timing, VllmRequest
 
 RECORDING_WIDTH = 8  # sequences; in a wider batch, fewer texts would finish before the deadline
 
@@ -67,7 +74,7 @@ class VllmEngine(LiveEngine):
         self.max_model_len, self.setup = setup.max_model_len, setup
         self._vocab_size = settings.model_config.get_vocab_size()
         self._can_sample = device.type != "cpu" or samples_drafts_soundly()
-        self._tracker = RequestTracker(self._monitor, self.max_model_len)
+        self._tracker = RequestTracker(self._monitor, setup)
         self._limiter = Limiter(setup, self._tracker)
         self._ids = itertools.count()
         self._requests: dict[int, VllmRequest] = {}
@@ -152,7 +159,8 @@ class VllmEngine(LiveEngine):
             self.abort(request_id)
         self._monitor.forget()
         self._batch_limit = self._scheduler.max_num_active_reqs = max_batch_size or self.max_batch_size
-        self._rounds: int | None = 1 if self.setup.varies_rounds else None  # after a pass that no plan made
+        # After a pass that no plan made.
+        self._rounds: int | None = 1 if self.setup.varies_rounds else self.setup.fixed_rounds
 
     def recover(self) -> list[int]:
         """vLLM shares a block once it is scheduled, written or not. A new salt leaves those behind."""
@@ -181,7 +189,7 @@ class VllmEngine(LiveEngine):
             self._run(Limits(self._rounds, held=held), step)
             if not step.tokens:
                 break
-            self._tracker.settle(step, (), self.now(), None)
+            self._tracker.settle(step, (), self.now(), Timing(0.0, step.rounds, is_fitted=False))
         return self.now() - started
 
     def _run(self, limits: Limits, step: Step | None = None) -> float:
@@ -191,6 +199,8 @@ class VllmEngine(LiveEngine):
         while self._scheduler.is_pending:
             for output in self._vllm.step():
                 self._unreported.setdefault(int(output.request_id), []).append(output.outputs[0])
+        if self.setup.drafts_after_output:
+            self._vllm.collective_rpc(wait_for_device)
         return self.now() - started
 
     def step(
@@ -204,15 +214,14 @@ class VllmEngine(LiveEngine):
             raise ValueError(STALE)
         self._stepped = step
         meanwhile()
-        step.shorten(plan)
+        apply_depths(self.setup, step, plan)
         limits = self._limiter.limits(self._scheduler, step, plan)
         if step.requests:
             self._rounds = limits.rounds
         seconds = self._run(limits, step)
         self._limiter.follow(limits, self._scheduler.output)
-        record = self._tracker.settle(
-            step, [request.request_id for request in step.requests], self.now(), seconds
-        )
+        names, timing = [request.request_id for request in step.requests], Timing(seconds, step.rounds, True)
+        record = self._tracker.settle(step, names, self.now(), timing)
         if not step.tokens:
             record.draft_seconds = record.pass_seconds = 0.0
         record.make_outputs = [
@@ -237,7 +246,9 @@ class VllmEngine(LiveEngine):
         requests, held = running[: shape.sequences], running[shape.sequences :]
 
         def run(rounds: int) -> float:
-            return self._run(Limits(rounds if self.setup.varies_rounds else None, held=held))
+            return self._run(
+                Limits(rounds if self.setup.varies_rounds else self.setup.fixed_rounds, held=held)
+            )
 
         if self.setup.asynchronous and any(len(r.spec_token_ids) < shape.verified for r in requests):
             run(shape.verified)  # drafts stay in the worker, so they cannot be made up

@@ -35,7 +35,7 @@ class LockstepScheduler(CheckedScheduler):
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         if self._step:
-            self._step.read_output(scheduler_output, model_runner_output)
+            self._step.read_output(scheduler_output, model_runner_output, trims=self.setup.trims)
         self.is_pending = self._is_in_flight = False
         return super().update_from_output(scheduler_output, model_runner_output)
 

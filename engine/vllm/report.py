@@ -6,23 +6,24 @@ from typing import Annotated
 import numpy as np
 from prometheus_client import REGISTRY
 
+from specrl.engine.control.switchback import Switchback
 from specrl.engine.core.arrays import Array, Ints, zeros
 from specrl.engine.core.compiler import compiled
 from specrl.engine.core.record import StepArrays, StepRecord
 from specrl.engine.costs.curve import DEPTH_LIMIT
 from specrl.engine.metrics import ACCEPTED_TOKENS, DEPTH, BaseMetrics
-from specrl.engine.policy.guard import Guard
 from specrl.engine.vllm.environment import logger
 
 
 class _Metrics(BaseMetrics):
     """vLLM serves /metrics from another process, which reads these through PROMETHEUS_MULTIPROC_DIR."""
 
-    def __init__(self) -> None:
-        super().__init__(REGISTRY)
+    def __init__(self, rank: int) -> None:
+        super().__init__(REGISTRY, engine=str(rank))  # vLLM's own label for a data-parallel rank
         counter, gauge = self._counter, self._gauge
         self.depths = counter(*DEPTH, "depth")
         self.accepted = counter(*ACCEPTED_TOKENS)
+        self.skipped = counter("skipped_drafter_steps", "Steps in which the drafter did not run at all.")
         self.rounds = gauge("draft_rounds", "How deep the drafter ran in the last step.")
         self.budget = gauge("prefill_budget", "Prompt tokens last allowed in a pass; -1 if left to vLLM.")
         self.speedup = gauge("estimated_speedup", "Decoding speed over that of steps that verify no draft.")
@@ -58,32 +59,33 @@ def _by_depth(counts: _Counts) -> dict[int, int]:
 class Report:
     """`notice` only counts, to keep the scheduler fast. `publish` updates the metrics and the log."""
 
-    def __init__(self, log_seconds: float, now: float) -> None:
+    def __init__(self, log_seconds: float, now: float, rank: int) -> None:
         self.budget: int | None = None
         self._log_seconds, self._logged_at = log_seconds, now
         self._last: tuple[StepRecord, int] | None = None
         self._unpublished, self._unlogged = zeros(_Counts), zeros(_Counts)
-        self._missed = 0
-        _metrics()
+        self._missed = self._skipped = 0
+        self.metrics = _metrics(rank)
 
-    def notice(self, record: StepRecord, rounds: int) -> None:
+    def notice(self, record: StepRecord, rounds: int, was_skipped: bool) -> None:
         _count(self._unpublished, record.arrays)
+        self._skipped += was_skipped
         self._missed += sum(not done.met_targets for done in record.finished)
         self._last = record, rounds
 
     def reloaded(self, result: str) -> None:
-        _metrics().reloads.labels(result).inc()
+        self.metrics.reloads.labels(result).inc()
 
     def recorded(self, result: str, sequences: int) -> None:
-        _metrics().count_recordings(result, sequences)
+        self.metrics.count_recordings(result, sequences)
 
     def bypassed(self) -> None:
-        _metrics().bypasses.inc()
-        _metrics().fallen_back.set(1)
+        self.metrics.bypasses.inc()
+        self.metrics.fallen_back.set(1)
 
-    def publish(self, guard: Guard, now: float) -> None:
-        metrics, counts = _metrics(), self._unpublished[0]
-        metrics.count_fallbacks(guard)
+    def publish(self, switchback: Switchback, now: float) -> None:
+        metrics, counts = self.metrics, self._unpublished[0]
+        metrics.count_fallbacks(switchback)
         metrics.budget.set(-1 if self.budget is None else self.budget)
         if not (self._last and counts.steps):
             return
@@ -92,12 +94,13 @@ class Report:
             metrics.depths.labels(depth).inc(count)
         metrics.accepted.inc(int(counts.accepted))
         metrics.missed.inc(self._missed)
+        metrics.skipped.inc(self._skipped)
         metrics.rounds.set(rounds)
         metrics.speedup.set(last.observation.averages.speedup)
         self._unlogged.view(np.int64)[:] += self._unpublished.view(np.int64)
-        self._unpublished, self._missed = zeros(_Counts), 0
+        self._unpublished, self._missed, self._skipped = zeros(_Counts), 0, 0
         if now - self._logged_at >= self._log_seconds:
-            self._log(self._unlogged[0], last, guard.reason)
+            self._log(self._unlogged[0], last, switchback.fallback)
             self._unlogged, self._logged_at = zeros(_Counts), now
 
     def _log(self, counts: _Counts, last: StepRecord, fallback_reason: str | None) -> None:

@@ -5,8 +5,8 @@ from typing import Any
 
 from vllm import SamplingParams
 
+from specrl.engine.vllm.advice import start_up_warnings
 from specrl.engine.vllm.bases import CheckedScheduler, build_scheduler
-from specrl.engine.vllm.command import TABLE_KEY
 from specrl.engine.vllm.environment import Environment, logger
 from specrl.engine.vllm.serving import Serving, is_sampled
 
@@ -15,18 +15,11 @@ class PolicyScheduler(CheckedScheduler):
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(vllm_config, *args, **kwargs)
         self.serving = Serving(self.setup, Environment.read())
-        logger.info("specrl: running %s.", self.serving.started_with)
-        if vllm_config.speculative_config is None:
-            logger.warning(
-                "Without --speculative-config there are no drafts, so specrl schedules only prompts."
-            )
-        elif not self.setup.shortens:
+        logger.info("specrl: running %s.", self.serving.switchback.own.name)
+        for warning in start_up_warnings(vllm_config, self.setup):
+            logger.warning("%s", warning)
+        if not self.setup.shortens:
             self.dynamic_sd_lookup = None  # a table of depths would shorten them too
-            logger.warning("This vLLM goes wrong on shortened drafts for this model, so all stay whole.")
-        elif vllm_config.device_config.device_type != "cpu" and not getattr(
-            vllm_config.speculative_config, TABLE_KEY
-        ):
-            logger.info("specrl: only depths in %s get full CUDA graphs; see docs/vllm.md.", TABLE_KEY)
 
     def add_request(self, request: Any) -> None:
         is_new = request.request_id not in self.requests
@@ -37,7 +30,7 @@ class PolicyScheduler(CheckedScheduler):
                 self._refuse(request)
         super().add_request(request)
         if is_new:
-            self.serving.add(request)
+            self.serving.add(self, request)
 
     def _refuse(self, request: Any) -> None:
         """Fail a request.

@@ -1,6 +1,5 @@
 """What specrl must know of a vLLM's configuration. It imports no vLLM."""
 
-import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,11 +10,20 @@ from specrl.engine.costs.gpus import GPUS, GpuGroup, constants_for
 from specrl.engine.costs.model import USUAL_CPU, Costs, PassCost, roofline
 from specrl.engine.costs.shapes import PRECISIONS, Shape
 from specrl.engine.errors import InputError
-from specrl.engine.vllm.command import drafts_in_rounds, is_lookup
+from specrl.engine.vllm.command import (
+    BLOCK_METHODS,
+    SECOND_RUNNER_ONLY,
+    TABLE_KEY,
+    WORKER,
+    drafts_in_rounds,
+    is_lookup,
+    release_of,
+)
 
 FREE = 1e-3  # of the target's cost: a drafter whose work no plan can change counts as part of the pass
 HEAD_SHARE = 0.1  # of the target's cost, for a round of a head that has few layers
 USUAL_GPU = "h100"  # for one of another name; the online fit then scales the guess
+RAGGED_CHARGE = 0.2  # a guess at what a step loses with its full CUDA graph
 GUESSED_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 4096)
 
 
@@ -33,61 +41,105 @@ class Setup:
     # vLLM's CPU build verifies a whole pass's drafts at uninitialised temperatures if any request samples.
     drafts_need_greedy: bool = False
     max_batch_size: int = 256
+    steps_in_flight: int = 2  # under asynchronous scheduling
+    has_table: bool = False  # of depths by batch size
+    needs_one_depth: bool = False  # only a step whose depths are all the same has a full CUDA graph
+    trims: bool = False  # with adaptive verification
+    drafts_after_output: bool = False  # so that a step's drafting shows in the next step's time
+    has_true_times: bool = False  # from the worker, with --enable-logging-iteration-details
+    offers_filler: bool = False  # lookup offers a whole draft even where it has no match
+    skips: bool = False  # whether a step can go without the drafter's pass
+    leaves_gaps: bool = False  # in the drafter's cache, when it does
+    shares_prompts: bool = False  # by prefix caching
+    rank: int = 0  # under data parallelism
 
     @property
     def traits(self) -> EngineTraits:
-        return EngineTraits(sees_logits=False, drafts_ahead=True, feedback_delay=int(self.asynchronous))
+        delay, charge = self.asynchronous * (self.steps_in_flight - 1), RAGGED_CHARGE * self.needs_one_depth
+        return EngineTraits(sees_logits=False, drafts_ahead=True, feedback_delay=delay, ragged_charge=charge)
+
+    @property
+    def fixed_rounds(self) -> int | None:
+        """For a drafter whose rounds cannot vary. Its table is only there to get graphs, and is overruled."""
+        return self.max_depth if self.has_table and self.shortens and not self.varies_rounds else None
 
     @classmethod
     def of(cls, vllm_config: Any, version: str, device_name: str = "") -> "Setup":
-        speculation, model = vllm_config.speculative_config, vllm_config.model_config
-        if getattr(speculation, "enable_adaptive_verification", False):
+        speculation, model, release = (
+            vllm_config.speculative_config,
+            vllm_config.model_config,
+            release_of(version),
+        )
+        settings, parallel = vllm_config.scheduler_config, vllm_config.parallel_config
+        trims = bool(getattr(speculation, "enable_adaptive_verification", False))
+        if trims and release < SECOND_RUNNER_ONLY:
             raise InputError(
-                "vLLM's adaptive verification trims drafts after the scheduler, which would take the trimmed "
-                "tokens for misses. Use one of the two: leave out enable_adaptive_verification, or specrl."
+                f"vLLM {version} does not say what its adaptive verification trims, so specrl would count "
+                "those tokens as misses. Upgrade to vLLM 0.36, or leave out enable_adaptive_verification."
             )
         if getattr(model, "is_diffusion", False):
             raise InputError("specrl cannot steer a diffusion model. Leave out --scheduler-cls.")
-        method = speculation.method if speculation else "ngram"
-        about = {
-            "target": model.model,
-            "draft": (SUFFIX if method == SUFFIX else NGRAM)
-            if is_lookup(method)
-            else speculation.model or model.model,
-        }
-        if method not in ("ngram", "draft_model"):
-            about["engine_args"] = {"method": method}
-        is_cpu = vllm_config.device_config.device_type == "cpu"
+        method = (speculation.method or "custom") if speculation else "ngram"
+        is_cpu, is_second = vllm_config.device_config.device_type == "cpu", has_second_runner(vllm_config)
         # Before 0.35 the CPU's recurrent layers misplace their state after any draft but a whole one.
-        shortens = not (speculation and is_cpu and model.is_hybrid and _release(version) < (0, 35))
+        shortens = not (speculation and is_cpu and model.is_hybrid and release < (0, 35))
         if not shortens and (is_lookup(method) or vllm_config.cache_config.enable_prefix_caching):
             raise InputError(
                 f"On a CPU, vLLM {version} crashes when a model with recurrent layers speculates with lookup "
                 "or with prefix caching. Use the method mtp and --no-enable-prefix-caching."
             )
-        varies_rounds = shortens and _varies_rounds(vllm_config)
-        target = _guess_pass(model, vllm_config.parallel_config, vllm_config, device_name)
-        draft = None if method == "ngram" else target.scaled(HEAD_SHARE if varies_rounds else FREE)
-        if varies_rounds and method == "draft_model":
-            split = speculation.draft_parallel_config
-            draft = _guess_pass(speculation.draft_model_config, split, vllm_config, device_name)
+        # Ranks that share experts pad to the largest, and would deadlock if their rounds differed.
+        # vLLM makes a dense model's ranks independent before this, and so of size 1.
+        shortens &= parallel.data_parallel_size == 1
+        varies_rounds = shortens and _varies_rounds(vllm_config, method, release)
+        # From 0.36 on, a block drafter at 0 rounds only stores the context.
+        stays_current = method in BLOCK_METHODS and release >= SECOND_RUNNER_ONLY
+        has_worker = parallel.worker_cls == WORKER and (drafts_in_rounds(method) or method in BLOCK_METHODS)
+        graphs = vllm_config.compilation_config.cudagraph_mode
+        has_decode_graphs = graphs and graphs.has_full_cudagraphs() and graphs.separate_routine()
         return cls(
-            about,
-            Costs(target, draft),
+            _about(vllm_config, method),
+            _guess_costs(vllm_config, method, varies_rounds, device_name),
             speculation.num_speculative_tokens if speculation else 1,
             model.max_model_len,
-            bool(vllm_config.scheduler_config.async_scheduling),
-            varies_rounds,
-            _least_budget(vllm_config),
-            shortens,
-            vllm_config.scheduler_config.policy == "priority",
-            bool(speculation) and is_cpu,
-            vllm_config.scheduler_config.max_num_seqs,
+            asynchronous=bool(settings.async_scheduling),
+            varies_rounds=varies_rounds,
+            least_budget=_least_budget(vllm_config),
+            shortens=shortens,
+            has_priorities=settings.policy == "priority",
+            drafts_need_greedy=bool(speculation) and is_cpu,
+            max_batch_size=settings.max_num_seqs,
+            steps_in_flight=getattr(settings, "async_scheduling_depth", 2),
+            has_table=bool(getattr(speculation, TABLE_KEY, None)),
+            needs_one_depth=bool(speculation and has_decode_graphs) and not (is_cpu or trims),
+            trims=trims,
+            drafts_after_output=bool(speculation) and is_second and not is_cpu,
+            has_true_times=getattr(vllm_config, "gpu_iteration_timing", False),
+            offers_filler=method == "ngram_gpu" or (method == "ngram" and is_second),
+            skips=shortens and (stays_current or has_worker),
+            leaves_gaps=not stays_current,
+            shares_prompts=bool(vllm_config.cache_config.enable_prefix_caching),
+            rank=parallel.data_parallel_index,
         )
 
 
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+def _about(vllm_config: Any, method: str) -> dict[str, Any]:
+    target = vllm_config.model_config.model
+    if is_lookup(method):
+        draft = SUFFIX if method == SUFFIX else NGRAM
+    else:
+        draft = vllm_config.speculative_config.model or target
+    is_implied = method in ("ngram", "draft_model")
+    return {"target": target, "draft": draft} | ({} if is_implied else {"engine_args": {"method": method}})
+
+
+def _guess_costs(vllm_config: Any, method: str, varies_rounds: bool, device_name: str) -> Costs:
+    target = _guess_pass(vllm_config.model_config, vllm_config.parallel_config, vllm_config, device_name)
+    if varies_rounds and method == "draft_model":
+        speculation = vllm_config.speculative_config
+        split = speculation.draft_parallel_config
+        return Costs(target, _guess_pass(speculation.draft_model_config, split, vllm_config, device_name))
+    return Costs(target, None if method == "ngram" else target.scaled(HEAD_SHARE if varies_rounds else FREE))
 
 
 def has_second_runner(vllm_config: Any) -> bool:
@@ -98,15 +150,14 @@ def has_second_runner(vllm_config: Any) -> bool:
     return bool(getattr(vllm_config, "use_v2_model_runner", True))
 
 
-def _varies_rounds(vllm_config: Any) -> bool:
-    """Whether draft rounds can change between passes: only where a table of depths could change them."""
+def _varies_rounds(vllm_config: Any, method: str, release: tuple[int, ...]) -> bool:
+    """Whether fewer rounds save drafting: only where a table of depths could change them."""
     speculation = vllm_config.speculative_config
-    if speculation is None or not drafts_in_rounds(
-        speculation.method, bool(getattr(speculation, "parallel_drafting", False))
-    ):
+    if not drafts_in_rounds(method, bool(getattr(speculation, "parallel_drafting", False))):
         return False
-    if vllm_config.parallel_config.data_parallel_size > 1:  # ranks that disagreed would deadlock
-        return False
+    is_old_draft_model = method == "draft_model" and release < SECOND_RUNNER_ONLY
+    if has_second_runner(vllm_config) and (is_old_draft_model or speculation.use_multi_module_mtp()):
+        return False  # these run every round, and vLLM blanks the surplus
     graphs = vllm_config.compilation_config.cudagraph_mode
     has_table = speculation.num_speculative_tokens_per_batch_size is not None
     return has_table or not (graphs and graphs.has_full_cudagraphs())  # else a graph holds every round

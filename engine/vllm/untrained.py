@@ -1,4 +1,4 @@
-"""A controller that brings no profile, such as `auto`: its costs start as a guess, and follow traffic."""
+"""For a server with no profile: its costs start as a guess, and follow its traffic."""
 
 from collections import Counter
 from dataclasses import replace
@@ -6,8 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from specrl.engine.core.observation import Observation
-from specrl.engine.core.plan import Controller, Plan
-from specrl.engine.policy.rules import planner_of
+from specrl.engine.core.plan import Plan
 
 # After this many passes the fitted costs become the profile, which is then doubted this many times as much
 # as a measured one. A filter that starts far from the truth grows sure too soon, so it starts afresh.
@@ -22,20 +21,16 @@ def doubt_after(passes: int) -> float | None:
     return DOUBT_AFTER.get(passes, None if passes % RESTART_EVERY else 1.0)
 
 
-class Untrained:
+class DepthTrials:
     """One time for the whole step cannot tell drafting from verifying, unless the depth varies."""
 
-    priors = None
-
-    def __init__(self, controller: Controller) -> None:
-        self.controller, self.planner = controller, planner_of(controller)
+    def __init__(self) -> None:
         self._rng = np.random.default_rng(0)
         self._steps: Counter[int] = Counter()  # by the octave of the batch size
         self._trial: int | None = None  # a depth that was drafted in the last step, to be verified in this
 
-    def decide(self, observation: Observation) -> Plan:
-        plan, trial = self.controller.decide(observation), self._trial
-        octave, self._trial = len(observation).bit_length(), None
+    def varied(self, plan: Plan, observation: Observation) -> Plan:
+        octave, trial, self._trial = len(observation).bit_length(), self._trial, None
         self._steps[octave] += 1
         share = max(EARLY_TRIALS * (1 - self._steps[octave] / LEARNING_STEPS), LATE_TRIALS)
         if trial is None and self._rng.random() < share:

@@ -15,6 +15,7 @@ from specrl.cli.generate import generate
 from specrl.cli.help import Command, Group
 from specrl.cli.plan import plan
 from specrl.cli.profile import profile
+from specrl.cli.rollout import rollout
 from specrl.cli.serve import serve
 from specrl.cli.train import train
 from specrl.cli.workload import workload
@@ -27,6 +28,7 @@ OPENMP_DEFAULTS = {} if "OMP_WAIT_POLICY" in os.environ else {"GOMP_SPINCOUNT": 
 app = typer.Typer(cls=Group, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (train, generate, evaluate, profile, plan, serve, export, workload):
     app.command("eval" if command is evaluate else None, cls=Command)(command)
+app.add_typer(rollout, name="rollout")
 
 
 def _print_version(asked: bool) -> None:

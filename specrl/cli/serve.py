@@ -43,6 +43,13 @@ def serve(
     record: Annotated[
         Path | None, typer.Option(help="Save what training needs from the traffic (no text) in this folder.")
     ] = None,
+    control: Annotated[
+        Path | None,
+        typer.Option(
+            envvar="SPECRL_CONTROL",
+            help="The folder for `specrl rollout` and `train --attach`.",
+        ),
+    ] = None,
     slo_ttft: Annotated[
         float | None, typer.Option(help="Seconds to the first token, for requests that name no target.")
     ] = None,
@@ -70,6 +77,8 @@ def serve(
     config = ServerConfig(
         api_key=os.environ.get(API_KEY_VARIABLE, "").strip() or None,
         policy_path=None if is_rule(controller) or names_function(controller) else Path(controller),
+        controller_name=controller,
+        control=control,
         record=record,
         slo_ttft=math.inf if slo_ttft is None else slo_ttft,
         slo_tpot=math.inf if slo_tpot is None else slo_tpot,

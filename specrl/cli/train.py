@@ -45,7 +45,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_MINUTES = 5.0
+DEFAULT_MINUTES, ATTACHED_MINUTES = 5.0, 60.0
 MAX_PROMPTS = 5000  # more than a run records; tokenising the rest would only spend the budget
 _DEFAULTS: dict[str, Any] = asdict(SamplingParams()) | {"stop": []}
 
@@ -57,7 +57,8 @@ def train(
     columns: dict[str, Any],
     out: Annotated[Path | None, typer.Option(help="The run folder. Default: a new one under runs/.")] = None,
     minutes: Annotated[
-        float | None, typer.Option(help="The time budget, once the models are loaded. Default: 5.")
+        float | None,
+        typer.Option(help="The time budget, after loading. Default: 5, or 60 with --attach."),
     ] = None,
     objective: Objective = None,
     reward: Annotated[
@@ -85,6 +86,10 @@ def train(
     simulate: Annotated[
         bool, typer.Option("--simulate", help="Load no model: train only in the simulator, on recordings.")
     ] = False,
+    attach: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Load no model: learn on the servers that use this control folder."),
+    ] = None,
     hardware: Hardware = None,
     acceptance: Acceptance = None,
     hide_lengths: HideLengths = False,
@@ -103,6 +108,7 @@ def train(
     from specrl.agents.checkpoint import Checkpoint, RunFolder
 
     paths = {"prompts": prompt_file, "recordings": recordings, "from": start, "arrivals": arrivals}
+    paths["attach"] = attach
     flags = {
         "objective": objective,
         "reward": reward,
@@ -135,12 +141,18 @@ def train(
             state.options["engine"] = with_whole_paths(state.options["engine"])
             _require_same_options(options, state.options, folder.path)
         else:
-            state = Checkpoint(options | {"minutes": DEFAULT_MINUTES})
+            state = Checkpoint(options | {"minutes": ATTACHED_MINUTES if attach else DEFAULT_MINUTES})
             state.options["seed"] = random.randrange(2**31) if params.seed is None else params.seed % 2**63
         for name, amount in (("minutes", minutes), ("decisions", decisions)):
             if amount is not None:
                 state.set_budget(name, amount)
+        if not 0 < state.options["minutes"] < 1e6:
+            raise InputError(f"--minutes must be a number above 0, not {state.options['minutes']}.")
         try:
+            if "attach" in state.options["flags"]:
+                from specrl.cli.attach import train_attached
+
+                return train_attached(folder, state)
             result = _run(folder, state)
         except KeyboardInterrupt:
             if folder.checkpoint.exists():
@@ -200,8 +212,6 @@ def _run(folder: "RunFolder", state: "Checkpoint") -> "Result":
     from specrl.simulating import refuse_simulator_flags, split_engine
 
     options, flags = state.options, state.options["flags"]
-    if not 0 < options["minutes"] < 1e6:
-        raise InputError(f"--minutes must be a number above 0, not {options['minutes']}.")
     if "simulate" not in flags:
         refuse_simulator_flags(flags)
     if "live_only" in flags and (flags.keys() & {"recordings", "simulate"} or "decisions" in options):

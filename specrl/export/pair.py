@@ -9,9 +9,8 @@ from typing import Any
 from specrl.engine.config import NGRAM
 from specrl.engine.errors import InputError
 from specrl.engine.policy.file import Policy
-from specrl.engine.vllm.command import is_lookup, speculative_config
+from specrl.engine.vllm.command import BLOCK_METHODS, is_lookup, speculative_config
 
-BLOCK_METHODS = ("dflash", "dspark")
 _PREDICTION_LAYER_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 
 

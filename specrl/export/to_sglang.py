@@ -4,8 +4,9 @@ import json
 import shlex
 
 from specrl.engine.errors import InputError
+from specrl.engine.vllm.command import BLOCK_METHODS
 from specrl.export.format import Format, Rendered
-from specrl.export.pair import BLOCK_METHODS, Pair
+from specrl.export.pair import Pair
 from specrl.export.static_settings import Draft, Static
 
 ALGORITHMS = {

@@ -10,9 +10,16 @@ from specrl.engine.config import NGRAM, SUFFIX
 from specrl.engine.errors import InputError
 from specrl.engine.policy.agent import Agent
 from specrl.engine.policy.file import Policy
-from specrl.engine.vllm.command import SUFFIX_CACHE_KEY, serve_command, server_program, speculative_config
+from specrl.engine.vllm.command import (
+    BLOCK_METHODS,
+    SUFFIX_CACHE_KEY,
+    release_of,
+    serve_command,
+    server_program,
+    speculative_config,
+)
 from specrl.export.format import Format, Rendered
-from specrl.export.pair import BLOCK_METHODS, Pair
+from specrl.export.pair import Pair
 from specrl.export.static_settings import Draft, Static
 
 MIXED_VOCABULARY_KEY = "use_heterogeneous_vocab"
@@ -44,7 +51,7 @@ class Release:
 
     def serve_policy(self, policy: Policy, path: Path, pair: Pair) -> Rendered:
         about, notes = self._servable(pair)
-        return serve_command(replace(policy, about=about), path), [
+        return serve_command(replace(policy, about=about), path, release_of(self.version)), [
             "This runs the policy itself, in vLLM's scheduler. Install specrl beside vLLM.",
             *_agent_notes(policy),
             *([NEEDS_TARGETS] if policy.objective == "goodput" else []),
@@ -160,7 +167,4 @@ def _table_notes(static: Static, pair: Pair) -> list[str]:
 def _agent_notes(policy: Policy) -> list[str]:
     if not isinstance(agent := policy.controller, Agent):
         return []
-    return [
-        f"It needs onnxruntime there too. It has {agent.slots} slots, so `planner` decides any larger batch: "
-        f"--max-num-seqs {agent.slots} prevents that."
-    ]
+    return [f"It needs onnxruntime there too. `planner` decides a batch beyond its {agent.slots} slots."]

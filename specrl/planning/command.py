@@ -9,7 +9,7 @@ from specrl.engine.costs.deployment import MEMORY_SHARE, NONE
 from specrl.engine.costs.gpus import ENGINES
 from specrl.engine.costs.shapes import PRECISIONS
 from specrl.engine.policy.rules import Rule
-from specrl.engine.vllm.command import SCHEDULER, speculative_config, steered_config
+from specrl.engine.vllm.command import SCHEDULER, WORKER, speculative_config, steered_config
 from specrl.planning.answer import Row
 from specrl.planning.question import Model, Question
 from specrl.planning.sizing import MAX_DEPTH, rule_named
@@ -50,7 +50,7 @@ def serve_command(question: Question, row: Row) -> tuple[str, list[str]]:
         draft = {NGRAM: NGRAM, "mtp": words[0]}.get(row.drafter, head)
         about = {"target": words[0], "draft": draft, "draft_method": row.drafter}
         if not isinstance(rule := rule_named(row.controller), Rule):
-            config = steered_config(about, MAX_DEPTH)
+            config = steered_config(about, MAX_DEPTH, BATCH_LIMIT)
         else:
             setting = rule.setting(1)
             config = speculative_config(about, {1: setting.depth or setting.lookup_depth})
@@ -59,7 +59,11 @@ def serve_command(question: Question, row: Row) -> tuple[str, list[str]]:
         notes += [f"Replace {head} with a head that was trained for this model."] if draft == head else []
     variables = []
     if row.controller == "auto":
-        words += ["--scheduler-cls", SCHEDULER]
+        words += [
+            "--scheduler-cls",
+            SCHEDULER,
+            *["--worker-cls", WORKER] * (row.drafter not in (NONE, NGRAM)),
+        ]
         targets = question.scenario.targets
         variables = [f"SPECRL_SLO_TTFT={s:g}" for s in targets.ttft]
         variables += [f"SPECRL_SLO_TPOT={s:g}" for s in targets.tpot]

@@ -96,7 +96,7 @@ def build_app(worker: Worker, metrics: Metrics, config: ServerConfig) -> FastAPI
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         status = worker.status
-        report = {"status": status, "fallback": worker.controller.guard.reason}
+        report = {"status": status, "fallback": worker.controller.switchback.fallback}
         return json_response(report, 200 if status == "ok" else 503)
 
     @app.get("/metrics")

@@ -13,6 +13,8 @@ API_KEY_VARIABLE = "SPECRL_API_KEY"
 class ServerConfig:
     api_key: str | None = field(default=None, repr=False)  # or several, with commas between
     policy_path: Path | None = None  # what a reload reads; None for a rule or a function
+    controller_name: str = "own"  # as the flag gave it
+    control: Path | None = None
     record: Path | None = None
     slo_ttft: float = math.inf  # seconds, for requests that name no target
     slo_tpot: float = math.inf

@@ -39,7 +39,7 @@ class Service:
         if controller.priors is None and not is_profiled:
             logger.info("Measuring what a step costs here.")
             engine.adopt(Priors(engine.profile(config.profile_seconds)))
-        reloadable = ReloadableController(controller, config.policy_path, metrics, explore=folder is not None)
+        reloadable = ReloadableController(controller, engine, config, metrics)
         self.worker = Worker(engine, reloadable, archive, metrics, config.max_queue, self._give_up)
         self._drain_seconds = config.drain_seconds
         self._http = uvicorn.Server(

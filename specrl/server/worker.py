@@ -105,6 +105,7 @@ class Worker:
                 if not self._undelivered:
                     self._publish()
         finally:
+            self.controller.close()
             if self._archive:
                 self._archive.close()
 
@@ -148,7 +149,7 @@ class Worker:
             self._drop(job, error)
 
     def _step(self) -> None:
-        record = self._undelivered = self.engine.advance(self.controller.guard, meanwhile=self._deliver)
+        record = self._undelivered = self.engine.advance(self.controller.switchback, meanwhile=self._deliver)
         self._batch_size = len(record.observation) - len(record.finished)
         self.controller.notice(record)
         if not self.engine.num_requests:

@@ -111,7 +111,7 @@ def test_real_scheduler_classes_with_made_up_outputs(models, asynchronous, tmp_p
         assert request.num_output_tokens == request.max_tokens
         assert states[request.request_id]["generated"] == request.max_tokens or request.request_id == "single"
     serving = scheduler.serving
-    assert not serving.is_bypassed and not serving.guard.fallbacks and not serving.tracker.requests
+    assert not serving.is_bypassed and not serving.switchback.fallback and not serving.tracker.requests
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])
@@ -126,7 +126,7 @@ def test_real_schedulers_follow_the_budget_the_order_and_the_rounds(models, asyn
     plan = partial(replace, prefill_budget=8, max_rounds=2)
     controller = Scripted(lambda seen: plan(Plan.of_depths([4] * len(seen))))
     controller.priors = scheduler.serving._monitor.priors  # with no profile, other depths would be tried too
-    scheduler.serving.install(controller)
+    scheduler.serving.install(controller, "scripted")
     schedule = scheduler.schedule
     scheduler.schedule = lambda: passes.append(schedule()) or passes[-1]
     scheduler.add("decoding", 2, 80)
@@ -158,7 +158,7 @@ def test_a_small_budget_does_not_block_a_prompt_of_one_token(models):
 
     scheduler = real_scheduler(models, asynchronous=False, blocks=64, method="ngram")
     scheduler.serving.install(
-        Scripted(lambda seen: replace(Plan.of_depths([0] * len(seen)), prefill_budget=2))
+        Scripted(lambda seen: replace(Plan.of_depths([0] * len(seen)), prefill_budget=2)), "scripted"
     )
     decoding, seen = scheduler.add("decoding", 2, 80), []
     events = {3: lambda: scheduler.add("short", 1, 1, slo_ttft=5), 6: lambda: seen.extend(scheduler.requests)}

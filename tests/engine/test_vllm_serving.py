@@ -35,7 +35,7 @@ def start(tmp_path):
         environment, clock = Environment.read({"SPECRL_POLICY": str(tmp_path)} | variables), Clock()
         serving = Serving(fake_setup(draft, asynchronous=asynchronous, **setup or {}), environment, clock)
         if choose:
-            serving.guard.controller = Scripted(choose)
+            serving.switchback.own.guard.controller = Scripted(choose)
         scheduler = FakeScheduler(serving, asynchronous=asynchronous)
         scheduler.clock = clock
         return scheduler
@@ -65,7 +65,9 @@ def taking(scheduler, seconds_of):
 
 
 def metric(name, **labels):
-    return REGISTRY.get_sample_value(f"specrl_{name}", labels) or 0
+    """Gauges have the label of a data-parallel rank."""
+    rank = {} if name.endswith("_total") else {"engine": "0"}
+    return REGISTRY.get_sample_value(f"specrl_{name}", labels | rank) or 0
 
 
 def is_complete(request):
@@ -172,7 +174,7 @@ def test_with_no_policy_auto_finds_the_depth_that_pays(start, asynchronous, per_
         scheduler, asynchronous=asynchronous, hits=lambda: rng.geometric(0.25) - 1, before_step=stop_in_time
     )
     assert statistics.mode(step.get("0", 0) for step in depths[250:400]) in best
-    assert not scheduler.serving.is_bypassed and not scheduler.serving.guard.reason
+    assert not scheduler.serving.is_bypassed and not scheduler.serving.switchback.fallback
 
 
 def with_rounds(rounds):
@@ -279,7 +281,10 @@ def test_the_planner_stands_in_for_a_failing_policy(start, asynchronous, choose)
     request = scheduler.add("a", 5, 30)
     depths = play(scheduler, asynchronous=asynchronous)
     assert depths[2]["a"] > 0 and is_complete(request)
-    assert scheduler.serving.guard.reason in ("error", "nonsense") and metric("policy_fallback_active") == 1
+    assert (
+        scheduler.serving.switchback.fallback in ("error", "nonsense")
+        and metric("policy_fallback_active") == 1
+    )
 
 
 @both_modes
@@ -287,7 +292,7 @@ def test_a_slow_policy_gives_way_to_plain_decoding(start, asynchronous):
     scheduler = taking(start(asynchronous, choose=with_rounds(4)), lambda tokens, _: 0.001 * tokens)
     scheduler.add("a", 5, 300)
     depths = play(scheduler, asynchronous=asynchronous, hits=0)
-    assert scheduler.serving.guard.reason == "slow" and depths[250] == {}
+    assert scheduler.serving.switchback.fallback == "slow" and depths[250] == {}
 
 
 @both_modes

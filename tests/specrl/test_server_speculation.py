@@ -29,7 +29,7 @@ def server(self_draft_server):
 
 
 def set_depth(server, depth):
-    guard = server.service.worker.controller.guard
+    guard = server.service.worker.controller.switchback.own.guard
     guard.controller, guard.reason = Scripted(lambda observation: [depth] * len(observation)), None
 
 

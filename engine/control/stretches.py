@@ -1,0 +1,105 @@
+"""A stretch: a span of a server's steps that one controller decides, and what is measured over it.
+
+Work is counted in the seconds that plain decoding would take, by one cost model for both stretches of a pair.
+That puts them at like load. Both do the same work, so that neither sees more of the text that is quick.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from specrl.engine.core.arrays import Array, Float32s
+from specrl.engine.core.compiler import compiled
+from specrl.engine.core.observation import Observation, ObservationArrays, plain_step_seconds
+from specrl.engine.core.record import StepArrays, StepRecord
+from specrl.engine.costs.curve import TARGET, Curve
+from specrl.engine.policy.guard import Guard
+from specrl.engine.policy.price_features import BATCH_WIDTH, write_batch_features
+
+SETTLING_STEPS = 3  # left out after a switch: the drafter catches up, and a pass may be in flight
+LEAST_SECONDS, LEAST_STEPS = 0.25, 24  # of work, and in plain steps
+# Where requests carry a controller's doing into the next stretch, it lasts for several answers.
+LONG_ANSWERS, LONG_SECONDS, USUAL_ANSWER = 3, (5.0, 300.0), 128
+LONG_SETTLING = 1 / 3  # of such a stretch's length, left out before it
+SLOWEST = 10  # times its work, after which a stretch ends unfinished
+
+
+class Arm(NamedTuple):
+    """A controller that a server can run."""
+
+    name: str
+    guard: Guard | None  # None leaves every step to vLLM
+
+
+class Length(NamedTuple):
+    """In seconds of work."""
+
+    settling: float
+    measured: float
+
+    @classmethod
+    def at(cls, observation: Observation, seconds: float | None, *, is_long: bool) -> "Length":
+        batch = observation.arrays.batch[0]
+        if not is_long:
+            return cls(0.0, seconds or max(LEAST_SECONDS, LEAST_STEPS * float(batch.plain_seconds)))
+        answer = (batch.engine.traffic.answer.mean or USUAL_ANSWER) * batch.plain_seconds
+        measured = seconds or float(np.clip(LONG_ANSWERS * answer, *LONG_SECONDS))
+        return cls(LONG_SETTLING * measured, measured)
+
+
+@compiled
+def work_of(costs: Array[Curve], seen: ObservationArrays, step: StepArrays) -> float:
+    curve, prefill, size = costs[TARGET], step.batch[0].prefill, len(step.sequences)
+    seconds = prefill.tokens * curve.per_prompt_token + prefill.pairs * curve.per_pair
+    if size:
+        seconds += step.batch[0].tokens / size * plain_step_seconds(curve, size, seen.batch[0].context)
+    return seconds
+
+
+class LoggedStep(NamedTuple):
+    features: Float32s
+    batch_size: int
+    tokens: int
+    seconds: float
+
+
+@dataclass
+class Stretch:
+    arm: Arm
+    length: Length
+    costs: Array[Curve]
+    offsets: Float32s | None = None  # on the network's outputs, when it explores
+    work: float = 0.0
+    seconds: float = 0.0
+    finished: int = 0  # requests with a latency target
+    met: int = 0
+    steps: list[LoggedStep] = field(default_factory=list)  # kept only when it explores
+    _settled_steps: int = 0
+    _settled_work: float = 0.0
+
+    @property
+    def cost(self) -> float:
+        """Seconds for each second of work."""
+        return self.seconds / max(self.work, self.seconds / SLOWEST**2)
+
+    @property
+    def is_over(self) -> bool:
+        return max(self.work, self.seconds / SLOWEST) >= self.length.measured
+
+    def add(self, record: StepRecord) -> None:
+        seen, seconds = record.observation.arrays, record.seconds
+        work = work_of(self.costs, seen, record.arrays)
+        if self._settled_steps < SETTLING_STEPS or self._settled_work < self.length.settling:
+            self._settled_steps += 1
+            self._settled_work += max(work, seconds / SLOWEST)
+            return
+        self.work += work
+        self.seconds += seconds
+        for done in record.finished:
+            if min(done.slo_ttft, done.slo_tpot) < np.inf:
+                self.finished += 1
+                self.met += done.met_targets
+        if self.offsets is not None and (size := len(record.observation)):
+            write_batch_features(features := np.empty(BATCH_WIDTH, np.float32), seen)
+            self.steps.append(LoggedStep(features, size, record.tokens, seconds))
