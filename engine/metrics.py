@@ -34,6 +34,7 @@ class BaseMetrics:
         self._recordings = self._counter("recordings", "Recorded sequences: saved or lost.", "result")
         for reason in FALLBACK_REASONS:  # an alert on an increase needs the zero before it
             self.fallbacks.labels(reason)
+        self._recordings.labels("lost")
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(PREFIX + name, meaning, labels, registry=self._registry)
