@@ -61,6 +61,8 @@ class AttachedTraining:
         self._pairs: list[LoggedPair] = []
         self._trial: Trial | None = None
         self._server = self._one_server()
+        self._require_own(fleet.state())
+        self._board = Board(run.tensorboard)
 
     def _one_server(self) -> Description:
         servers = [beat.description for beat in self._fleet.servers()]
@@ -97,7 +99,6 @@ class AttachedTraining:
 
     def start(self, given: Network | None = None) -> None:
         """A network that is not the baseline's is compared first, as it may win untrained."""
-        self._board = Board(self._run.tensorboard)
         self._board.write_settings("attached", asdict(SETTINGS) | {"exploring_share": EXPLORING_SHARE})
         if self._state.network:
             self._learn_from(self._state.latest_network)

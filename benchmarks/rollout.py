@@ -25,9 +25,10 @@ from specrl.engine.control.fleet import Fleet
 from specrl.engine.control.state import Choice, Trial
 from specrl.engine.policy.names import parse_rule
 from specrl.envs.simulator.drift import Drift
+from specrl.envs.workload.requests import batch_sizes
 
 JITTER = 0.03
-RATE, CONCURRENCY = 12, 32  # requests a second, on average; and requests in hand, for training
+RATE, CONCURRENCY = 20, 32  # requests a second, on average; and requests in hand, for training
 GAIN = 1.05
 
 
@@ -91,7 +92,7 @@ def attach(args, study, folder, seed):
             each.serve(2.5)
             row += is_exploring * np.subtract((each.tokens, each.busy_seconds), before)
     training.stop()
-    baseline, at = fleet.state().baseline, study.scored.scenario.concurrency.index(CONCURRENCY)
+    baseline, at = fleet.state().baseline, batch_sizes(study.machine.max_batch_size).index(CONCURRENCY)
     start, told = parse_rule(args.start).complete(), told_speedups(study, drift, seed)[at]
     before, after = (
         study.speedups(controller, seed, drift)[at] / told

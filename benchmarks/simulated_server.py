@@ -1,4 +1,4 @@
-"""A server of a control folder whose engine is the simulator, and whose clock is the simulator's too."""
+"""A server of a control folder whose engine is the simulator, and so is its clock by default."""
 
 import math
 import time
@@ -28,7 +28,7 @@ def drifting(mean, seed):
 class SimulatedServer:
     """Requests arrive at `rate(now)` a second; or, given a number, that many are always in hand."""
 
-    def __init__(self, machine, texts, folder, load, own="off", drift=None, seed=0):
+    def __init__(self, machine, texts, folder, load, own="off", drift=None, seed=0, clock=None):
         self.engine, self._texts, self._load = Simulator(machine, drift, seed), texts, load
         self._rng, self._arrival, self._epoch = np.random.default_rng(seed), 0.0, time.time()
         self.switchback = Switchback(Arm(own, Guard(parse_rule(own).complete())), Guard, seed)
@@ -40,7 +40,7 @@ class SimulatedServer:
             self.switchback,
             lambda: Description(about, machine.traits, *limits, self.engine.costs),
             BaseMetrics(self.registry),
-            clock=self.clock,
+            clock=clock or self.clock,
         )
         self.tokens, self.busy_seconds, self.finished = 0, 0.0, []
         self.replica.sync()

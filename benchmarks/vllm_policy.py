@@ -1,7 +1,7 @@
-"""A policy and `auto` in real vLLM, against vLLM's own settings. Run nothing else meanwhile.
+"""`auto` and a policy in real vLLM, against vLLM's own settings. Run nothing else meanwhile.
 
-    python -m benchmarks.vllm_policy throughput RUN held-out.jsonl
-    python -m benchmarks.vllm_policy goodput RUN held-out.jsonl --trace azure_conv.csv --slo-ttft 3 ...
+    python -m benchmarks.vllm_policy throughput held-out.jsonl --target MODEL --draft MODEL
+    python -m benchmarks.vllm_policy goodput held-out.jsonl --run RUN --trace azure_conv.csv --slo-ttft 3 ...
 
 RUN is from `specrl train --engine vllm`. The contenders take short turns on the same prompts.
 Throughput is output tokens over the time of the steps that only decode, at a fixed concurrency. The best
@@ -26,6 +26,7 @@ from benchmarks.goodput import add_trace_flags, tuned_baseline
 from benchmarks.vllm_turns import Worker, in_worker
 from specrl import Policy, SamplingParams
 from specrl.cli.options import numbers
+from specrl.engine.config import DEFAULT_DRAFT, DEFAULT_TARGET
 from specrl.engine.models.checkpoints import load_tokenizer
 from specrl.engine.recording.recordings import RecordingSet
 from specrl.engine.vllm import command
@@ -33,8 +34,9 @@ from specrl.envs.simulator.machine import Machine, replay_request
 from specrl.envs.workload.requests import Targets
 from specrl.inputs.requests import prompts_or_bundled, usable_requests
 
-PLAIN, OURS = "no speculation", ("policy", "auto")
-TURN_SECONDS, AUTO_SECONDS = 0.4, 120
+PLAIN = "no speculation"
+TURN_SECONDS, AUTO_SECONDS = 0.4, 150
+HEAT_SHARE, FAR_BEHIND = 0.2, 0.85  # a setting that is this far behind after a first heat is dropped
 BLOCKS = 12  # of a run, for its interval
 LONGEST_PROMPT = 400  # tokens
 
@@ -45,8 +47,11 @@ class Comparison:
     """The contenders, on a vLLM with specrl's scheduler and, `with_plain`, one without speculation."""
 
     def __init__(self, stack, args, with_plain):
-        self.policy = Policy.load(args.run / "policy.safetensors")
-        about, self.processes = self.policy.about, {}
+        policy = args.run and Policy.load(args.run / "policy.safetensors")
+        pair = {"target": args.target, "draft": args.draft, "dtype": "float32"}
+        about = policy.about if policy else pair | {"engine_args": {"enforce_eager": True}}
+        self.max_depth, self.processes = policy.max_depth if policy else 4, {}
+        self.ours = ["auto", *["policy"] * bool(policy)]
         shared = {
             "model": about["target"],
             "dtype": about["dtype"],
@@ -55,14 +60,18 @@ class Comparison:
             "use_tqdm_on_load": False,
             "async_scheduling": False,
         } | command.engine_arguments(about)
-        speculation = command.steered_config(about, self.policy.max_depth, args.max_batch_size)
-        with_specrl = shared | {"speculative_config": speculation, "scheduler_cls": command.SCHEDULER}
+        speculation = command.steered_config(
+            about, self.max_depth, args.max_batch_size, command.installed_release()
+        )
+        classes = {"scheduler_cls": command.SCHEDULER, "worker_cls": command.WORKER}
+        with_specrl = shared | {"speculative_config": speculation} | classes
         start = partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"), Worker)
         self.with_specrl, *plain = (
             stack.enter_context(start((one,))) for one in [with_specrl, shared][: 1 + with_plain]
         )
         starting = [process.submit(in_worker, "add_contender", PLAIN) for process in plain]
-        self.add("policy", args.run / "policy.safetensors")
+        if policy:
+            self.add("policy", args.run / "policy.safetensors")
         self.add("auto")
         for process, started in zip(plain, starting, strict=True):
             started.result()
@@ -117,8 +126,12 @@ def in_blocks(results):
     }
 
 
+def rates_of(blocks):
+    return {name: np.divide(*one.sum(0)) for name, one in blocks.items()}
+
+
 def throughput(args, comparison):
-    for depth in range(1, comparison.policy.max_depth + 1):
+    for depth in range(1, comparison.max_depth + 1):
         comparison.add(f"depth {depth}", None, depth)
     names, sizes = list(comparison.processes), args.concurrency
     others, scored = (
@@ -128,19 +141,27 @@ def throughput(args, comparison):
     comparison.run(names, others[-2:], 2, 2 * len(names) * TURN_SECONDS)  # warm-up
     for index, size in enumerate(sizes):
         comparison.run(["auto"], others[32 * index :], size, AUTO_SECONDS / len(sizes))
-    rng, rows, draws = np.random.default_rng(0), [], {name: [] for name in OURS}
+    rng, rows, draws = np.random.default_rng(0), [], {name: [] for name in comparison.ours}
     for size in sizes:
-        results = comparison.run(names, scored, size, 60 * args.minutes / len(sizes))
-        blocks = in_blocks(results)
-        rates = {name: np.divide(*one.sum(0)) for name, one in blocks.items()}
-        rival = max((name for name in names if name not in OURS), key=rates.get)
+        seconds, settings = 60 * args.minutes / len(sizes), [n for n in names if n not in comparison.ours]
+        heat = rates_of(in_blocks(comparison.run(settings, scored, size, HEAT_SHARE * seconds)))
+        close = [name for name in settings if heat[name] > FAR_BEHIND * max(heat.values())]
+        results = comparison.run([*comparison.ours, *close], scored, size, (1 - HEAT_SHARE) * seconds)
+        rates = rates_of(blocks := in_blocks(results))
+        rival = max((name for name in results if name not in comparison.ours), key=rates.get)
         picks = rng.integers(BLOCKS, size=(2000, BLOCKS))
         drawn = {name: np.divide(*one[picks].sum(1).T) for name, one in blocks.items()}
-        row = {"concurrency": size, "steps": len(results[rival]["steps"]), "rival": rival, "rates": rates}
-        for name in OURS:
+        row = {
+            "concurrency": size,
+            "steps": len(results[rival]["steps"]),
+            "rival": rival,
+            "rates": rates,
+            "heat": heat,
+        }
+        for name in comparison.ours:
             draws[name].append(drawn[name] / drawn[rival])
             row[name] = [rates[name] / rates[rival], *np.quantile(draws[name][-1], [0.025, 0.975])]
-        row["fallbacks"] = {name: results[name]["fallback"] for name in OURS}
+        row["fallbacks"] = {name: results[name]["fallback"] for name in comparison.ours}
         rows.append(row | {"differing texts": differing_texts(results)})
         report(json.dumps(rows[-1]))
     overall = {
@@ -148,7 +169,7 @@ def throughput(args, comparison):
             statistics.geometric_mean(row[name][0] for row in rows),
             *np.quantile(np.exp(np.log(draws[name]).mean(0)), [0.025, 0.975]),
         ]
-        for name in OURS
+        for name in comparison.ours
     }
     return {"rows": rows, "geometric mean": overall}
 
@@ -156,7 +177,7 @@ def throughput(args, comparison):
 def goodput(args, comparison):
     """The share of a trace's requests that meet their targets, beside vLLM at three token budgets."""
     recorded = RecordingSet.load(args.run)
-    machine = Machine.of(recorded, args.max_batch_size, comparison.policy.max_depth)
+    machine = Machine.of(recorded, args.max_batch_size, comparison.max_depth)
     texts, targets = [replay_request(r) for r in recorded.recordings], Targets(args.slo_ttft, args.slo_tpot)
     scenario, tuned, rate = tuned_baseline(args, machine, texts, targets, max_batch_size=args.max_batch_size)
     setting = tuned.setting(1)
@@ -170,7 +191,7 @@ def goodput(args, comparison):
     for name, result in results.items():  # neighbours are correlated, so resample whole blocks
         shares = np.array([part.mean() for part in np.array_split(np.array(result["met"]), BLOCKS)])
         met[name] = [np.mean(result["met"]), *np.quantile(shares[picks].mean(1), [0.025, 0.975])]
-    fallbacks = {name: results[name]["fallback"] for name in OURS}
+    fallbacks = {name: results[name]["fallback"] for name in comparison.ours}
     return {"rate": rate, "met": met, "fallbacks": fallbacks, "differing texts": differing_texts(results)}
 
 
@@ -178,8 +199,10 @@ def main():
     studies = {study.__name__: study for study in (throughput, goodput)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("study", choices=studies)
-    parser.add_argument("run", type=Path)
     parser.add_argument("prompts", type=Path)
+    parser.add_argument("--run", type=Path, help="its policy contends too, and its models are used")
+    parser.add_argument("--target", default=DEFAULT_TARGET)
+    parser.add_argument("--draft", default=DEFAULT_DRAFT)
     parser.add_argument("--max-batch-size", type=int, default=16)
     parser.add_argument(
         "--concurrency", type=partial(numbers, flag="--concurrency", kind=int), default=(1, 4, 16)
@@ -190,6 +213,8 @@ def main():
     for flag in ("--slo-ttft", "--slo-tpot"):
         parser.add_argument(flag, type=partial(numbers, flag=flag), default=())
     args = parser.parse_args()
+    if args.study == "goodput" and not args.run:
+        parser.error("goodput needs --run, whose recordings set the rate.")
     with ExitStack() as stack:
         print(json.dumps(studies[args.study](args, Comparison(stack, args, args.study == "throughput"))))
 

@@ -66,7 +66,8 @@ class Sums:
         """That x is `ratio` times y, plus `difference`."""
         total, squares = self.x - ratio * self.y, self.xx - 2 * ratio * self.xy + ratio**2 * self.yy
         squares += self.count * difference**2 - 2 * difference * total
-        return _is_refuted(total - self.count * difference, squares)
+        scale = 2 / (1 + ratio)  # so that the same bets suit any ratio
+        return _is_refuted(scale * (total - self.count * difference), scale**2 * squares)
 
     def ratio_interval(self) -> Interval | None:
         """Of mean x over mean y. None until there are enough pairs to bound it, which takes about 15."""

@@ -43,7 +43,8 @@ class Length(NamedTuple):
         batch = observation.arrays.batch[0]
         if not is_long:
             return cls(0.0, seconds or max(LEAST_SECONDS, LEAST_STEPS * float(batch.plain_seconds)))
-        answer = (batch.engine.traffic.answer.mean or USUAL_ANSWER) * batch.plain_seconds
+        tokens = observation.arrays.batch["engine"]["traffic"]["answer"]["mean"].item()
+        answer = (tokens or USUAL_ANSWER) * batch.plain_seconds
         measured = seconds or float(np.clip(LONG_ANSWERS * answer, *LONG_SECONDS))
         return cls(LONG_SETTLING * measured, measured)
 

@@ -87,7 +87,7 @@ class Drafts:
         if self._skipping:
             is_due = self._skipping.is_due(seen, wants_drafts=bool(plan.depths.any()), may_overrule=by_cost)
             step.stale = sum(map(self.stale.__contains__, step.requests)) if self.stale else 0
-            if is_due or step.stale == len(seen):
+            if is_due or (step.stale == len(seen) and not step.reading):
                 # Other requests can be given a prompt's blocks, so the drafter's part of them must be whole.
                 step.skips_drafter = not (
                     step.reading and self._setup.leaves_gaps and self._setup.shares_prompts

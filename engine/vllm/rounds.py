@@ -9,8 +9,9 @@ import numpy as np
 
 from specrl.engine.core.observation import Observation
 from specrl.engine.core.plan import Plan
+from specrl.engine.vllm.untrained import octave
 
-MEMORY = 32  # steps, in the moving average of what the controller asks for
+MEMORY = 128  # steps, in the moving average of what the controller asks for
 MARGIN = 0.65  # rounds, by which that average must differ from the held count to move it
 
 
@@ -19,13 +20,14 @@ class SteadyRounds:
         self._by_octave: dict[int, tuple[int, float, int]] = {}  # of the batch size: steps, average, held
 
     def steadied(self, plan: Plan, observation: Observation) -> Plan:
-        if (wanted := plan.max_rounds) is None or plan.is_exploring:
+        """A latency target can need a quick change, so its plans stay as they are."""
+        if (wanted := plan.max_rounds) is None or plan.is_exploring or observation.has_targets:
             return plan
-        octave = len(observation).bit_length()
-        steps, average, held = self._by_octave.get(octave, (0, 0.0, wanted))
+        near = octave(len(observation))
+        steps, average, held = self._by_octave.get(near, (0, 0.0, wanted))
         average += (wanted - average) / min(steps + 1, MEMORY)
         held = round(average) if abs(average - held) > MARGIN else held
-        self._by_octave[octave] = steps + 1, average, held
+        self._by_octave[near] = steps + 1, average, held
         if held == wanted:
             return plan
         # A sequence that was to verify its whole draft still does.

@@ -115,7 +115,7 @@ class Serving:
         drops_drafts = self._setup.drafts_need_greedy and any(map(is_sampled, scheduler.requests.values()))
         for request in scheduler.running if drops_drafts else ():
             request.spec_token_ids = []
-        step, limits = self._safely(self._decide, scheduler) or (None, Limits(self._setup.fixed_rounds))
+        step, limits = self._safely(self._decide, scheduler) or (None, Limits())
         if drops_drafts and limits.rounds is None:  # without a table of depths, vLLM pads newcomers' drafts
             limits = replace(limits, rounds=self._setup.max_depth)
         with imposed(scheduler, limits):

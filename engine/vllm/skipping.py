@@ -12,12 +12,15 @@ from specrl.engine.core.compiler import compiled
 from specrl.engine.core.observation import Observation, ObservationArrays, plain_step_seconds
 from specrl.engine.core.record import StepRecord
 from specrl.engine.costs.curve import DRAFT, TARGET, Curve
+from specrl.engine.vllm.untrained import octave
 
 SKIP_ATTRIBUTE = "specrl_skips_drafter"  # added to the scheduler's output, which is pickled to the workers
-LEAST_STEPS, MEMORY = 48, 256  # of drafting near a batch size: before it is judged, and in its average
+# Of drafting near a batch size: the steps and drafts before it is judged, and the steps in its average.
+LEAST_STEPS, LEAST_DRAFTS, MEMORY = 32, 384, 1024
 SKIPPED_STEPS = 16  # that measure what skipping saves, while the fitted costs are still fresh
-SIZE_MEMORY = 32  # steps, in the moving average of the batch size
-LEAST_SPELL, RETRY_STEPS = 128, 8192  # steps of skipping; after the second, drafting is measured again
+SIZE_MEMORY = 16  # steps, in the moving average of the batch size
+JUMP = 4  # a change of the batch size by this factor starts that average afresh
+RETRY_STEPS = 8192  # of skipping, after which drafting is measured again
 MARGIN = 1.02  # by which skipping must be faster
 USUAL_SAVING = 0.25  # of a plain step, for a drafter whose rounds have no cost of their own in the fit
 
@@ -48,19 +51,23 @@ class Skipping:
 
     def is_due(self, observation: Observation, *, wants_drafts: bool, may_overrule: bool) -> bool:
         """Call it once for each step. A rule of fixed depths is never overruled."""
-        self._size += (len(observation) - self._size) / (SIZE_MEMORY if self._size else 1)
+        has_jumped = not self._size / JUMP < len(observation) < self._size * JUMP
+        self._size += (len(observation) - self._size) / (1 if has_jumped else SIZE_MEMORY)
         self._undrafted = 0 if wants_drafts else self._undrafted + 1
         if not may_overrule:
             self._spell = 0
             return self._undrafted > LEAST_STEPS
         if self._spell >= RETRY_STEPS:
             self._measured.clear()
-        measured = self._measured[round(self._size).bit_length()]
-        skips = measured.steps >= LEAST_STEPS and self._is_faster(measured, observation)
-        self._spell = self._spell + 1 if skips or 0 < self._spell < LEAST_SPELL else 0
+        # It changes over only when the present batch size and the usual one agree.
+        verdicts = [self._is_faster(size, observation) for size in (self._size, len(observation))]
+        self._spell = self._spell + 1 if (any if self._spell else all)(verdicts) else 0
         return self._spell > 0
 
-    def _is_faster(self, measured: _Measured, observation: Observation) -> bool:
+    def _is_faster(self, size: float, observation: Observation) -> bool:
+        measured = self._measured[octave(size)]
+        if measured.steps < max(LEAST_STEPS, LEAST_DRAFTS / size):
+            return False
         seen, time = observation.arrays, 1 - USUAL_SAVING
         if measured.skipped_steps >= SKIPPED_STEPS:
             time = measured.skipped_time / measured.skipped_steps
@@ -72,7 +79,7 @@ class Skipping:
         """For a step that read no prompt, and in which either all sequences could draft or none."""
         seen, size = record.observation.arrays, len(record.observation)
         measured, time = (
-            self._measured[size.bit_length()],
+            self._measured[octave(size)],
             record.seconds / _plain_step(seen.costs, TARGET, seen),
         )
         if not was_skipped:

@@ -1,5 +1,6 @@
 """For a server with no profile: its costs start as a guess, and follow its traffic."""
 
+import math
 from collections import Counter
 from dataclasses import replace
 
@@ -16,6 +17,11 @@ RESTART_EVERY = 1024  # passes, later on
 EARLY_TRIALS, LATE_TRIALS, LEARNING_STEPS = 0.6, 0.01, 48
 
 
+def octave(batch_size: float) -> int:
+    """Centred on the powers of two, at which loads are often held."""
+    return round(math.log2(batch_size))
+
+
 def doubt_after(passes: int) -> float | None:
     """None while the fit should go on as it is."""
     return DOUBT_AFTER.get(passes, None if passes % RESTART_EVERY else 1.0)
@@ -30,9 +36,9 @@ class DepthTrials:
         self._trial: int | None = None  # a depth that was drafted in the last step, to be verified in this
 
     def varied(self, plan: Plan, observation: Observation) -> Plan:
-        octave, trial, self._trial = len(observation).bit_length(), self._trial, None
-        self._steps[octave] += 1
-        share = max(EARLY_TRIALS * (1 - self._steps[octave] / LEARNING_STEPS), LATE_TRIALS)
+        near, trial, self._trial = octave(len(observation)), self._trial, None
+        self._steps[near] += 1
+        share = max(EARLY_TRIALS * (1 - self._steps[near] / LEARNING_STEPS), LATE_TRIALS)
         if trial is None and self._rng.random() < share:
             depth = int(plan.depths.max())
             nearby = [other for other in (depth - 1, depth + 1) if 0 <= other <= observation.max_depth]
