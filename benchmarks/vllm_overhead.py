@@ -13,7 +13,9 @@ import os
 import random
 import statistics
 import time
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 from specrl.engine.config import DEFAULT_DRAFT, DEFAULT_TARGET
 from specrl.engine.vllm.command import POLICY_VARIABLE, SCHEDULER, steered_config
@@ -23,28 +25,58 @@ PROMPT_TOKENS, ANSWER_TOKENS, DEPTH = 1000, 1000, 4
 WARM_STEPS, STEPS = 100, 400
 
 
+def made_up_output(kind, names, sampled):
+    """vLLM 0.32's class also wants each request's row."""
+    has_rows = "req_id_to_index" in getattr(kind, "__dataclass_fields__", ())
+    rows = {"req_id_to_index": {name: row for row, name in enumerate(names)}} if has_rows else {}
+    return kind(req_ids=names, sampled_token_ids=sampled, **rows)
+
+
+def cache_group():
+    """One layer of full attention, in the terms of vLLM 0.32 or of 0.36."""
+    import torch
+    from vllm.v1 import kv_cache_interface as cache
+
+    shape = {"block_size": 16, "num_kv_heads": 1, "head_size": 32, "dtype": torch.float32}
+    if hasattr(cache, "FullAttentionSpec"):
+        return cache.KVCacheGroupSpec(["layer"], cache.FullAttentionSpec(**shape))
+    from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+
+    manager = cache.ManagerConfig(FullAttentionManager, FullAttentionManager.Params())
+    return cache.KVCacheGroup({"layer": cache.AttentionSpec(**shape)}, manager, 16)
+
+
+def without_kernels():
+    """vLLM 0.36 checks for Triton as it is configured, though its scheduler needs none."""
+    from vllm.config import VllmConfig
+    from vllm.platforms import current_platform
+
+    if hasattr(VllmConfig, "use_v2_model_runner"):
+        return nullcontext()
+    return mock.patch.object(type(current_platform), "check_and_update_config")
+
+
 def bare_scheduler(blocks, asynchronous=False, **arguments):
     """vLLM's real scheduler for these engine arguments, with `add` and `offer_drafts` for driving it."""
-    import torch
     from vllm import EngineArgs, SamplingParams
     from vllm.utils.hashing import get_hash_fn_by_name
     from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
-    from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
+    from vllm.v1.kv_cache_interface import KVCacheConfig
     from vllm.v1.outputs import DraftTokenIds
     from vllm.v1.request import Request
     from vllm.v1.structured_output import StructuredOutputManager
 
     before = dict(os.environ)  # the CPU back end sets LD_PRELOAD and more
     defaults = {"dtype": "float32", "enforce_eager": True, "block_size": 16, "scheduler_cls": SCHEDULER}
-    config = EngineArgs(**defaults | arguments).create_engine_config()
+    with without_kernels():
+        config = EngineArgs(**defaults | arguments).create_engine_config()
     os.environ.clear()
     os.environ.update(before)
     config.scheduler_config.async_scheduling = asynchronous  # which the CPU back end turns off
     config.cache_config.num_gpu_blocks = blocks
-    spec = FullAttentionSpec(block_size=16, num_kv_heads=1, head_size=32, dtype=torch.float32)
     scheduler = config.scheduler_config.get_scheduler_cls()(
         vllm_config=config,
-        kv_cache_config=KVCacheConfig(blocks, [], [KVCacheGroupSpec(["layer"], spec)]),
+        kv_cache_config=KVCacheConfig(blocks, [], [cache_group()]),
         structured_output_manager=StructuredOutputManager(config),
         block_size=16,
     )
@@ -113,7 +145,7 @@ def measure(corpus, draft, num_requests, has_targets):
                 [] if request.is_prefill_chunk else corpus[at : at + 1 + min(rng.randrange(4), drafted)]
             )
         ids = [request.request_id for request in batch]
-        result = ModelRunnerOutput(ids, {name: row for row, name in enumerate(ids)}, sampled)
+        result = made_up_output(ModelRunnerOutput, ids, sampled)
         timed(scheduler.update_from_output, whole)(output, result)
         timed(timed(scheduler.offer_drafts, theirs), whole)(ids, output.num_spec_tokens_to_schedule)
         ours[-1] += whole[-1] - theirs[-1]

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from benchmarks.vllm_overhead import made_up_output
 from specrl.engine.core.observation import Priors
 from specrl.engine.costs.model import Costs, PassCost
 from specrl.engine.policy.file import Policy
@@ -48,6 +49,40 @@ def length_policy(target="target", draft="draft", *, depth_only=True, summary=No
 def fake_setup(draft="draft", **settings):
     costs = Costs(TARGET_COST, None if draft == "ngram" else TARGET_COST.scaled(0.1))
     return Setup({"target": "target", "draft": draft}, costs, 4, 2048, **settings)
+
+
+def fake_config(method, **settings):
+    """vLLM's configuration for a model of 8B on a GPU. One object stands for each of its parts."""
+    defaults = {
+        "model": "target",
+        "max_model_len": 2048,
+        "is_hybrid": False,
+        "quantization": None,
+        "hf_text_config": SimpleNamespace(num_hidden_layers=32),
+        "get_hidden_size": lambda: 4096,
+        "get_vocab_size": lambda: 128_000,
+        "num_speculative_tokens": 4,
+        "num_speculative_tokens_per_batch_size": None,
+        "use_multi_module_mtp": lambda: False,
+        "async_scheduling": True,
+        "policy": "fcfs",
+        "max_num_seqs": 64,
+        "enable_chunked_prefill": True,
+        "disable_chunked_mm_input": False,
+        "data_parallel_size": 1,
+        "data_parallel_index": 0,
+        "tensor_parallel_size": 1,
+        "worker_cls": "auto",
+        "device_type": "cuda",
+        "enable_prefix_caching": True,
+        "cache_dtype": "auto",
+        "cudagraph_mode": SimpleNamespace(has_full_cudagraphs=lambda: True, separate_routine=lambda: True),
+    }
+    config = SimpleNamespace(method=method, **defaults | settings)
+    for part in ("speculative", "model", "scheduler", "parallel", "device", "cache", "compilation"):
+        setattr(config, f"{part}_config", config)
+    config.draft_model_config = config.draft_parallel_config = config
+    return config
 
 
 @dataclass(eq=False)
@@ -184,13 +219,6 @@ def sequence_states(scheduler):
     return {
         name: tracker.monitor.table.states[tracker.row_of[r]].copy() for name, r in tracker.requests.items()
     }
-
-
-def made_up_output(kind, names, sampled):
-    """vLLM 0.32's class also wants each request's row."""
-    has_rows = "req_id_to_index" in getattr(kind, "__dataclass_fields__", ())
-    rows = {"req_id_to_index": {name: row for row, name in enumerate(names)}} if has_rows else {}
-    return kind(req_ids=names, sampled_token_ids=sampled, **rows)
 
 
 def play(scheduler, *, asynchronous, hits=2, before_step=lambda index: None, model_output=SimpleNamespace):

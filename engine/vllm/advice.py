@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from specrl.engine.vllm.command import TABLE_KEY, WORKER, drafts_in_rounds, graph_table, table_rows
-from specrl.engine.vllm.setup import Setup
+from specrl.engine.vllm.setup import Setup, has_second_runner
 
 
 def _has_graphs_for_all(table: list[list[int]], setup: Setup) -> bool:
     """Whether each depth is listed for a batch that is nearly the largest."""
-    first, last_depth = setup.max_batch_size - setup.max_depth, max(table)[2]
-    listed = {depth for start, end, depth in table if start <= setup.max_batch_size and end >= first}
-    return listed | {last_depth} >= set(range(setup.max_depth + 1))
+    rows = sorted(row for row in table if row[0] <= setup.max_batch_size)
+    listed = {depth for _, end, depth in rows if end >= setup.max_batch_size - setup.max_depth}
+    return listed | {rows[-1][2]} >= set(range(setup.max_depth + 1))
 
 
 def start_up_warnings(vllm_config: Any, setup: Setup) -> Iterator[str]:
@@ -26,7 +26,11 @@ def start_up_warnings(vllm_config: Any, setup: Setup) -> Iterator[str]:
         yield "This vLLM goes wrong on shortened drafts for this model, so all stay whole."
         return
     table, in_rounds = getattr(speculation, TABLE_KEY), drafts_in_rounds(speculation.method or "")
-    if setup.needs_one_depth and not (table and _has_graphs_for_all(table, setup)):
+    # The first model runner gives up its full graphs for a table, and some of its drafters refuse one.
+    needs_table = setup.needs_one_depth and has_second_runner(vllm_config)
+    if needs_table and setup.max_batch_size <= setup.max_depth:
+        yield f"Only with --max-num-seqs {setup.max_depth + 1} or more can each depth have a full CUDA graph."
+    elif needs_table and not (table and _has_graphs_for_all(table, setup)):
         rows = table_rows(graph_table(setup.max_depth, setup.max_batch_size, falls=in_rounds))
         yield (
             "Some depths will have no full CUDA graph, and be slow. "

@@ -1,5 +1,6 @@
 """vLLM's two scheduler classes, and how one name on its command line stands for both."""
 
+from dataclasses import replace
 from typing import Any
 
 import vllm
@@ -30,6 +31,8 @@ class CheckedScheduler(SyncScheduler):  # type: ignore[misc]
         # On CUDA this asks NVML, so it starts no context in the scheduler's process.
         device_name = current_platform.get_device_name() if current_platform.is_cuda() else ""
         self.setup = Setup.of(vllm_config, vllm.__version__, device_name)
+        if self.setup.has_true_times and not self.collect_stats:  # --disable-log-stats: no step is timed
+            self.setup = replace(self.setup, has_true_times=False)
 
 
 def build_scheduler(cls: type, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:

@@ -65,6 +65,11 @@ def drafts_in_rounds(method: str, is_parallel: bool = False) -> bool:
     return (method in ("draft_model", "eagle", "eagle3") or method.endswith("mtp")) and not is_parallel
 
 
+def stays_current(method: str, release: tuple[int, ...]) -> bool:
+    """Whether the drafter at 0 rounds only stores the context, which is cheap and leaves no gap."""
+    return method in BLOCK_METHODS and release >= SECOND_RUNNER_ONLY
+
+
 def release_of(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
@@ -83,9 +88,9 @@ def graph_table(max_depth: int, max_batch_size: int, *, falls: bool) -> dict[int
     first = max(max_batch_size - max_depth, 1)
     width = max(first // (max_depth + 1), 1)
     falling = {1 + width * step: max_depth - step for step in range(max_depth + 1 if falls else 1)}
-    return {size: depth for size, depth in falling.items() if size < first} | {
-        first + step: max_depth - step for step in range(max_depth + 1)
-    }
+    # A busy server sits at the largest batch, so a table that does not fall must end at its full depth.
+    last = range(max_depth, -1, -1) if falls or first == 1 else range(max_depth + 1)
+    return {size: depth for size, depth in falling.items() if size < first} | dict(enumerate(last, first))
 
 
 def steered_config(

@@ -37,9 +37,15 @@ class PolicyScheduler(CheckedScheduler):
 
         A scheduler can do so only after a pass, so the request is made greedy for that pass.
         """
-        logger.error("This vLLM cannot sample rightly beside this model's drafts. Send temperature 0.")
+        reason = "This vLLM cannot sample rightly beside this model's drafts. Send temperature 0."
+        logger.error(reason)
         request.sampling_params, request.max_tokens = SamplingParams(temperature=0, ignore_eos=True), 2
-        self.grammar_compile_error_reqs.add(request.request_id)
+        if isinstance(failed := self.grammar_compile_error_reqs, set):
+            failed.add(request.request_id)
+        else:  # vLLM 0.36 tells the client why
+            from vllm.outputs import RequestError
+
+            failed[request.request_id] = RequestError("validation_error", reason)
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         return self.serving.schedule(self, partial(super().schedule, *args, **kwargs))

@@ -18,6 +18,7 @@ from specrl.engine.vllm.command import (
     drafts_in_rounds,
     is_lookup,
     release_of,
+    stays_current,
 )
 
 FREE = 1e-3  # of the target's cost: a drafter whose work no plan can change counts as part of the pass
@@ -92,8 +93,7 @@ class Setup:
         # vLLM makes a dense model's ranks independent before this, and so of size 1.
         shortens &= parallel.data_parallel_size == 1
         varies_rounds = shortens and _varies_rounds(vllm_config, method, release)
-        # From 0.36 on, a block drafter at 0 rounds only stores the context.
-        stays_current = method in BLOCK_METHODS and release >= SECOND_RUNNER_ONLY
+        is_current = stays_current(method, release)
         has_worker = parallel.worker_cls == WORKER and (drafts_in_rounds(method) or method in BLOCK_METHODS)
         graphs = vllm_config.compilation_config.cudagraph_mode
         has_decode_graphs = graphs and graphs.has_full_cudagraphs() and graphs.separate_routine()
@@ -116,8 +116,8 @@ class Setup:
             drafts_after_output=bool(speculation) and is_second and not is_cpu,
             has_true_times=getattr(vllm_config, "gpu_iteration_timing", False),
             offers_filler=method == "ngram_gpu" or (method == "ngram" and is_second),
-            skips=shortens and (stays_current or has_worker),
-            leaves_gaps=not stays_current,
+            skips=shortens and (is_current or has_worker),
+            leaves_gaps=not is_current,
             shares_prompts=bool(vllm_config.cache_config.enable_prefix_caching),
             rank=parallel.data_parallel_index,
         )
@@ -139,7 +139,9 @@ def _guess_costs(vllm_config: Any, method: str, varies_rounds: bool, device_name
         speculation = vllm_config.speculative_config
         split = speculation.draft_parallel_config
         return Costs(target, _guess_pass(speculation.draft_model_config, split, vllm_config, device_name))
-    return Costs(target, None if method == "ngram" else target.scaled(HEAD_SHARE if varies_rounds else FREE))
+    if method in ("ngram", "ngram_gpu"):
+        return Costs(target, None)
+    return Costs(target, target.scaled(HEAD_SHARE if varies_rounds else FREE))
 
 
 def has_second_runner(vllm_config: Any) -> bool:

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+import vllm
 from vllm.platforms import current_platform
 
 from specrl.engine.errors import InputError
+from specrl.engine.vllm.command import release_of, stays_current
 from specrl.engine.vllm.skipping import SKIP_ATTRIBUTE
 
 if current_platform.is_cpu():
@@ -22,6 +24,9 @@ class Worker(PlatformWorker):  # type: ignore[misc]
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
+        speculation = self.vllm_config.speculative_config
+        if not speculation or stays_current(speculation.method, release_of(vllm.__version__)):
+            return  # the scheduler takes such a drafter's cache to be whole
         # Each returns what its drafter does at 0 rounds. Only the last pipeline stage has a drafter.
         if speculator := getattr(self.model_runner, "speculator", None):  # the second model runner's
             self._skip_with(speculator, lambda batch, *_, **__: speculator.draft_tokens[: batch.num_reqs])
@@ -38,7 +43,8 @@ class Worker(PlatformWorker):  # type: ignore[misc]
 
         @wraps(propose)
         def unless_skipped(*args: Any, **kwargs: Any) -> Any:
-            return (stand_in if self._skips_drafter else propose)(*args, **kwargs)
+            skips = self._skips_drafter and not kwargs.get("dummy_run")  # which follows no scheduled step
+            return (stand_in if skips else propose)(*args, **kwargs)
 
         drafter.propose = unless_skipped
 

@@ -14,6 +14,7 @@ from specrl.engine.vllm.command import (
     serve_command,
     server_program,
     speculative_config,
+    steered_config,
 )
 from specrl.engine.vllm.launch import live_arguments, prepare_environment
 from tests.vllm_fakes import length_policy
@@ -65,14 +66,16 @@ def test_the_command_survives_a_shell(tmp_path):
         summary={"draft_table": {"1": 4, "8": 1}},
     )
     path = tmp_path / "it's a policy.safetensors"
-    *words, speculation, flag, scheduler = shlex.split(
+    *words, speculation, flag, scheduler, worker_flag, worker = shlex.split(
         serve_command(policy, path).replace(METRICS_SETTING, "")
     )
-    assert words[:-7] == [f"SPECRL_POLICY={path}", *server_program(), "my models/big"]
-    assert " ".join(words[-7:]) == (
-        "--dtype float32 --tensor-parallel-size 2 --enforce-eager --no-async-scheduling --speculative-config"
+    assert words[:-9] == [f"SPECRL_POLICY={path}", *server_program(), "my models/big"]
+    assert " ".join(words[-9:]) == (
+        "--dtype float32 --max-num-seqs 256 "
+        "--tensor-parallel-size 2 --enforce-eager --no-async-scheduling --speculative-config"
     )
     assert (flag, scheduler) == ("--scheduler-cls", "specrl.vllm.Scheduler")
+    assert (worker_flag, worker) == ("--worker-cls", "specrl.vllm.Worker")
     config = json.loads(speculation)
     assert (config["method"], config["model"], config[TABLE_KEY]) == (
         "eagle3",
@@ -86,14 +89,23 @@ def test_training_and_serving_list_every_depth_for_graphs(max_batch_size):
     trained = live_arguments(EngineConfig("big", "small", "vllm", max_batch_size=max_batch_size, max_depth=4))
     words = shlex.split(serve_command(replace(length_policy("big", "small"), controller=PLANNER), "policy"))
     served = json.loads(words[words.index("--speculative-config") + 1])
-    for config, limit in ((trained["speculative_config"], trained["max_num_seqs"]), (served, 128)):
-        assert [depth for first, _, depth in config[TABLE_KEY] if first <= limit] == [4, 3, 2, 1, 0]
+    seats = int(words[words.index("--max-num-seqs") + 1])
+    for config, limit in ((trained["speculative_config"], trained["max_num_seqs"]), (served, seats)):
+        last_rows = [(first, depth) for first, _, depth in config[TABLE_KEY][-5:]]
+        assert last_rows == [(limit - depth, depth) for depth in (4, 3, 2, 1, 0)]
 
 
-@pytest.mark.parametrize("method", ["ngram", "ngram_gpu", "suffix", "medusa", "dflash", "dspark"])
-def test_drafters_whose_depth_must_stay_get_no_table(method):
-    config = EngineConfig("big", "head", "vllm", engine_args={"method": method})
-    assert TABLE_KEY not in live_arguments(config)["speculative_config"]
+@pytest.mark.parametrize("method", ["ngram_gpu", "suffix", "medusa"])
+def test_drafters_of_the_first_model_runner_get_no_table(method):
+    assert TABLE_KEY not in steered_config(PAIR | {"draft_method": method}, 4, 64, (0, 32))
+
+
+@pytest.mark.parametrize(
+    ("method", "release"), [("ngram", (0, 32)), ("dflash", (0, 32)), ("suffix", (0, 36))]
+)
+def test_a_table_that_is_only_for_graphs_keeps_a_full_batch_at_the_full_depth(method, release):
+    table = steered_config(PAIR | {"draft_method": method}, 2, 64, release)[TABLE_KEY]
+    assert table == [[1, 61, 2], [62, 62, 0], [63, 63, 1], [64, 1024, 2]]
 
 
 def test_a_policys_engine_arguments_come_with_its_models():

@@ -21,7 +21,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.vllm_overhead import bare_scheduler
+from benchmarks.vllm_overhead import bare_scheduler, made_up_output
 from specrl.engine.core.plan import Plan
 from specrl.engine.errors import InputError
 from specrl.engine.models.checkpoints import load_tokenizer
@@ -171,7 +171,7 @@ def test_a_small_budget_does_not_block_a_prompt_of_one_token(models):
     assert seen == [decoding.request_id]
 
 
-def test_adaptive_verification_is_refused(models):
+def test_adaptive_verification_is_refused_before_0_36(models):
     scheduler = real_scheduler(models, asynchronous=False, blocks=16)
     scheduler.vllm_config.speculative_config.enable_adaptive_verification = True
     with pytest.raises(InputError, match="adaptive verification"):
@@ -190,8 +190,7 @@ def test_the_live_scheduler_runs_one_mixed_pass_at_a_time(models, asynchronous):
         output = scheduler.schedule()
         assert not scheduler.has_requests() and output.num_spec_tokens_to_schedule == limits.rounds
         names = list(output.num_scheduled_tokens)
-        rows = {name: row for row, name in enumerate(names)}
-        scheduler.update_from_output(output, ModelRunnerOutput(names, rows, [[1] for _ in names]))
+        scheduler.update_from_output(output, made_up_output(ModelRunnerOutput, names, [[1] for _ in names]))
         return output.num_scheduled_tokens
 
     first = scheduler.add("first", 10, 20)
