@@ -124,7 +124,8 @@ class AttachedTraining:
         if self._trial.mode == "compare":
             comparison = self._fleet.comparison(state)
             assert comparison
-            is_spent = comparison.tally.costs.count >= MOST_PAIRS or self.progress >= 1
+            deadline = 1 if self._state.live_updates else LAST_SHARE  # the first must leave time to learn
+            is_spent = comparison.tally.costs.count >= MOST_PAIRS or self.progress >= deadline
             if comparison.verdict != "undecided" or is_spent:
                 self._conclude(comparison)
         elif len(self._pairs) >= SETTINGS.groups:

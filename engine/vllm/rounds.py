@@ -12,6 +12,7 @@ from specrl.engine.core.plan import Plan
 from specrl.engine.vllm.untrained import octave
 
 MEMORY = 128  # steps, in the moving average of what the controller asks for
+EARLY_MEMORY = 0.2  # of the steps so far, if that is less: the first choices came from guessed costs
 MARGIN = 0.65  # rounds, by which that average must differ from the held count to move it
 
 
@@ -25,10 +26,12 @@ class SteadyRounds:
             return plan
         near = octave(len(observation))
         steps, average, held = self._by_octave.get(near, (0, 0.0, wanted))
-        average += (wanted - average) / min(steps + 1, MEMORY)
+        average += (wanted - average) / min(1 + EARLY_MEMORY * steps, MEMORY)
         held = round(average) if abs(average - held) > MARGIN else held
         self._by_octave[near] = steps + 1, average, held
         if held == wanted:
             return plan
         # A sequence that was to verify its whole draft still does.
-        return replace(plan, depths=np.where(plan.depths == wanted, held, plan.depths), max_rounds=held)
+        return replace(
+            plan, depths=np.where(plan.depths >= max(wanted, 1), held, plan.depths), max_rounds=held
+        )

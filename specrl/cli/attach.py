@@ -65,8 +65,10 @@ def _report(training: AttachedTraining, fleet: Fleet, folder: RunFolder, state: 
         print(f"Verdict: promoted {promoted}.")
         print(f"Policy: {folder.policy}")
         print(f"Undo it: specrl rollout rollback {shlex.quote(str(fleet.folder.path))}")
-    elif any(comparison.verdict != "undecided" for comparison in training.comparisons):
-        print("Verdict: no candidate won, so the baseline stays.")
+    elif any(
+        comparison.speedup_interval or comparison.verdict == "loses" for comparison in training.comparisons
+    ):
+        print("Verdict: no candidate was shown to win, so the baseline stays.")
     else:
         print("No verdict: there was too little traffic to tell, so the baseline stays.")
         print(f"Go on: specrl train --resume --out {shlex.quote(str(folder.path))} --minutes MORE")

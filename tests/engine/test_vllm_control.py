@@ -62,11 +62,12 @@ def test_the_drafter_is_skipped_and_brought_back_and_the_text_stays(server):
 
 def test_attached_training_runs_to_a_verdict(server, tmp_path):
     url, control = server
-    specrl("rollout", "set", control, "fixed:4")
+    specrl("rollout", "set", control, "auto")
     with under_load([url], PROMPTS, MAX_TOKENS, 3) as answers:
         printed = specrl("train", "--attach", control, "--minutes", 2, "--out", tmp_path / "run")
     print(printed)
-    assert "Verdict: " in printed and list((tmp_path / "run" / "logs").rglob("*.safetensors"))
+    assert "Verdict: " in printed and "made 0" not in printed
+    assert list((tmp_path / "run" / "logs").rglob("*.safetensors"))
     assert all(len(texts) == 1 for texts in answers.values())
     status = json.loads(specrl("rollout", "status", control, "--json"))
     assert status["candidate"] is None and status["servers"][0]["controller"] == status["baseline"]

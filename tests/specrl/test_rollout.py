@@ -189,7 +189,7 @@ def test_attached_training_learns_a_hidden_cost_and_a_comparison_promotes_it(tmp
     """Ragged steps take half as long again, of which the planner knows nothing."""
     settings = {"load": 4, "own": "planner", "drift": Drift(ragged=0.5, jitter=0.03)}
     server, untrained = server_on(tmp_path / "control", **settings), server_on(tmp_path / "other", **settings)
-    training, fleet, run, _ = attached(tmp_path, server, 150)
+    training, fleet, run, _ = attached(tmp_path, server, 100)
     while training.poll():
         server.serve(20)
     wins = [comparison for comparison in training.comparisons if comparison.verdict == "wins"]
@@ -199,8 +199,11 @@ def test_attached_training_learns_a_hidden_cost_and_a_comparison_promotes_it(tmp
     assert fleet.state().trial is None and len(list(fleet.folder.policies.iterdir())) == len(wins)
     server.serve(1)
     server.tokens = server.busy_seconds = 0
-    server.serve(600), untrained.serve(600)
-    assert server.tokens / server.busy_seconds > 1.08 * untrained.tokens / untrained.busy_seconds
+    charged = EngineTraits(ragged_charge=0.5)
+    told = server_on(tmp_path / "told", 4, "planner", lambda machine: replace(machine, traits=charged))
+    for each in (server, untrained, told):
+        each.serve(600)
+    assert server.tokens - untrained.tokens > 0.8 * (told.tokens - untrained.tokens) > 0.02 * told.tokens
     (board := EventAccumulator(str(run.tensorboard))).Reload()
     assert {"live/reward", "comparison/speedup", "train/policy_gradient_loss"} <= set(board.Tags()["scalars"])
 
