@@ -28,6 +28,7 @@ from specrl.engine.policy.rules import PLANNER, Rule
 logger = logging.getLogger(__name__)
 
 EXPLORING_SHARE = 0.2  # of a server's time
+MOST_COST = 0.015  # of its speed; a network that has lost explores on a smaller share
 ROUND_UPDATES = 12  # between comparisons
 MOST_PAIRS = 300  # of a comparison; a gain that is still unclear then is too small to wait for
 LAST_SHARE = 0.25  # of the time, kept for comparing what the last updates made
@@ -105,20 +106,33 @@ class AttachedTraining:
         else:
             baseline = None if given else self._baseline_network()
             self._learn_from(given or baseline or auto())
-            self._kept["uncompared"] = 0 if baseline else ROUND_UPDATES
+            self._kept |= {"uncompared": 0 if baseline else ROUND_UPDATES, "share": EXPLORING_SHARE}
+            self._forget_pairs()
         trial = self._fleet.state().trial
         if trial and trial.id == self._kept.get("trial"):  # it was killed, and goes on where it was
             self._trial = trial
             self._write(lambda state: state)
-            self._pairs = [pair for path in self._logs_of(trial).glob("*") for pair in self._pairs_in(path)]
         else:
             self._next()
+        self._pairs = [pair for path in self._logs.glob("*.safetensors") for pair in self._pairs_in(path)]
 
     def _learn_from(self, network: Network) -> None:
         self._learner = LogLearner(network, SETTINGS, int(self._rng.integers(2**31)), self._board.logger)
 
+    def _forget_pairs(self) -> None:
+        """The network has changed. `hashes` are of the files in which it has since gone to the servers."""
+        self._pairs, self._kept["hashes"] = [], []
+        self._kept["networks"] = self._kept.get("networks", 0) + 1
+
+    def is_promoted(self, state: State) -> bool:
+        """Whether the baseline is this run's last promotion."""
+        return str(state.baseline) == self._kept.get("promoted")
+
     def poll(self) -> bool:
         assert self._trial
+        servers = self._fleet.servers()
+        if servers and all(beat.problems and not beat.revision for beat in servers):
+            raise InputError(f"No server can take part. {servers[0].problems[0]}")
         self._take_logs()
         state = self._require_own(self._fleet.state())
         if self._trial.mode == "compare":
@@ -151,12 +165,14 @@ class AttachedTraining:
         """Start the trial that comes next, with the network as it now is."""
         mode: Mode = "compare" if self._is_comparison_due else "explore"
         candidate, last = self._fleet.folder.store(self._policy(), self._run.path.resolve().name), self._trial
-        trial = Trial(mode, candidate, trainer=self._kept["id"], follows_promotion="promoted" in self._kept)
+        is_promoted = self.is_promoted(self._fleet.state())
+        trial = Trial(mode, candidate, trainer=self._kept["id"], follows_promotion=is_promoted)
         if mode == "explore":
-            trial = replace(trial, share=EXPLORING_SHARE, noise=self._learner.noise)
+            trial = replace(trial, share=self._kept["share"], noise=self._learner.noise)
+        self._kept |= {"trial": trial.id, "hashes": [*self._kept["hashes"], candidate.digest]}
+        self._save()  # first, so that servers never follow a run that cannot be resumed
         state = self._write(lambda state: replace(state, trial=trial))
-        self._trial, self._pairs, self._kept["trial"] = trial, [], trial.id
-        self._save()
+        self._trial = trial
         self._discard(last, state)
 
     def _discard(self, trial: Trial | None, state: State) -> None:
@@ -170,6 +186,7 @@ class AttachedTraining:
         self._learner.update(pairs, self.progress)
         state.live_updates += 1
         self._kept["uncompared"] += 1
+        self._forget_pairs()
         self._board.record("live", {"reward": np.mean([pair.scores for pair in pairs])})
         self._board.logger.dump(state.live_decisions)
         self._next()
@@ -183,21 +200,25 @@ class AttachedTraining:
             figures["share_met_gain"] = met[1] - met[0]
         self._board.record("comparison", figures | {"promoted": comparison.verdict == "wins"})
         self._board.logger.dump(self._state.live_decisions)
+        self._kept["share"] = EXPLORING_SHARE
         if comparison.verdict == "wins":
             self._promote(replace(self._trial.candidate, proof=comparison))
         elif comparison.verdict == "loses" and (baseline := self._baseline_network()):
             self._learn_from(baseline)
+            self._forget_pairs()
+        elif (loss := 1 - (comparison.speedup or 1)) > 0:
+            self._kept["share"] = min(EXPLORING_SHARE, MOST_COST / loss)
         self._kept.setdefault("comparisons", []).append(asdict(comparison))
         self._kept["uncompared"] = 0
         self._next()
 
     def _promote(self, choice: Choice) -> None:
         assert choice.digest
-        content = self._fleet.folder.policy_file(choice.digest).read_bytes()
+        write_atomically(self._run.policy, self._fleet.folder.policy_file(choice.digest).read_bytes())
+        self._kept["promoted"] = str(choice)
+        self._save()
         self._write(lambda state: state.with_baseline(choice))
         self._trial = None
-        write_atomically(self._run.policy, content)
-        self._kept["promoted"] = str(choice)
 
     def _require_own(self, state: State) -> State:
         trial = state.trial
@@ -217,8 +238,10 @@ class AttachedTraining:
         self._state.keep(self._learner.network)
         self._run.save_checkpoint(self._state)
 
-    def _logs_of(self, trial: Trial) -> Path:
-        return self._run.logs / (trial.candidate.digest or "")[:16]
+    @property
+    def _logs(self) -> Path:
+        """Of the present network."""
+        return self._run.logs / f"{self._kept['networks']:05}"
 
     def _pairs_in(self, path: Path) -> list[LoggedPair]:
         return pairs_in(Log.load(path), self._rng)
@@ -231,8 +254,8 @@ class AttachedTraining:
             except InputError:
                 logger.warning("%s is damaged. It is kept in %s, and not used.", path, self._run.logs)
                 log = None
-            is_current = log and self._trial and log.policy == self._trial.candidate.digest
-            folder = self._logs_of(self._trial) if self._trial and is_current else self._run.logs / "unused"
+            is_current = log and log.policy in self._kept["hashes"]
+            folder = self._logs if is_current else self._run.logs / "unused"
             is_new = not (folder / path.name).exists()
             write_atomically(folder / path.name, path.read_bytes())
             path.unlink()

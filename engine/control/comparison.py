@@ -135,7 +135,8 @@ class Comparison:
     def verdict(self) -> Verdict:
         """Targets come first. Speed decides once the share met is known not to be much the other way."""
         slowest, fastest = self.speedup_interval or (0, math.inf)
-        least, most = (self.share_gain_interval or (-1, 1)) if self.shares_met else (0, 0)
+        has_targets = 2 * self.tally.shares.count > self.tally.costs.count  # rare ones must not delay a stop
+        least, most = self.share_gain_interval or ((-1, 1) if has_targets else (0, 0))
         if self.tally.is_stopped or most < 0 or (fastest < 1 and most < SAME_SHARE):
             return "loses"
         if least > 0 or (slowest > 1 and least > -SAME_SHARE):

@@ -84,7 +84,7 @@ class Fleet:
         return new
 
     def wait_for(self, state: State, seconds: float) -> None:
-        """Until every server has read it."""
+        """Until every server follows it."""
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline and any(beat.revision != state.revision for beat in self.servers()):
             time.sleep(0.05)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from specrl.engine.control.heartbeat import Heartbeat
-from specrl.engine.control.state import Choice, State
+from specrl.engine.control.state import Choice, State, printable
 from specrl.engine.errors import InputError
 from specrl.engine.files import write_atomically
 from specrl.engine.policy.file import Policy
@@ -87,7 +87,7 @@ class ControlFolder:
         content = path.read_bytes()
         digest = hashlib.sha256(content).hexdigest()
         write_atomically(self.policy_file(digest), content)
-        return Choice("".join(letter if letter.isprintable() else "?" for letter in name), digest)
+        return Choice(printable(name), digest)
 
     def load(self, digest: str) -> Policy:
         path = self.policy_file(digest)

@@ -50,7 +50,7 @@ class Heartbeat:
     description: Description
     controller: str  # that it runs outside a trial's stretches
     baseline: Choice | None  # the same, if it came from the folder
-    revision: str  # of the state that it has read
+    revision: str  # of the state that it follows; empty if it cannot
     trial: str | None = None  # the id of the one that the next two fields are of
     tally: Tally = field(default_factory=Tally)
     shadowed: Shadowed = field(default_factory=Shadowed)

@@ -9,7 +9,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import replace
+from contextlib import suppress
 from pathlib import Path
 
 from specrl.engine.control.arms import load_controller
@@ -56,6 +56,7 @@ class Replica:
         self._unlogged: deque[Pair] = deque(maxlen=MOST_PAIRS)
         self._log_numbers = itertools.count()
         self._problems: dict[str, str] = {}  # by chore
+        self._cause_to_give_up: str | None = None
         self._changed_at = self._logged_at = clock()
         self._beaten_at = -HEARTBEAT_SECONDS
         self._closing = threading.Event()
@@ -80,6 +81,8 @@ class Replica:
         now, state, orders = self._clock(), self._state, self._switchback.orders
         self._try("pairs", self._collect)
         self._try("state", self._read_state)
+        if self._cause_to_give_up:
+            self._problems["server"] = self._cause_to_give_up
         is_due = abs(now - self._beaten_at) >= HEARTBEAT_SECONDS or self._closing.is_set()
         if self._state != self._followed and (is_due or self._state != state):
             self._try("controller", self._follow)
@@ -116,21 +119,23 @@ class Replica:
         arm = Arm(str(choice), self._switchback.guarded(controller) if controller else None)
         return arm, inner if isinstance(inner, Network) else None
 
+    def give_up(self, cause: str) -> None:
+        """From any thread: the server no longer asks its switchback. Heartbeats go on, and say so."""
+        self._cause_to_give_up = cause
+
     def _follow(self) -> None:
-        """The baseline changes even if the candidate cannot be loaded, but not the other way round."""
+        """If a load raises, `_followed` is left with the baseline that runs, and no revision."""
         state, followed = self._state, self._followed
-        if state.baseline != followed.baseline:
-            self._followed, self._orders = replace(followed, trial=None), Orders(self._orders.baseline)
-            self._orders = Orders(self._arm(state.baseline)[0] if state.baseline else None)
-            self._logger.info("specrl: now running %s.", (self._orders.baseline or self._switchback.own).name)
-        elif state.trial == followed.trial:
-            self._followed = state
-            return
-        self._followed, self._orders = replace(state, trial=None), Orders(self._orders.baseline)
-        self._tally, self._shadowed, self._comparison = Tally(), Shadowed(), None
-        self._switchback.shadowed.clear()
-        if trial := state.trial:
-            self._orders = Orders(self._orders.baseline, trial, *self._candidate(trial))
+        if (state.baseline, state.trial) != (followed.baseline, followed.trial):
+            self._followed, self._orders = State(followed.baseline), Orders(self._orders.baseline)
+            self._tally, self._shadowed, self._comparison = Tally(), Shadowed(), None
+            self._switchback.shadowed.clear()
+            if state.baseline != followed.baseline:
+                baseline = self._arm(state.baseline)[0] if state.baseline else None
+                self._followed, self._orders = State(state.baseline), Orders(baseline)
+                self._logger.info("specrl: now running %s.", (baseline or self._switchback.own).name)
+            if state.trial:
+                self._orders = Orders(self._orders.baseline, state.trial, *self._candidate(state.trial))
         self._followed = state
 
     def _candidate(self, trial: Trial) -> tuple[Arm, Network | None]:
@@ -201,7 +206,11 @@ class Replica:
         """Pairs wait in memory until a write succeeds."""
         if not self._unlogged and "logs" not in self._problems:
             return
-        if sum(path.stat().st_size for path in self._folder.logs.glob("*.safetensors")) > MOST_LOG_BYTES:
+        size = 0
+        for path in self._folder.logs.glob("*.safetensors"):
+            with suppress(FileNotFoundError):  # the trainer has just taken it
+                size += path.stat().st_size
+        if size > MOST_LOG_BYTES:
             raise InputError(f"{self._folder.logs} is full. `specrl train --attach` takes the logs from it.")
         while self._unlogged:
             pairs = list(next(itertools.groupby(self._unlogged, lambda pair: pair.trial.id))[1])
@@ -218,7 +227,7 @@ class Replica:
             self._describe(),
             baseline.name,
             self._followed.baseline,
-            self._state.revision,
+            "" if self._cause_to_give_up else self._followed.revision,
             trial.id if trial else None,
             self._tally,
             self._shadowed,

@@ -14,6 +14,10 @@ MOST_ROLLBACKS = 50
 Mode = Literal["shadow", "compare", "explore"]
 
 
+def printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else "?" for letter in text)
+
+
 def new_id() -> str:
     return uuid.uuid4().hex[:12]
 

@@ -58,6 +58,15 @@ def work_of(costs: Array[Curve], seen: ObservationArrays, step: StepArrays) -> f
     return seconds
 
 
+@compiled
+def _overdue(seen: ObservationArrays, since: float) -> int:
+    """Waiting prompts whose first token has fallen due since then."""
+    count = 0
+    for prompt in seen.waiting:
+        count += prompt.has_target and since < prompt.due <= seen.batch[0].now
+    return count
+
+
 class LoggedStep(NamedTuple):
     features: Float32s
     batch_size: int
@@ -73,11 +82,12 @@ class Stretch:
     offsets: Float32s | None = None  # on the network's outputs, when it explores
     work: float = 0.0
     seconds: float = 0.0
-    finished: int = 0  # requests with a latency target
+    finished: int = 0  # requests with a latency target that have ended, or whose first token is overdue
     met: int = 0
     steps: list[LoggedStep] = field(default_factory=list)  # kept only when it explores
     _settled_steps: int = 0
     _settled_work: float = 0.0
+    _now: float = 0.0  # of the last step
 
     @property
     def cost(self) -> float:
@@ -90,15 +100,17 @@ class Stretch:
 
     def add(self, record: StepRecord) -> None:
         seen, seconds = record.observation.arrays, record.seconds
-        work = work_of(self.costs, seen, record.arrays)
+        work, before, self._now = work_of(self.costs, seen, record.arrays), self._now, record.observation.now
         if self._settled_steps < SETTLING_STEPS or self._settled_work < self.length.settling:
             self._settled_steps += 1
             self._settled_work += max(work, seconds / SLOWEST)
             return
         self.work += work
         self.seconds += seconds
+        # A late first token counts when it falls due, or an arm could leave its misses to the next.
+        self.finished += _overdue(seen, before)
         for done in record.finished:
-            if min(done.slo_ttft, done.slo_tpot) < np.inf:
+            if min(done.slo_ttft, done.slo_tpot) < np.inf and done.ttft <= done.slo_ttft:
                 self.finished += 1
                 self.met += done.met_targets
         if self.offsets is not None and (size := len(record.observation)):

@@ -1,6 +1,7 @@
 """From a controller's plan to the drafts that vLLM verifies and makes, given what each costs there."""
 
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -22,6 +23,8 @@ from specrl.engine.vllm.setup import Setup
 from specrl.engine.vllm.skipping import Skipping
 from specrl.engine.vllm.tracking import Step, VllmRequest
 from specrl.engine.vllm.untrained import DepthTrials
+
+ARMS = 4  # that are remembered: the baseline, and a pair's two
 
 
 def inner_controller(guard: Guard) -> Controller:
@@ -74,29 +77,32 @@ class Drafts:
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
-        self._steady, self._trials = SteadyRounds(), DepthTrials()
-        self._skipping = Skipping(varies_rounds=setup.varies_rounds) if setup.skips else None
-        self._is_by_cost = False  # of the last step's controller
+        self._trials = DepthTrials()
+        # Arms that take turns must not blend. Stretches that explore share a name, but not a guard.
+        self._steady_of = lru_cache(ARMS)(lambda guard: SteadyRounds())
+        self._skipping_of = lru_cache(ARMS)(lambda name: Skipping(varies_rounds=setup.varies_rounds))
+        self._measuring: Skipping | None = None  # of the last step's controller, if that goes by cost
         self.stale: set[VllmRequest] = set()  # that have a gap in the drafter's cache
 
-    def adjusted(self, step: Step, plan: Plan, guard: Guard, *, is_profiled: bool) -> Plan:
+    def adjusted(self, step: Step, plan: Plan, name: str, guard: Guard, *, is_profiled: bool) -> Plan:
         """It sets the step's `skips_drafter`."""
         seen, controller = step.observation, inner_controller(guard)
         is_fixed = isinstance(controller, Rule) and not controller.constants
-        by_cost = self._is_by_cost = isinstance(controller, Network | Rule) and not is_fixed
-        if self._skipping:
-            is_due = self._skipping.is_due(seen, wants_drafts=bool(plan.depths.any()), may_overrule=by_cost)
+        by_cost = isinstance(controller, Network | Rule) and not is_fixed
+        if self._setup.skips:
+            skipping = self._skipping_of(name)
+            self._measuring = skipping if by_cost else None
+            is_due = skipping.is_due(seen, wants_drafts=bool(plan.depths.any()), may_overrule=by_cost)
             step.stale = sum(map(self.stale.__contains__, step.requests)) if self.stale else 0
             if is_due or (step.stale == len(seen) and not step.reading):
                 # Other requests can be given a prompt's blocks, so the drafter's part of them must be whole.
-                step.skips_drafter = not (
-                    step.reading and self._setup.leaves_gaps and self._setup.shares_prompts
-                )
+                is_shared = self._setup.leaves_gaps and self._setup.shares_prompts
+                step.skips_drafter = not (step.reading and is_shared)
                 return replace(plan.without_drafts(seen), is_exploring=True)
         if guard.is_overruling(plan):
             return plan
         if by_cost and self._setup.varies_rounds:
-            plan = self._steady.steadied(plan, seen)
+            plan = self._steady_of(guard).steadied(plan, seen)
         if not (is_profiled or is_fixed):
             plan = self._trials.varied(plan, seen)
         return plan
@@ -113,5 +119,5 @@ class Drafts:
 
     def notice(self, step: Step, record: StepRecord) -> None:
         is_typical = step.skips_drafter or not (step.stale or record.plan.is_exploring)
-        if self._skipping and self._is_by_cost and is_typical and not step.reading:
-            self._skipping.notice(record, was_skipped=step.skips_drafter)
+        if self._measuring and is_typical and not step.reading:
+            self._measuring.notice(record, was_skipped=step.skips_drafter)

@@ -80,8 +80,6 @@ class Serving:
             self.install(auto(), "auto")
 
         def describe() -> Description:
-            if self.is_bypassed:
-                raise RuntimeError("specrl no longer steers this server. Its log says why.")
             limits = max_depth, setup.max_batch_size
             return Description(about, setup.traits, *limits, self._monitor.costs, is_vllm_server=True)
 
@@ -150,6 +148,8 @@ class Serving:
             self.tracker.row_of.clear()
             self._in_flight.clear()
             self._report.bypassed()
+            if self.replica:
+                self.replica.give_up("specrl no longer steers this server, whose log says why. Restart it.")
             return None
 
     def _track(self, scheduler: Any, request: Any) -> None:
@@ -169,7 +169,7 @@ class Serving:
             self._archive.forget(request_id)
 
     def _decide(self, scheduler: Any) -> tuple[Step, Limits]:
-        now, ready, guard = self._clock(), self.tracker.decoding(scheduler), self.switchback.arm.guard
+        now, ready, (name, guard) = self._clock(), self.tracker.decoding(scheduler), self.switchback.arm
         self._times.begin(now)
         if scheduler.use_pp:  # a request waits for its last pass to leave the pipeline
             ready = [one for one in ready if _has_left_pipeline(one, scheduler, self._setup.asynchronous)]
@@ -185,7 +185,7 @@ class Serving:
         plan = guard.idle_plan
         if ready:
             plan = guard.decide(step.observation)
-            plan = self._drafts.adjusted(step, plan, guard, is_profiled=self._is_profiled)
+            plan = self._drafts.adjusted(step, plan, name, guard, is_profiled=self._is_profiled)
         step.skips_drafter &= not self._strangers
         apply_depths(self._setup, step, plan)
         limits = self._limiter.limits(scheduler, step, plan)

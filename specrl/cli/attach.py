@@ -52,6 +52,11 @@ def train_attached(folder: RunFolder, state: Checkpoint) -> None:
         except TakenOverError as error:
             resume = f"specrl train --resume --out {shlex.quote(str(folder.path))}"
             raise InputError(f"{error} Go on with: {resume}") from None
+        except OSError as error:
+            raise InputError(
+                f"Cannot use {error.filename}: {error.strerror}. The trainer must be able to read and remove "
+                "what the servers write, so run it as their user or group."
+            ) from error
         finally:
             training.stop()
     _report(training, fleet, folder, state)
@@ -61,10 +66,12 @@ def _report(training: AttachedTraining, fleet: Fleet, folder: RunFolder, state: 
     print(f"PPO made {state.live_updates} updates from the servers' logs.")
     for comparison in training.comparisons:
         print(comparison)
-    if promoted := state.attached.get("promoted"):
-        print(f"Verdict: promoted {promoted}.")
+    if training.is_promoted(now := fleet.state()):
+        print(f"Verdict: promoted {now.baseline}.")
         print(f"Policy: {folder.policy}")
         print(f"Undo it: specrl rollout rollback {shlex.quote(str(fleet.folder.path))}")
+    elif "promoted" in state.attached:
+        print(f"Verdict: {state.attached['promoted']} was promoted, and has since been replaced.")
     elif any(
         comparison.speedup_interval or comparison.verdict == "loses" for comparison in training.comparisons
     ):

@@ -87,7 +87,7 @@ def _change(fleet: Fleet, edit: Callable[[State], State], *, replaces_damaged: b
     state = fleet.change(edit, replaces_damaged=replaces_damaged)
     fleet.wait_for(state, WAIT_SECONDS)
     print(*status_lines(fleet, state), sep="\n")
-    if any(beat.revision != state.revision or beat.baseline != state.baseline for beat in fleet.servers()):
+    if any(beat.revision != state.revision for beat in fleet.servers()):
         logger.error("The change is written, but not every server runs it. Check `specrl rollout status`.")
         raise typer.Exit(1)
 

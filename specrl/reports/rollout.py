@@ -5,7 +5,7 @@ from typing import Any
 
 from specrl.engine.control.fleet import Fleet
 from specrl.engine.control.heartbeat import Heartbeat, Shadowed
-from specrl.engine.control.state import State
+from specrl.engine.control.state import State, printable
 
 _DOINGS = {"shadow": "shadowed", "compare": "in a comparison", "explore": "exploring for a trainer"}
 
@@ -50,7 +50,7 @@ def status_json(fleet: Fleet, state: State) -> dict[str, Any]:
 
 
 def _server_lines(beat: Heartbeat, state: State) -> list[str]:
-    notes = [] if beat.revision == state.revision else ["has not read the last change"]
+    notes = [] if beat.revision == state.revision else ["does not follow the last change"]
     notes += [f"fallen back ({beat.fallback})"] if beat.fallback else []
     line = f"  {beat.server} ({beat.description.about.get('engine')}) runs {beat.controller}"
     return ["; ".join([line, *notes]), *(f"    {problem}" for problem in beat.problems)]
@@ -74,4 +74,4 @@ def status_lines(fleet: Fleet, state: State) -> list[str]:
         lines.append(f"{'Comparison' if is_running else 'Last comparison'}: {comparison}")
     lines.append(f"Servers: {len(servers) or 'none is running with this folder'}")
     lines += [line for beat in servers for line in _server_lines(beat, state)]
-    return ["".join(letter if letter.isprintable() else "?" for letter in line) for line in lines]
+    return list(map(printable, lines))

@@ -7,6 +7,10 @@ import pytest
 
 from specrl.engine.control.fleet import Fleet
 from specrl.engine.control.state import Choice
+from specrl.engine.control.stretches import Arm
+from specrl.engine.core.settings import Constants
+from specrl.engine.policy.guard import Guard
+from specrl.engine.policy.rules import Rule
 from specrl.engine.vllm import rounds
 from specrl.engine.vllm.environment import Environment
 from specrl.engine.vllm.serving import Serving
@@ -113,3 +117,26 @@ def test_the_folder_sets_a_rule_or_vllms_own_behaviour_and_rolls_back(tmp_path):
     finally:
         server.serving.close()
     assert not fleet.servers()
+
+
+def test_arms_that_take_turns_keep_their_own_rounds():
+    server = Server()
+    switchback, seen = server.serving.switchback, []
+    for _ in range(12):
+        for price in (0.3, 12):
+            if len(seen) < 2:
+                seen.append((Arm(str(price), Guard(Rule.by_cost(Constants(draft_price=price)))), []))
+            switchback.own, counts = seen[price > 1]
+            counts += [output.num_spec_tokens_to_schedule for output in server.run(1, 24)[3:]]
+    assert np.median(seen[0][1][100:]) == 4 and np.median(seen[1][1][100:]) == 1
+
+
+def test_a_server_that_specrl_no_longer_steers_says_so(tmp_path):
+    server = Server(tmp_path)
+    server.serving.tracker.settle = None
+    server.scheduler.add("a", 4, 8)
+    play(server.scheduler, asynchronous=False)
+    state = Fleet(tmp_path).change(lambda state: state.with_baseline(Choice("off")))
+    (beat,) = wait_for(lambda: [beat for beat in Fleet(tmp_path).servers() if beat.problems])
+    server.serving.close()
+    assert "no longer steers" in beat.problems[0] and beat.revision != state.revision

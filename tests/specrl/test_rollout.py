@@ -19,6 +19,7 @@ from specrl.engine.control import replica
 from specrl.engine.control.fleet import Fleet
 from specrl.engine.control.state import Choice, State
 from specrl.engine.core.observation import EngineTraits
+from specrl.engine.errors import InputError
 from specrl.engine.policy.auto import auto
 from specrl.engine.policy.file import Policy
 from specrl.engine.policy.rules import OFF
@@ -138,7 +139,7 @@ def test_a_server_that_does_not_follow_fails_the_command(tmp_path, monkeypatch):
     monkeypatch.setattr(rollout_command, "WAIT_SECONDS", 0)
     server_on(tmp_path)
     result = specrl("rollout", "set", tmp_path, "auto")
-    assert result.code == 1 and "has not read the last change" in result.out
+    assert result.code == 1 and "does not follow the last change" in result.out
 
 
 def test_two_servers_under_load_change_controllers_and_no_text(tiny_target, tiny_draft, tmp_path):
@@ -274,3 +275,34 @@ def test_the_command_is_killed_and_resumed_to_a_verdict_with_no_model(tmp_path, 
         assert result.code == 0 and "against off: wins" in result.out and "Verdict: promoted" in result.out
         wait_for(lambda: controllers(folder) == [status(folder)["baseline"]])
     assert Policy.load(run.policy).about["target"] == "target" and status(folder)["candidate"] is None
+
+
+def test_an_interrupted_trainer_keeps_its_pairs_and_passes_over_a_half_copied_log(tmp_path):
+    server = server_on(tmp_path / "control", own="auto")
+    training, _, run, _ = attached(tmp_path, server, 600)
+    while len(training._pairs) < 3:
+        server.serve(10), training.poll()
+    training.stop()
+    (training._logs / ".log.safetensors.1.partial").write_text("half")
+    resumed, *_ = attached(tmp_path, server, 600, run.load_checkpoint())
+    assert len(resumed._pairs) == len(training._pairs)
+
+
+def test_a_promotion_that_was_rolled_back_is_not_undone_twice(tmp_path):
+    server = server_on(tmp_path / "control")
+    (fleet := Fleet(tmp_path / "control", server.clock)).change(lambda s: s.with_baseline(Choice("fixed:0")))
+    training, _, run, _ = attached(tmp_path, server, 600)
+    while not training.comparisons:
+        server.serve(10), training.poll()
+    assert training.is_promoted(fleet.state()) and fleet.change(State.rolled_back).baseline.name == "fixed:0"
+    attached(tmp_path, server, 600, run.load_checkpoint())
+    assert fleet.change(State.rolled_back).baseline.name == "fixed:0"
+
+
+def test_a_candidate_that_no_server_can_load_stops_the_trainer(tmp_path):
+    server = server_on(tmp_path / "control", own="auto")
+    training, fleet, *_ = attached(tmp_path, server, 600)
+    next(fleet.folder.policies.iterdir()).write_text("damaged")
+    server.serve(2)
+    with pytest.raises(InputError, match="No server can take part"):
+        training.poll()
