@@ -302,7 +302,7 @@ def test_a_version_1_folder_opens_whole():
 def test_an_arm_that_starves_prompts_is_charged_with_their_misses(tmp_path):
     """They end only in the baseline's stretches, or in the steps that are left out."""
     texts = [replace(text, slo_ttft=2) for text in machine_and_requests()[1]]
-    server = server_on(tmp_path, lambda _: 0.5, texts=texts)
+    server = server_on(tmp_path, lambda _: 0.2, texts=texts)
     fleet, state = start_trial(tmp_path, server, "compare", "chunked:1:0")
     for _ in range(20):
         server.serve(100)
