@@ -4,31 +4,19 @@ import io
 import logging
 import os
 import sys
+from importlib import import_module
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from specrl.cli.evaluate import evaluate
-from specrl.cli.export import export
-from specrl.cli.generate import generate
 from specrl.cli.help import Command, Group
-from specrl.cli.plan import plan
-from specrl.cli.profile import profile
-from specrl.cli.rollout import rollout
-from specrl.cli.serve import serve
-from specrl.cli.train import train
-from specrl.cli.workload import workload
 from specrl.engine.errors import InputError
 
 # Read when torch is imported. Between two kernels OpenMP's threads otherwise spin for milliseconds, on cores
 # that a busy machine needs for the thread that they wait for.
 OPENMP_DEFAULTS = {} if "OMP_WAIT_POLICY" in os.environ else {"GOMP_SPINCOUNT": "2000"}
-
-app = typer.Typer(cls=Group, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (train, generate, evaluate, profile, plan, serve, export, workload):
-    app.command("eval" if command is evaluate else None, cls=Command)(command)
-app.add_typer(rollout, name="rollout")
+COMMANDS = ("train", "generate", "eval", "profile", "plan", "serve", "export", "workload", "rollout")
 
 
 def _print_version(asked: bool) -> None:
@@ -37,7 +25,6 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     _: Annotated[
         bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
@@ -49,6 +36,20 @@ def _root(
 
     Example: specrl profile --hardware h100:27b:0.5b --acceptance 0.8
     """
+
+
+def application(asked: str | None = None) -> typer.Typer:
+    """If `asked` is a command, only that is imported: a rollback must start quickly on a busy machine."""
+    app = typer.Typer(cls=Group, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.callback()(_root)
+    for name in [asked] if asked in COMMANDS else COMMANDS:
+        module = "evaluate" if name == "eval" else name
+        command = getattr(import_module(f"specrl.cli.{module}"), module)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name, cls=Command)(command)
+    return app
 
 
 class _Stderr(logging.Handler):
@@ -66,7 +67,7 @@ def main() -> None:
     logger.handlers, logger.propagate = [_Stderr()], False
     logger.setLevel(logging.INFO)
     try:
-        app(prog_name="specrl")
+        application(*sys.argv[1:2])(prog_name="specrl")
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -5,10 +5,10 @@ import shlex
 import pytest
 import typer
 
-from specrl.cli.main import app
+from specrl.cli.main import application
 from tests.cli import specrl
 
-ROOT = typer.main.get_command(app)
+ROOT = typer.main.get_command(application())
 
 
 @pytest.mark.parametrize("name", ["", *ROOT.commands])

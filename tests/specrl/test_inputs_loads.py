@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import specrl
 from specrl.agents.preparation import tuning_task
-from specrl.cli.main import app
+from specrl.cli.main import application
 from specrl.engine.errors import InputError
 from specrl.engine.requests import Request
 from specrl.envs.simulator.machine import Machine, replay_request
@@ -61,7 +61,7 @@ def test_training_takes_a_traces_flags_and_says_that_it_has_no_verdict(tmp_path,
         f"--out={tmp_path / 'run'}",
     ]
     flags += ["--simulate", "--objective=throughput", "--max-batch-size=2", "--decisions=64", "--minutes=0.1"]
-    said = CliRunner().invoke(app, ["train", *flags], catch_exceptions=False).stdout
+    said = CliRunner().invoke(application(), ["train", *flags], catch_exceptions=False).stdout
     assert "training reached no verdict" in said and "best candidate" not in said
 
 
