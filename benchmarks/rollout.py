@@ -2,6 +2,7 @@
 
     python -m benchmarks.rollout false-winners RUN      a controller against itself, under drifting load
     python -m benchmarks.rollout detection RUN          how soon a gain of 5% is found
+    python -m benchmarks.rollout agreement RUN          a comparison's speed-up against the true one
     python -m benchmarks.rollout attach RUN             what training on the server recovers of a hidden cost
 
 RUN is from `python -m benchmarks.results bundled`.
@@ -68,6 +69,21 @@ def detection(args, study, folder, seed):
     return {"won": comparison.verdict == "wins", "seconds": seconds, "covers": low <= GAIN <= high}
 
 
+def agreement(args, study, folder, seed):
+    """A comparison of `fixed:4` with `off`, over the ratio of two servers that each run one throughout."""
+    servers = [
+        SimulatedServer(study.machine, study.scored.texts, own, 4, name, Drift(jitter=JITTER), seed)
+        for own, name in ((folder, "off"), (folder / "off", "off"), (folder / "fixed", "fixed:4"))
+    ]
+    fleet = Fleet(folder, servers[0].clock)
+    servers[0].serve(5)
+    state = fleet.change(lambda state: replace(state, trial=Trial("compare", Choice("fixed:4"))))
+    for server in servers * round(12 * args.minutes):
+        server.serve(5)
+    off, fixed = (server.tokens / server.busy_seconds for server in servers[1:])
+    return {"true": fixed / off, "measured over true": fleet.comparison(state).speedup * off / fixed}
+
+
 def attach(args, study, folder, seed):
     """Speeds are over a planner that is told of the cost, on held-out texts at the server's concurrency."""
     drift, texts = HIDDEN_COSTS[args.cost], study.tuning.texts
@@ -109,7 +125,9 @@ def attach(args, study, folder, seed):
 
 
 def main():
-    studies = {study.__name__.replace("_", "-"): study for study in (false_winners, detection, attach)}
+    studies = {
+        study.__name__.replace("_", "-"): study for study in (false_winners, detection, agreement, attach)
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("study", choices=studies)
     parser.add_argument("run", type=Path)

@@ -69,13 +69,16 @@ def compare(args, scratch):
     folder, lines = scratch / "control", args.prompts.read_text().splitlines()
     with started([*SPECRL, "serve", "--control", folder], scratch / "log") as url:
         address, prompts = url(), [json.loads(line)["prompt"] for line in lines]
+        specrl("rollout", "set", folder, "off")
         specrl("rollout", "compare", folder, "fixed:4")
         with under_load([address], prompts, MAX_TOKENS, CONCURRENCY):
             time.sleep(60 * args.minutes)
             live = json.loads(specrl("rollout", "status", folder, "--json"))
     flags = ["--prompts", args.prompts, "--concurrency", CONCURRENCY, "--max-tokens", MAX_TOKENS, "--json"]
     controllers = ["--controller", "off", "--controller", "fixed:4"]
-    return {"live": live, "eval": json.loads(specrl("eval", *controllers, *flags, *args.eval_flags))}
+    rows = json.loads(specrl("eval", *controllers, *flags, *args.eval_flags))["rows"]
+    off, fixed = (row["end_to_end_tokens_per_second"] for row in rows)
+    return {key: live[key] for key in ("speedup", "speedup_interval", "pairs")} | {"eval": fixed / off}
 
 
 def main():

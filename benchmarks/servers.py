@@ -8,6 +8,7 @@ import subprocess
 import threading
 import time
 import urllib.request
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
@@ -53,6 +54,7 @@ def page(url):
 
 def answer(url, prompt, max_tokens):
     body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": max_tokens, "temperature": 0}
+    body["cache_salt"] = uuid.uuid4().hex  # a prompt that comes again is read again, as a new one would be
     headers = {"Content-Type": "application/json"}
     request = urllib.request.Request(f"{url}/v1/chat/completions", json.dumps(body).encode(), headers)
     return json.loads(page(request))["choices"][0]["message"]["content"]

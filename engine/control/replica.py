@@ -140,6 +140,8 @@ class Replica:
 
     def _candidate(self, trial: Trial) -> tuple[Arm, Network | None]:
         arm, network = self._arm(trial.candidate)
+        if arm.guard:  # or a slow candidate would be measured as plain decoding, and never lose
+            arm.guard.allows_slowness = True
         if trial.mode != "explore":
             return arm, None
         if not network or list(map(len, trial.noise)) != [NUM_OUTPUTS] * 2:

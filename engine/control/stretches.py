@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from specrl.engine.control.state import Trial
 from specrl.engine.core.arrays import Array, Float32s
 from specrl.engine.core.compiler import compiled
 from specrl.engine.core.observation import Observation, ObservationArrays, plain_step_seconds
@@ -39,14 +40,21 @@ class Length(NamedTuple):
     measured: float
 
     @classmethod
-    def at(cls, observation: Observation, seconds: float | None, *, is_long: bool) -> "Length":
-        batch = observation.arrays.batch[0]
-        if not is_long:
-            return cls(0.0, seconds or max(LEAST_SECONDS, LEAST_STEPS * float(batch.plain_seconds)))
+    def at(cls, observation: Observation, trial: Trial, *, is_long: bool) -> "Length":
+        """Texts that a controller is slow on linger in its batch, and that mix takes an answer to settle.
+
+        Exploring does without: its arms are alike, and a comparison judges what it learns.
+        """
+        plain, seconds = float(observation.arrays.batch[0].plain_seconds), trial.stretch_seconds
         tokens = observation.arrays.batch["engine"]["traffic"]["answer"]["mean"].item()
-        answer = (tokens or USUAL_ANSWER) * batch.plain_seconds
-        measured = seconds or float(np.clip(LONG_ANSWERS * answer, *LONG_SECONDS))
-        return cls(LONG_SETTLING * measured, measured)
+        answer, least = (tokens or USUAL_ANSWER) * plain, max(LEAST_SECONDS, LEAST_STEPS * plain)
+        if is_long:
+            measured = seconds or float(np.clip(LONG_ANSWERS * answer, *LONG_SECONDS))
+            return cls(LONG_SETTLING * measured, measured)
+        if trial.mode == "explore":
+            return cls(0.0, seconds or least)
+        measured = seconds or float(np.clip(answer, least, LONG_SECONDS[1]))
+        return cls(measured, measured)
 
 
 @compiled
@@ -54,7 +62,10 @@ def work_of(costs: Array[Curve], seen: ObservationArrays, step: StepArrays) -> f
     curve, prefill, size = costs[TARGET], step.batch[0].prefill, len(step.sequences)
     seconds = prefill.tokens * curve.per_prompt_token + prefill.pairs * curve.per_pair
     if size:
-        seconds += step.batch[0].tokens / size * plain_step_seconds(curve, size, seen.batch[0].context)
+        # Prompts count in the load, or an arm that reads them slowly would get credit for its small batch.
+        load = size + len(seen.waiting)
+        context = seen.batch[0].context * load // size
+        seconds += step.batch[0].tokens / load * plain_step_seconds(curve, load, context)
     return seconds
 
 

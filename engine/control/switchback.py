@@ -115,7 +115,7 @@ class Switchback:
 
     def _start_pair(self, trial: Trial, observation: Observation) -> None:
         orders, has_targets = self._followed, observation.has_targets
-        length = Length.at(observation, trial.stretch_seconds, is_long=has_targets or self.carries_over)
+        length = Length.at(observation, trial, is_long=has_targets or self.carries_over)
         costs, baseline = observation.arrays.costs.take([TARGET, DRAFT]), orders.baseline or self.own
         assert orders.candidate
         if orders.network:

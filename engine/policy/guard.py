@@ -33,6 +33,7 @@ class Guard:
 
     def __init__(self, controller: Controller, *, planner_drafts: bool = False) -> None:
         self.controller = controller
+        self.allows_slowness = False  # for a controller whose speed is being measured
         self._planner_drafts = planner_drafts
         self.reason: str | None = None  # one of FALLBACK_REASONS while fallen back
         self.fallbacks: Counter[str] = Counter()
@@ -57,7 +58,7 @@ class Guard:
             logger.warning("Trying the depth policy again.")
             self.reason = None
         is_probe = self._steps % (PROBE_EVERY * (RARER_PROBES if self._is_well_ahead else 1)) == 0
-        if self.reason == "slow" or (is_probe and not self.reason):
+        if self.reason == "slow" or (is_probe and not self.reason and not self.allows_slowness):
             # Not the controller's own plan, since making that may be what is slow.
             self._probe = planner_of(self.controller).decide(observation).without_drafts(observation)
             return self._probe
@@ -88,7 +89,7 @@ class Guard:
         return None
 
     def notice(self, record: StepRecord) -> None:
-        if self.reason or record.plan.is_exploring or not len(record.observation):
+        if self.reason or self.allows_slowness or record.plan.is_exploring or not len(record.observation):
             return
         profiled, seconds = record.observation.profiled_plain_seconds, record.decode_seconds
         if record.plan is self._probe:

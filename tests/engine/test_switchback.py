@@ -91,7 +91,7 @@ def test_the_measured_speedup_is_that_of_whole_runs(tmp_path):
 
 def test_every_server_stops_a_candidate_that_loses_and_the_sums_of_all_count(tmp_path):
     servers = [server_on(tmp_path, 16, seed=seed) for seed in range(2)]
-    fleet, state = start_trial(tmp_path, servers[0], "compare", "fixed:8")
+    fleet, state = start_trial(tmp_path, servers[0], "compare", "fixed:8", stretch_seconds=5)
     for _ in range(60):
         for server in servers:
             server.serve(20)
@@ -107,12 +107,24 @@ def test_every_server_stops_a_candidate_that_loses_and_the_sums_of_all_count(tmp
         assert server.registry.get_sample_value("specrl_candidate_stopped") == 1
 
 
+def test_a_slow_candidate_is_measured_as_it_is_and_guarded_once_promoted(tmp_path):
+    server = server_on(tmp_path, 16)
+    fleet, _ = start_trial(tmp_path, server, "compare", "fixed:8", stretch_seconds=100)
+    for _ in range(4):
+        server.serve(200)
+    assert not server.switchback.orders.candidate.guard.fallbacks
+    fleet.change(lambda state: replace(state, baseline=state.trial.candidate, trial=None))
+    for _ in range(4):
+        server.serve(200)
+    assert server.switchback.baseline.guard.fallbacks["slow"]
+
+
 def test_a_candidate_that_raises_is_stopped_at_once(tmp_path):
     server = server_on(tmp_path)
     fleet, state = start_trial(tmp_path, server, "compare", "auto")
     server.serve(0)
     server.switchback.orders.candidate.guard.controller = None
-    server.serve(10)
+    server.serve(40)
     assert fleet.comparison(state).verdict == "loses" and not server.switchback.orders.trial
 
 
@@ -202,7 +214,7 @@ def test_a_change_after_the_folder_was_removed_keeps_the_servers_baseline(tmp_pa
 
 def test_a_folder_that_hangs_holds_up_no_step(tmp_path, monkeypatch):
     server, is_reading, is_back = server_on(tmp_path), threading.Event(), threading.Event()
-    start_trial(tmp_path, server, "compare", "fixed:2")
+    start_trial(tmp_path, server, "compare", "fixed:2", stretch_seconds=2)
     server.serve(1)
     monkeypatch.setattr(ControlFolder, "read_state", lambda _: is_reading.set() or (is_back.wait() and None))
     server.replica.start()
@@ -307,4 +319,4 @@ def test_an_arm_that_starves_prompts_is_charged_with_their_misses(tmp_path):
     for _ in range(20):
         server.serve(100)
     baseline, candidate = fleet.comparison(state).shares_met
-    assert candidate < 0.5 < baseline
+    assert candidate < 0.1 and baseline > 0.3

@@ -190,7 +190,7 @@ def test_attached_training_learns_a_hidden_cost_and_a_comparison_promotes_it(tmp
     """Ragged steps take half as long again, of which the planner knows nothing."""
     settings = {"load": 4, "own": "planner", "drift": Drift(ragged=0.5, jitter=0.03)}
     server, untrained = server_on(tmp_path / "control", **settings), server_on(tmp_path / "other", **settings)
-    training, fleet, run, _ = attached(tmp_path, server, 100)
+    training, fleet, run, _ = attached(tmp_path, server, 200)
     while training.poll():
         server.serve(20)
     wins = [comparison for comparison in training.comparisons if comparison.verdict == "wins"]
