@@ -30,7 +30,8 @@ def profile(hardware, *more):
 
 def test_the_first_question_imports_no_model_library_and_says_what_it_assumed():
     script = (
-        "import sys; from specrl.cli.main import application; application()(sys.argv[1:], standalone_mode=False); "
+        "import sys; from specrl.cli.main import application; "
+        "application()(sys.argv[1:], standalone_mode=False); "
         "assert not {'torch', 'transformers', 'huggingface_hub', 'matplotlib.pyplot'} & sys.modules.keys()"
     )
     words = "profile --hardware h100:27b:0.5b --acceptance 0.8 --context 2000 --max-batch-size 256"
