@@ -10,9 +10,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from specrl.kernels.invariance import TiledLinear, in_tiles
-from specrl.kernels.layout import KVCache, Linear, RaggedBatch, Stack, Taps
+from specrl.kernels.layout import (
+    Attention,
+    DeltaNet,
+    Experts,
+    GroupedLinear,
+    KVCache,
+    Linear,
+    Mlp,
+    RaggedBatch,
+    Stack,
+    Taps,
+)
 from specrl.kernels.noise import gumbel
 from specrl.kernels.paging import PAGE_SIZE
+from specrl.kernels.recurrence import gated_delta_rule
 
 
 @dataclass(frozen=True)
@@ -28,15 +40,25 @@ class PlainLinear:
         return F.linear(x, self.weight, self.bias)
 
 
+@dataclass(frozen=True)
+class LinearList:
+    linears: list[Linear]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(linear.nbytes for linear in self.linears)
+
+
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     wide = x.float()
-    return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+    return (weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)).to(x.dtype)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor) -> Tensor:
     """Rotary positions for `x` [T, heads, head_dim]."""
-    cos, sin, (low, high) = cos[positions, None], sin[positions, None], x.float().chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
+    cos, sin, half = cos[positions, None], sin[positions, None], cos.shape[1]
+    low, high, rest = x.float().tensor_split([half, 2 * half], dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1).to(x.dtype)
 
 
 def _least_kept(scores: Tensor, weights: Tensor, needed: Tensor) -> Tensor:
@@ -98,6 +120,10 @@ class Backend:
         linear = PlainLinear(self.place(weight), None if bias is None else self.place(bias))
         return TiledLinear.of(linear, weight.shape[1], self.dtype) if self.is_exact else linear
 
+    def pack_experts(self, weights: Tensor, *, quantize: bool = False) -> GroupedLinear:
+        """`weights` is [experts, out, in]."""
+        return LinearList([self.pack(weight, quantize=quantize) for weight in weights])
+
     def place(self, tensor: Tensor) -> Tensor:
         return tensor.detach().to(self.device, self.dtype)
 
@@ -113,6 +139,38 @@ class Backend:
     def gated_activation(self, gate_up: Tensor) -> Tensor:
         """[T, 2 * width] to `silu(gate) * up`, [T, width]."""
         return self._by_token(_gated_activation, gate_up)
+
+    def sigmoid(self, x: Tensor) -> Tensor:
+        return self._by_token(torch.sigmoid, x)
+
+    def mlp(self, mlp: Mlp, x: Tensor) -> Tensor:
+        return mlp.down(self.gated_activation(mlp.gate_up(x)))
+
+    def experts(self, experts: Experts, x: Tensor, batch: RaggedBatch) -> Tensor:
+        """Each token's `top_k` experts, weighted; of equal logits the first is chosen."""
+        assert isinstance(experts.gate_up, LinearList) and isinstance(experts.down, LinearList)
+        logits = experts.router(x).float()
+        chosen = logits[:, : experts.count].argsort(descending=True, stable=True)[:, : experts.top_k]
+        weights = self._by_token(lambda rows: rows.softmax(-1), logits[:, : experts.count]).gather(1, chosen)
+        if experts.normalises:
+            weights = self._by_token(lambda rows: rows / rows.sum(-1, keepdim=True), weights)
+        out = torch.zeros_like(x, dtype=torch.float32)
+        for expert in chosen.unique().tolist():
+            tokens, ranks = (chosen == expert).nonzero(as_tuple=True)
+            own = Mlp(experts.gate_up.linears[expert], experts.down.linears[expert])
+            out[tokens] += weights[tokens, ranks, None] * self.mlp(own, x[tokens])
+        if experts.shared:
+            out += self.sigmoid(logits[:, experts.count :]) * self.mlp(experts.shared, x)
+        return out.to(x.dtype)
+
+    def delta_net(
+        self, net: DeltaNet, projected: Tensor, states: Tensor, recent: Tensor, batch: RaggedBatch, eps: float
+    ) -> Tensor:
+        """From `net.projections` to what `net.out` takes, by `batch.state_plan`, in one layer's cache."""
+        shape = net.shape
+        mixed = gated_delta_rule(net, projected[:, : shape.kept], states, recent, batch)
+        normed = self.head_norm(mixed.to(projected.dtype), net.norm, eps).flatten(1)
+        return self.gated_activation(torch.cat([projected[:, shape.kept :], normed], 1))
 
     def store(self, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, batch: RaggedBatch) -> None:
         """Write `k` and `v` [T, kv_heads, head_dim] into one layer's pages."""
@@ -177,27 +235,39 @@ class Backend:
         self, stack: Stack, x: Tensor, cache: KVCache, batch: RaggedBatch, taps: Taps | None = None
     ) -> Tensor:
         """Embeddings [T, hidden] to final normed states, adding the tokens to the cache."""
-        heads = [stack.num_heads, stack.num_kv_heads, stack.num_kv_heads]
+        pages = zip(cache.keys, cache.values, strict=True)
+        states = (
+            iter(())
+            if cache.states is None or cache.recent is None
+            else zip(cache.states, cache.recent, strict=True)
+        )
         residual = torch.zeros_like(x)
-        for index, (layer, keys, values) in enumerate(
-            zip(stack.layers, cache.keys, cache.values, strict=True)
-        ):
-            x, residual = self.add_rms_norm(x, residual, layer.attention_norm, stack.eps)
+        for index, layer in enumerate(stack.layers):
+            x, residual = self.add_rms_norm(x, residual, layer.mixer_norm, stack.eps)
             if taps:
                 taps.keep(index, residual)
-            q, k, v = layer.qkv(x).view(len(x), -1, stack.head_dim).split(heads, dim=1)
-            if layer.query_norm is not None and layer.key_norm is not None:
-                q = self.head_norm(q, layer.query_norm, stack.eps)
-                k = self.head_norm(k, layer.key_norm, stack.eps)
-            q = self.rotate_and_store(q, k, v, stack.cos, stack.sin, keys, values, batch)
-            x = self.attention(q, keys, values, batch, stack.head_dim**-0.5, layer.window)
-            x = layer.attention_out(x.flatten(1))
-            x, residual = self.add_rms_norm(x, residual, layer.mlp_norm, stack.eps)
-            x = layer.down(self.gated_activation(layer.gate_up(x)))
+            if isinstance(mixer := layer.mixer, Attention):
+                x = self._attend(stack, mixer, x, *next(pages), batch)
+            else:
+                x = self.delta_net(mixer, mixer.projections(x), *next(states), batch, stack.eps)
+            x, residual = self.add_rms_norm(mixer.out(x), residual, layer.mlp_norm, stack.eps)
+            x = self.mlp(layer.mlp, x) if isinstance(layer.mlp, Mlp) else self.experts(layer.mlp, x, batch)
         x, residual = self.add_rms_norm(x, residual, stack.final_norm, stack.eps)
         if taps:
             taps.keep(len(stack.layers), residual)
         return x
+
+    def _attend(
+        self, stack: Stack, layer: Attention, x: Tensor, keys: Tensor, values: Tensor, batch: RaggedBatch
+    ) -> Tensor:
+        heads = [stack.num_heads, stack.num_kv_heads, stack.num_kv_heads, stack.num_heads * layer.is_gated]
+        q, k, v, gate = layer.qkv(x).view(len(x), -1, stack.head_dim).split(heads, dim=1)
+        if layer.query_norm is not None and layer.key_norm is not None:
+            q = self.head_norm(q, layer.query_norm, stack.eps)
+            k = self.head_norm(k, layer.key_norm, stack.eps)
+        q = self.rotate_and_store(q, k, v, stack.cos, stack.sin, keys, values, batch)
+        x = self.attention(q, keys, values, batch, stack.head_dim**-0.5, layer.window)
+        return (x * self.sigmoid(gate) if layer.is_gated else x).flatten(1)
 
     def keep_likeliest(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> None:
         """In place, in float32 `scores` [rows, vocab]: top-k (0 for all), then top-p, by row. Ties are kept.

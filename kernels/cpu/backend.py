@@ -10,6 +10,7 @@ from specrl.kernels.cpu import native
 from specrl.kernels.cpu.build import load_library
 from specrl.kernels.cpu.forms import NATIVE_FORMS, exact_forms, fastest_form, working_forms
 from specrl.kernels.cpu.packing import Packer
+from specrl.kernels.cpu.stack import NativeStack, is_native
 from specrl.kernels.invariance import TiledLinear
 from specrl.kernels.layout import KVCache, Linear, RaggedBatch, Stack, Taps
 from specrl.kernels.paging import PAGE_SIZE
@@ -28,7 +29,7 @@ class CpuBackend(Backend):
         forms = working_forms(self._library, allow_bfloat16=dtype == torch.bfloat16)
         self.can_quantize = self._library is not None
         self._forms = forms
-        self._stacks: dict[int, native.NativeStack] = {}
+        self._stacks: dict[int, NativeStack] = {}
         self._use(fastest_form(forms))
 
     def _use(self, form: str) -> None:
@@ -83,10 +84,10 @@ class CpuBackend(Backend):
         self, stack: Stack, x: Tensor, cache: KVCache, batch: RaggedBatch, taps: Taps | None = None
     ) -> Tensor:
         library = self._attention_library(stack.head_dim)
-        if library is None or not isinstance(stack.layers[0].qkv, native.NativeLinear):
+        if library is None or not is_native(stack):
             return super().run_stack(stack, x, cache, batch, taps)
         if id(stack) not in self._stacks:
-            self._stacks[id(stack)] = native.NativeStack(library, stack)
+            self._stacks[id(stack)] = NativeStack(library, stack)
         return self._stacks[id(stack)](x, cache, batch, taps)
 
     def packer(self, texts: Tensor, table: Tensor, cached: Tensor, vocab: int) -> Packer | None:

@@ -1,22 +1,36 @@
 // The library's entry points. Structs mirror those in native.py; reference.py is the specification.
 #include "attention.h"
+#include "delta.h"
 #include "matmul.h"
+#include "mlp.h"
 #include "packing.h"
 #include "team.h"
 #include "truncation.h"
 
+// `inputs` makes attention's queries, keys and values, or a delta net's projections if there is one.
 typedef struct {
-  Matrix qkv, attention_out, gate_up, down;
-  const float *attention_norm, *mlp_norm, *query_norm, *key_norm;
-  int32_t window;
+  Matrix inputs, out;
+  const float *mixer_norm, *mlp_norm, *query_norm, *key_norm;
+  const DeltaNet *delta;
+  const Experts *experts;  // or null; with them, `mlp` is the shared expert if it has any data
+  Mlp mlp;
+  int32_t window, is_gated;
 } Layer;
 
 typedef struct {
   const Layer *layers;
   const float *final_norm, *cos, *sin;
-  int32_t num_layers, hidden, heads, kv_heads, head_dim, mlp_width;
+  int32_t num_layers, hidden, heads, kv_heads, head_dim, rotated_half;
+  int32_t wide, narrow;  // the most outputs and the most inputs of any matrix
   float eps;
 } Stack;
+
+// Each pointer is to the first layer of its kind, and each size is of one layer.
+typedef struct {
+  float *keys, *values, *states, *recent;
+  int64_t pages_size, states_size, recent_size;
+  int32_t ring;
+} Cache;
 
 typedef struct {
   const int32_t *layers;
@@ -33,16 +47,6 @@ static void team_tap(const Stack *s, const Taps *taps, int layer, const float *x
   }
 }
 
-static void rms_norm(const float *x, const float *weight, int size, float eps, float *out) {
-  vec squares = splat(0);
-  for (int i = 0; i < size; i += LANES) {
-    vec part = load_some(x + i, size - i, 0);
-    squares += part * part;
-  }
-  float scale = 1 / sqrtf(sum_lanes(squares) / size + eps);
-  for (int i = 0; i < size; i++) out[i] = x[i] * scale * weight[i];
-}
-
 static void team_rms_norm(const Stack *s, const float *x, const float *weight, int tokens, float *out) {
 #pragma omp for nowait
   for (int64_t t = 0; t < tokens; t++) rms_norm(x + t * s->hidden, weight, s->hidden, s->eps, out + t * s->hidden);
@@ -50,11 +54,11 @@ static void team_rms_norm(const Stack *s, const float *x, const float *weight, i
 
 static void team_rotate_and_store(const Stack *s, const Layer *layer, const Batch *b, float *qkv, float *keys,
                                   float *values) {
-  const int dim = s->head_dim, half = dim / 2, rotated = s->heads + s->kv_heads;
+  const int dim = s->head_dim, half = s->rotated_half, rotated = s->heads + s->kv_heads;
 #pragma omp for collapse(2) nowait
   for (int64_t t = 0; t < b->tokens; t++)
     for (int head = 0; head < rotated; head++) {
-      float *x = qkv + (t * (rotated + s->kv_heads) + head) * dim;
+      float *x = qkv + t * layer->inputs.outputs + head * dim;
       const float *cos = s->cos + (int64_t)b->positions[t] * half, *sin = s->sin + (int64_t)b->positions[t] * half;
       if (layer->query_norm) rms_norm(x, head < s->heads ? layer->query_norm : layer->key_norm, dim, s->eps, x);
       for (int i = 0; i < half; i++) {
@@ -70,43 +74,58 @@ static void team_rotate_and_store(const Stack *s, const Layer *layer, const Batc
     }
 }
 
-static void team_gated_activation(const float *gate_up, int tokens, int width, float *out) {
-#pragma omp for collapse(2) nowait
-  for (int64_t t = 0; t < tokens; t++)
-    for (int i = 0; i < width; i += LANES) {
-      const float *row = gate_up + t * 2 * width;
-      vec gate = load_some(row + i, width - i, 0), up = load_some(row + width + i, width - i, 0);
-      store_some(out + t * width + i, width - i, gate / (1.0f + vexp(-gate)) * up);
-    }
+// From `layer->inputs` in `scratch->wide` to what `layer->out` takes, in `scratch->narrow`.
+static void team_attend(Team *team, const Stack *s, const Layer *layer, const Batch *b, float *keys, float *values,
+                        const Scratch *scratch) {
+  const int width = s->heads * s->head_dim, stride = layer->inputs.outputs;
+  Attention attention = {scratch->wide, keys, values, scratch->narrow, stride, s->heads, s->kv_heads, s->head_dim,
+                         layer->window, 1 / sqrtf(s->head_dim)};
+  team_rotate_and_store(s, layer, b, scratch->wide, keys, values), team_wait(team);
+  team_attention(&attention, b), team_wait(team);
+  if (!layer->is_gated) return;
+#pragma omp for nowait
+  for (int64_t t = 0; t < b->tokens; t++)
+    for (int i = 0; i < width; i += LANES)
+      *(vec *)(scratch->narrow + t * width + i) *= sigmoid(*(vec *)(scratch->wide + (t + 1) * stride - width + i));
+  team_wait(team);
 }
 
 // The whole decoder in one call: a small drafter would otherwise spend most of its step in Python.
 // `x` is overwritten. `wide` and `narrow` are scratch, for a matmul's output and its input.
-void run_stack(const Stack *s, const Batch *b, float *x, float *keys, float *values, int64_t layer_size,
-               float *wide, float *narrow, float *out, const Taps *taps, int threads) {
+void run_stack(const Stack *s, const Batch *b, const int32_t *state_plan, float *x, const Cache *cache, float *wide,
+               float *narrow, float *out, const Taps *taps, int threads) {
   Team team = NEW_TEAM;
-  char *packed = new_packed(b->tokens, MAX(s->hidden, MAX(s->mlp_width, s->heads * s->head_dim)));
+  Scratch scratch = {wide, narrow, new_packed(b->tokens, s->narrow)};
+  Routing routing = {0};
+  float *prepared = NULL;
+  for (const Layer *layer = s->layers; layer < s->layers + s->num_layers; layer++) {
+    if (layer->experts && !routing.weights) routing = new_routing(layer->experts, b->tokens);
+    if (layer->delta && !prepared) prepared = new_prepared(layer->delta, b, cache->ring);
+  }
 #pragma omp parallel num_threads(threads)
   {
-    for (int index = 0; index < s->num_layers; index++) {
+    for (int64_t index = 0, recurrent = 0; index < s->num_layers; index++) {
       const Layer *layer = s->layers + index;
-      Attention attention = {wide, keys + index * layer_size, values + index * layer_size, narrow, layer->qkv.outputs,
-                             s->heads, s->kv_heads, s->head_dim, layer->window, 1 / sqrtf(s->head_dim)};
       team_tap(s, taps, index, x, b->tokens);
-      team_rms_norm(s, x, layer->attention_norm, b->tokens, out), team_wait(&team);
-      team_matmul(&team, &layer->qkv, out, b->tokens, packed, wide, 0), team_wait(&team);
-      team_rotate_and_store(s, layer, b, wide, attention.keys, attention.values), team_wait(&team);
-      team_attention(&attention, b), team_wait(&team);
-      team_matmul(&team, &layer->attention_out, narrow, b->tokens, packed, x, 1), team_wait(&team);
+      team_rms_norm(s, x, layer->mixer_norm, b->tokens, out), team_wait(&team);
+      team_matmul(&team, &layer->inputs, out, b->tokens, scratch.packed, wide, 0), team_wait(&team);
+      if (layer->delta) {
+        Recurrence r = {layer->delta, b, state_plan, wide, prepared, cache->states + recurrent * cache->states_size,
+                        cache->recent + recurrent * cache->recent_size, cache->ring};
+        team_delta_net(&team, &r, s->eps, narrow), recurrent++;
+      } else {
+        const int64_t first = (index - recurrent) * cache->pages_size;
+        team_attend(&team, s, layer, b, cache->keys + first, cache->values + first, &scratch);
+      }
+      team_matmul(&team, &layer->out, narrow, b->tokens, scratch.packed, x, 1), team_wait(&team);
       team_rms_norm(s, x, layer->mlp_norm, b->tokens, out), team_wait(&team);
-      team_matmul(&team, &layer->gate_up, out, b->tokens, packed, wide, 0), team_wait(&team);
-      team_gated_activation(wide, b->tokens, s->mlp_width, narrow), team_wait(&team);
-      team_matmul(&team, &layer->down, narrow, b->tokens, packed, x, 1), team_wait(&team);
+      if (layer->experts) team_experts(&team, layer->experts, &layer->mlp, out, b->tokens, &routing, &scratch, x);
+      else team_mlp(&team, &layer->mlp, out, b->tokens, &scratch, x, 1);
     }
     team_tap(s, taps, s->num_layers, x, b->tokens);
     team_rms_norm(s, x, s->final_norm, b->tokens, out), team_wait(&team);
   }
-  free(packed);
+  free(scratch.packed), free(prepared), free_routing(&routing);
 }
 
 void matmul(const Matrix *w, const float *x, int rows, float *out, int threads) {

@@ -1,9 +1,9 @@
 """Python's side of the C kernels: packing weights and passing pointers."""
 
 import ctypes
-from ctypes import POINTER, byref, c_float, c_int32, c_int64, c_void_p
+from ctypes import byref, c_float, c_int32, c_int64, c_void_p
 from functools import cache
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,15 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from specrl.kernels.cpu.huge_pages import empty_on_huge_pages
-from specrl.kernels.layout import KVCache, RaggedBatch, Stack, Taps
+from specrl.kernels.layout import RaggedBatch
 
 _INT8_DOT, _BFLOAT16_DOT = torch.uint8, torch.int16  # the types that those formats' bits are viewed as
 _FORMATS = (torch.float32, torch.bfloat16, torch.float16, torch.int8, _INT8_DOT, _BFLOAT16_DOT)
 _AMX_ROUNDED, _AMX_SPLIT = len(_FORMATS), len(_FORMATS) + 1
 _BLOCK, _PLANES = 16, 8
 _PLANE_GAP = 576  # bytes; or all planes would compete for the same sets of the caches
-_MATRICES = ("qkv", "attention_out", "gate_up", "down")
-_NORMS = ("attention_norm", "mlp_norm", "query_norm", "key_norm")
 
 
 def struct(*groups: tuple[Any, str]) -> type[ctypes.Structure]:
@@ -27,15 +25,7 @@ def struct(*groups: tuple[Any, str]) -> type[ctypes.Structure]:
     return type("Struct", (ctypes.Structure,), {"_fields_": fields})
 
 
-_Matrix = struct((c_void_p, "data scale bias"), (c_int64, "plane_bytes"), (c_int32, "inputs outputs format"))
-_Layer = struct((_Matrix, " ".join(_MATRICES)), (c_void_p, " ".join(_NORMS)), (c_int32, "window"))
-_Stack = struct(
-    (POINTER(_Layer), "layers"),
-    (c_void_p, "final_norm cos sin"),
-    (c_int32, "num_layers hidden heads kv_heads head_dim mlp_width"),
-    (c_float, "eps"),
-)
-_Taps = struct((POINTER(c_int32), "layers"), (c_void_p, "states"), (c_int32, "count"))
+Matrix = struct((c_void_p, "data scale bias"), (c_int64, "plane_bytes"), (c_int32, "inputs outputs format"))
 _Batch = struct(
     (c_void_p, "positions slots query_starts context_lengths page_table"),
     (c_int32, "tokens sequences max_pages max_query"),
@@ -49,7 +39,7 @@ def pointer(tensor: Tensor | None) -> c_void_p:
     return c_void_p(None if tensor is None else tensor.data_ptr())
 
 
-def _describe(batch: RaggedBatch) -> Any:
+def describe(batch: RaggedBatch) -> Any:
     tensors = (batch.positions, batch.slots, batch.query_starts, batch.context_lengths, batch.page_table)
     if not all(tensor.dtype == torch.int32 and tensor.is_contiguous() for tensor in tensors):
         raise ValueError("A ragged batch holds contiguous int32 tensors.")
@@ -116,7 +106,7 @@ class NativeLinear:
         pointers = map(pointer, (self._data, self._scale, self._bias))
         plane_bytes = self._data.stride(0) * weight.itemsize
         kind = (_AMX_ROUNDED if in_bfloat16 else _AMX_SPLIT) if with_amx else _FORMATS.index(weight.dtype)
-        self.matrix = _Matrix(*pointers, plane_bytes, self._inputs, self._outputs, kind)
+        self.matrix = Matrix(*pointers, plane_bytes, self._inputs, self._outputs, kind)
 
     @property
     def nbytes(self) -> int:
@@ -128,52 +118,6 @@ class NativeLinear:
             raise ValueError(f"Expected [tokens, {self._inputs}], got {list(x.shape)}.")
         out = x.new_empty(len(x), self._outputs)
         self._library.matmul(byref(self.matrix), pointer(x), len(x), pointer(out), torch.get_num_threads())
-        return out
-
-
-class NativeStack:
-    """A Stack of NativeLinears, run in one call."""
-
-    def __init__(self, library: ctypes.CDLL, stack: Stack) -> None:
-        self._library = library
-        self._stack = stack  # keeps alive what the pointers point to
-        layers = [
-            _Layer(
-                *(cast(NativeLinear, getattr(layer, name)).matrix for name in _MATRICES),
-                *(pointer(getattr(layer, name)) for name in _NORMS),
-                layer.window,
-            )
-            for layer in stack.layers
-        ]
-        self._struct = _Stack(
-            (_Layer * len(layers))(*layers),
-            *map(pointer, (stack.final_norm, stack.cos, stack.sin)),
-            len(layers),
-            len(stack.final_norm),
-            stack.num_heads,
-            stack.num_kv_heads,
-            stack.head_dim,
-            stack.mlp_width,
-            stack.eps,
-        )
-        self._wide = max(2 * stack.mlp_width, (stack.num_heads + 2 * stack.num_kv_heads) * stack.head_dim)
-        self._narrow = max(stack.mlp_width, stack.num_heads * stack.head_dim)
-
-    def __call__(self, x: Tensor, cache: KVCache, batch: RaggedBatch, taps: Taps | None) -> Tensor:
-        x = x.clone(memory_format=torch.contiguous_format)
-        wide, narrow = x.new_empty(len(x), self._wide), x.new_empty(len(x), self._narrow)
-        out, tapped = torch.empty_like(x), taps.layers if taps else ()
-        self._library.run_stack(
-            byref(self._struct),
-            _describe(batch),
-            *map(pointer, (x, cache.keys, cache.values)),
-            c_int64(cache.keys.stride(0)),
-            *map(pointer, (wide, narrow, out)),
-            byref(
-                _Taps((c_int32 * len(tapped))(*tapped), pointer(taps.states if taps else None), len(tapped))
-            ),
-            torch.get_num_threads(),
-        )
         return out
 
 
@@ -190,7 +134,7 @@ def attention(
     out = torch.empty_like(q)
     sizes = (q.shape[1] * q.shape[2], q.shape[1], keys.shape[1], q.shape[2], window)
     arguments = _Attention(*map(pointer, (q, keys, values, out)), *sizes, scale)
-    library.attention(byref(arguments), _describe(batch), torch.get_num_threads())
+    library.attention(byref(arguments), describe(batch), torch.get_num_threads())
     return out
 
 

@@ -139,3 +139,20 @@ INLINE vec vlog(vec x) {
   vec series = 2.0f + z * (2.0f / 3 + z * (2.0f / 5 + z * (2.0f / 7 + z * (2.0f / 9))));
   return s * series + __builtin_convertvector(exponent, vec) * 0.69314718f;
 }
+
+INLINE vec sigmoid(vec x) { return 1.0f / (1.0f + vexp(-x)); }
+INLINE vec silu(vec x) { return x / (1.0f + vexp(-x)); }
+
+INLINE float sum_of_squares(const float *x, int size) {
+  vec squares = splat(0);
+  for (int i = 0; i < size; i += LANES) {
+    vec part = load_some(x + i, size - i, 0);
+    squares += part * part;
+  }
+  return sum_lanes(squares);
+}
+
+static void rms_norm(const float *x, const float *weight, int size, float eps, float *out) {
+  float scale = 1 / sqrtf(sum_of_squares(x, size) / size + eps);
+  for (int i = 0; i < size; i++) out[i] = x[i] * scale * weight[i];
+}

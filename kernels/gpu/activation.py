@@ -11,6 +11,13 @@ BLOCK = 1024  # four warps, with one 16-byte load per thread and half in 16 bits
 
 
 @triton.jit
+def sigmoid(x):
+    """In a form that cannot overflow."""
+    decay = tl.exp(-tl.abs(x))
+    return tl.where(x < 0, decay, 1.0) / (1.0 + decay)
+
+
+@triton.jit
 def _gated_activation_kernel(gate_up_ptr, out_ptr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -18,9 +25,7 @@ def _gated_activation_kernel(gate_up_ptr, out_ptr, WIDTH: tl.constexpr, BLOCK: t
     gate_ptrs = gate_up_ptr + token * 2 * WIDTH + columns
     gate = tl.load(gate_ptrs, inside, 0.0).to(tl.float32)
     up = tl.load(gate_ptrs + WIDTH, inside, 0.0).to(tl.float32)
-    decay = tl.exp(-tl.abs(gate))  # the sigmoid, in a form that cannot overflow
-    sigmoid = tl.where(gate < 0, decay, 1.0) / (1.0 + decay)
-    tl.store(out_ptr + token * WIDTH + columns, gate * sigmoid * up, inside)
+    tl.store(out_ptr + token * WIDTH + columns, gate * sigmoid(gate) * up, inside)
 
 
 def gated_activation(gate_up: Tensor) -> Tensor:

@@ -256,10 +256,10 @@ class _Blocks(NamedTuple):
 def _choose_blocks(q: Tensor, group: int, max_query: int) -> _Blocks:
     """16 is the least a matmul takes, and 64 rows what Hopper's warp-group matmul wants."""
     dim = max(triton.next_power_of_2(q.shape[2]), 16)
-    # Wider heads, and float32, need smaller blocks to fit registers and shared memory.
+    # More rows, wider heads and float32 need smaller blocks to fit registers and shared memory.
     is_light = q.element_size() == 2 and dim <= 128
     rows = 64 if is_light and max_query * group > 16 else 16
-    keys = 64 if is_light else 32 if dim * q.element_size() <= 512 else 16
+    keys = 64 if is_light and rows == 16 else 32 if dim * q.element_size() <= 512 else 16
     return _Blocks(max(rows, triton.next_power_of_2(group)), keys, dim)
 
 

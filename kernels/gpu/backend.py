@@ -5,12 +5,14 @@ from torch import Tensor
 
 from specrl.kernels.gpu.activation import gated_activation
 from specrl.kernels.gpu.attention import attention
+from specrl.kernels.gpu.delta import delta_net
+from specrl.kernels.gpu.experts import StackedWeights, run_experts
 from specrl.kernels.gpu.matmul import InvariantLinear
 from specrl.kernels.gpu.norm import add_rms_norm
 from specrl.kernels.gpu.rotary import rotate_and_store
 from specrl.kernels.gpu.sampling import sample
 from specrl.kernels.gpu.truncation import keep_likeliest
-from specrl.kernels.layout import Linear, RaggedBatch
+from specrl.kernels.layout import DeltaNet, Experts, GroupedLinear, Linear, RaggedBatch
 from specrl.kernels.reference import Backend
 
 PROGRAMS_PER_MULTIPROCESSOR = 2  # attention programs that fit in its shared memory together
@@ -50,6 +52,23 @@ class TritonBackend(Backend):
     def gated_activation(self, gate_up: Tensor) -> Tensor:
         with torch.cuda.device_of(gate_up):
             return gated_activation(gate_up)
+
+    def sigmoid(self, x: Tensor) -> Tensor:
+        return x.sigmoid()  # on a GPU, every element takes the same path
+
+    def pack_experts(self, weights: Tensor, *, quantize: bool = False) -> GroupedLinear:
+        return StackedWeights(self.place(weights).contiguous())
+
+    def experts(self, experts: Experts, x: Tensor, batch: RaggedBatch) -> Tensor:
+        shared = self.mlp(experts.shared, x) if experts.shared else None
+        with torch.cuda.device_of(x):
+            return run_experts(experts, x, shared, batch)
+
+    def delta_net(
+        self, net: DeltaNet, projected: Tensor, states: Tensor, recent: Tensor, batch: RaggedBatch, eps: float
+    ) -> Tensor:
+        with torch.cuda.device_of(projected):
+            return delta_net(net, projected, states, recent, batch, eps)
 
     def rotate_and_store(
         self,

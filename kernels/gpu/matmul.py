@@ -18,6 +18,29 @@ BLOCK_ROWS, BLOCK_OUTPUTS = 64, 32
 BLOCK_BYTES = 256  # of each row's inputs
 
 
+@triton.jit
+def multiply_tile(
+    x_ptr,
+    weight_ptr,
+    rows,
+    in_rows,
+    outputs,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BLOCK_INPUTS: tl.constexpr,
+):
+    """[rows, outputs] in float32, summed from the first input to the last."""
+    total = tl.zeros([rows.shape[0], outputs.shape[0]], tl.float32)
+    for first in range(0, INPUTS, BLOCK_INPUTS):
+        inputs = first + tl.arange(0, BLOCK_INPUTS)
+        inside = inputs < INPUTS
+        x = tl.load(x_ptr + rows[:, None] * INPUTS + inputs[None, :], in_rows[:, None] & inside[None, :], 0.0)
+        in_weight = inside[:, None] & (outputs < OUTPUTS)[None, :]
+        weight = tl.load(weight_ptr + outputs[None, :] * INPUTS + inputs[:, None], in_weight, 0.0)
+        total = tl.dot(x, weight, total, input_precision="ieee")
+    return total
+
+
 @triton.jit(do_not_specialize=["num_rows"])
 def _matmul_kernel(
     x_ptr,
@@ -34,19 +57,11 @@ def _matmul_kernel(
     # Rows vary fastest, so programs that share weights run together and read them from memory once.
     rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     outputs = tl.program_id(1).to(tl.int64) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
-    in_rows, in_outputs = (rows < num_rows)[:, None], (outputs < OUTPUTS)[None, :]
-    total = tl.zeros([BLOCK_ROWS, BLOCK_OUTPUTS], tl.float32)
-    for first in range(0, INPUTS, BLOCK_INPUTS):
-        inputs = first + tl.arange(0, BLOCK_INPUTS)
-        inside = inputs < INPUTS
-        x = tl.load(x_ptr + rows[:, None] * INPUTS + inputs[None, :], in_rows & inside[None, :], 0.0)
-        weight = tl.load(
-            weight_ptr + outputs[None, :] * INPUTS + inputs[:, None], inside[:, None] & in_outputs, 0.0
-        )
-        total = tl.dot(x, weight, total, input_precision="ieee")
+    in_rows, in_outputs = rows < num_rows, (outputs < OUTPUTS)[None, :]
+    total = multiply_tile(x_ptr, weight_ptr, rows, in_rows, outputs, OUTPUTS, INPUTS, BLOCK_INPUTS)
     if bias_ptr is not None:
         total += tl.load(bias_ptr + outputs[None, :], in_outputs, 0.0).to(tl.float32)
-    tl.store(out_ptr + rows[:, None] * OUTPUTS + outputs[None, :], total, in_rows & in_outputs)
+    tl.store(out_ptr + rows[:, None] * OUTPUTS + outputs[None, :], total, in_rows[:, None] & in_outputs)
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ def _rotate_and_store_kernel(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
+    ROTATED: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_KV_HEADS: tl.constexpr,
@@ -46,27 +47,35 @@ def _rotate_and_store_kernel(
     in_q = (heads < HEADS) & (dims < HALF)
     in_kv = (kv_heads < KV_HEADS) & (dims < HALF)
 
+    # Dimensions that do not rotate are paired too, with a cosine of 1.
+    low, high = dims, dims + HALF
+    if ROTATED < HALF:
+        low, high = (
+            tl.where(dims < ROTATED, low, dims + ROTATED),
+            tl.where(dims < ROTATED, dims + ROTATED, high),
+        )
+
     # Every load comes before the first store, so that they are all in flight together.
-    q_ptrs = q_ptr + token * q_token_stride + heads * q_head_stride + dims
-    k_ptrs = k_ptr + token * k_token_stride + kv_heads * k_head_stride + dims
+    q_ptrs = q_ptr + token * q_token_stride + heads * q_head_stride
+    k_ptrs = k_ptr + token * k_token_stride + kv_heads * k_head_stride
     v_ptrs = v_ptr + token * v_token_stride + kv_heads * v_head_stride + dims
-    q_low = tl.load(q_ptrs, in_q, 0.0).to(tl.float32)
-    q_high = tl.load(q_ptrs + HALF, in_q, 0.0).to(tl.float32)
-    k_low = tl.load(k_ptrs, in_kv, 0.0).to(tl.float32)
-    k_high = tl.load(k_ptrs + HALF, in_kv, 0.0).to(tl.float32)
+    q_low = tl.load(q_ptrs + low, in_q, 0.0).to(tl.float32)
+    q_high = tl.load(q_ptrs + high, in_q, 0.0).to(tl.float32)
+    k_low = tl.load(k_ptrs + low, in_kv, 0.0).to(tl.float32)
+    k_high = tl.load(k_ptrs + high, in_kv, 0.0).to(tl.float32)
     v_low = tl.load(v_ptrs, in_kv, 0.0)
     v_high = tl.load(v_ptrs + HALF, in_kv, 0.0)
-    cos = tl.load(cos_ptr + position * HALF + dims, dims < HALF, 0.0)
-    sin = tl.load(sin_ptr + position * HALF + dims, dims < HALF, 0.0)
+    cos = tl.load(cos_ptr + position * ROTATED + dims, dims < ROTATED, 1.0)
+    sin = tl.load(sin_ptr + position * ROTATED + dims, dims < ROTATED, 0.0)
 
-    out_ptrs = out_ptr + (token * HEADS + heads) * (2 * HALF) + dims
-    tl.store(out_ptrs, q_low * cos - q_high * sin, in_q)
-    tl.store(out_ptrs + HALF, q_high * cos + q_low * sin, in_q)
-    cached = ((slot // PAGE * KV_HEADS + kv_heads) * PAGE + slot % PAGE) * (2 * HALF) + dims
-    tl.store(keys_ptr + cached, k_low * cos - k_high * sin, in_kv)
-    tl.store(keys_ptr + cached + HALF, k_high * cos + k_low * sin, in_kv)
-    tl.store(values_ptr + cached, v_low, in_kv)
-    tl.store(values_ptr + cached + HALF, v_high, in_kv)
+    out_ptrs = out_ptr + (token * HEADS + heads) * (2 * HALF)
+    tl.store(out_ptrs + low, q_low * cos - q_high * sin, in_q)
+    tl.store(out_ptrs + high, q_high * cos + q_low * sin, in_q)
+    cached = ((slot // PAGE * KV_HEADS + kv_heads) * PAGE + slot % PAGE) * (2 * HALF)
+    tl.store(keys_ptr + cached + low, k_low * cos - k_high * sin, in_kv)
+    tl.store(keys_ptr + cached + high, k_high * cos + k_low * sin, in_kv)
+    tl.store(values_ptr + cached + dims, v_low, in_kv)
+    tl.store(values_ptr + cached + dims + HALF, v_high, in_kv)
 
 
 def rotate_and_store(
@@ -100,6 +109,7 @@ def rotate_and_store(
         HEADS=num_heads,
         KV_HEADS=num_kv_heads,
         HALF=head_dim // 2,
+        ROTATED=cos.shape[1],
         PAGE=PAGE_SIZE,
         BLOCK_HEADS=triton.next_power_of_2(num_heads),
         BLOCK_KV_HEADS=triton.next_power_of_2(num_kv_heads),
