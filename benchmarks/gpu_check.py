@@ -24,12 +24,14 @@ LIMITS = {
     "exact": 240,
     "kernels": 120,
     "logits": 120,
+    "hybrid": 180,
     "tests": 400,
     "training": 240,
 }
 TESTS = [
     "tests/kernels/test_triton.py",
     "tests/kernels/test_triton_generation.py",
+    "tests/kernels/test_triton_hybrid.py",
     "tests/engine/test_graphs.py",
     "tests/engine/test_sampling.py",
 ]

@@ -19,7 +19,7 @@ from torch import Tensor
 from benchmarks.scripted_models import script
 from specrl.engine.builtin.engine import BuiltinEngine
 from specrl.engine.builtin.pages import pages_for
-from specrl.engine.config import EngineConfig
+from specrl.engine.config import MTP, EngineConfig
 from specrl.engine.core.observation import Priors
 from specrl.engine.core.record import StepRecord
 from specrl.engine.core.settings import Setting
@@ -45,7 +45,7 @@ MAX_VERIFY_RATIO = 1.1
 VERIFY_TOKENS = 8
 KERNEL_TOLERANCE = 0.03  # of the largest output: a few bfloat16 roundings
 LOGITS_TOLERANCE = 2.0  # times the error of transformers itself in 16 bits, both against float32
-CHECKED_LAYERS = 8  # so that a float32 copy fits beside the others
+CHECKED_LAYERS = 4  # so that a float32 copy fits beside the others
 GREEDY = SamplingParams(10**6, ignore_eos=True)
 NUCLEUS = replace(GREEDY, temperature=0.7, top_p=0.9, seed=0)
 
@@ -54,6 +54,8 @@ NUCLEUS = replace(GREEDY, temperature=0.7, top_p=0.9, seed=0)
 class Scale:
     target: str
     draft: str
+    hybrid: str  # with recurrent layers and a prediction head
+    experts: str
     device: torch.device
     dtype: torch.dtype
     copy_bytes: int
@@ -73,6 +75,8 @@ class Scale:
 FULL = Scale(
     target="llama-8b",
     draft="llama-1b",
+    hybrid="qwen3.5-27b",
+    experts="qwen3-30b-a3b",
     device=torch.device("cuda", 0),
     dtype=torch.bfloat16,
     copy_bytes=2**30,
@@ -87,6 +91,8 @@ FULL = Scale(
 SMOKE = Scale(
     target="tiny-target",
     draft="tiny-draft",
+    hybrid="tiny-hybrid",
+    experts="tiny-experts",
     device=torch.device("cpu"),
     dtype=torch.float16,  # the interpreter has no bfloat16
     copy_bytes=2**24,
@@ -205,9 +211,11 @@ def kernels(scale: Scale) -> bool:
 def logits(scale: Scale) -> bool:
     """A prompt, then a draft, then one token, through the cache and the graphs, against transformers."""
     all_agree, length = True, scale.long_prompt_tokens // 4 + VERIFY_TOKENS + 1
-    for name in (scale.target, scale.draft):
+    for name in (scale.target, scale.draft, scale.hybrid, scale.experts):
         config = load_config(name, random_weights=True)
-        config.num_hidden_layers = min(config.num_hidden_layers, CHECKED_LAYERS)
+        config.num_hidden_layers = layers = min(config.num_hidden_layers, CHECKED_LAYERS)
+        if getattr(config, "layer_types", None):
+            config.layer_types = config.layer_types[:layers]
         source, text = random_model(config, scale.device), torch.randint(config.vocab_size, (1, length))
         for parameter in source.parameters():
             parameter.data = parameter.data.to(scale.dtype)
@@ -285,7 +293,11 @@ def steps(scale: Scale) -> bool:
     print(f"{hardware_name(scale.device)}, torch {torch.__version__}, triton {triton.__version__}")
     bandwidth = copy_bandwidth(scale, scale.device)
     print(f"Copy bandwidth   {bandwidth / 1e9:8.0f} GB/s")
-    engine = engine_for(scale, 1)
+    _print_steps(engine_for(scale, 1), scale, bandwidth)
+    return True
+
+
+def _print_steps(engine: BuiltinEngine, scale: Scale, bandwidth: float) -> None:
     model, plain = engine.target.model, run_steps(engine, scale, 1, Setting())
     roofline = (model.shape.weight_bytes + scale.prompt_tokens * model.page_bytes / PAGE_SIZE) / bandwidth
     step = median(record.seconds for record in plain)
@@ -301,7 +313,16 @@ def steps(scale: Scale) -> bool:
         f"(target {MAX_VERIFY_RATIO}: {_verdict(verify / step <= MAX_VERIFY_RATIO)})"
     )
     print(f"Draft round      {1e3 * median(r.draft_seconds for r in deep) / (VERIFY_TOKENS - 1):8.2f} ms")
-    return True
+
+
+def hybrid(scale: Scale) -> bool:
+    """Qwen3.5 with its prediction head: the figures of `steps`, and that drafts change no token."""
+    scale = replace(scale, target=scale.hybrid, draft=MTP)
+    engine = engine_for(scale, size := min(8, max(scale.batch_sizes)), is_scripted=False)
+    _print_steps(engine, scale, copy_bandwidth(scale, scale.device))
+    flips, tokens = _flips(engine, replace(scale, steps=min(scale.steps, 16)), size)
+    print(f"{flips} of {tokens} tokens flipped")
+    return flips == 0
 
 
 def load(scale: Scale) -> bool:
@@ -373,7 +394,7 @@ def exact(scale: Scale) -> bool:
 
 
 if __name__ == "__main__":
-    stages = {stage.__name__: stage for stage in (steps, load, exact, kernels, logits)}
+    stages = {stage.__name__: stage for stage in (steps, load, exact, kernels, logits, hybrid)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stage", choices=stages)
     parser.add_argument("--smoke", action="store_true")

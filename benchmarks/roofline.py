@@ -10,6 +10,7 @@ import argparse
 import os
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 
 os.environ.setdefault("GOMP_SPINCOUNT", "2000")  # as the command line does, before torch loads
@@ -34,6 +35,7 @@ def seconds_of(work: Callable[[], object]) -> float:
 
 def run_pass(runner: Runner, tokens: int) -> None:
     runner.pages.cached.put(0, CONTEXT)
+    runner.texts.lengths[0] = CONTEXT + 1
     runner.forward(Segments(*np.array([[0], [tokens], [tokens]])))
 
 
@@ -48,28 +50,29 @@ def main() -> None:
     engine = load_engine(
         EngineConfig(args.target, args.draft, device="cpu", dtype=args.dtype, kv_cache_tokens=2048)
     )
-    target, drafter = engine.target, engine.drafter.runner
-    shape = target.model.shape
+    runners = [engine.target, *([engine.drafter.runner] if engine.drafter else [])]
+    shape = engine.target.model.shape
     block = empty_on_huge_pages((1 << 28,), torch.float32).fill_(1)
     x, weight = torch.randn(1024, 2048), torch.randn(2048, 2048)
     rates, rows = [], {tokens: [] for tokens in TOKENS}
-    with target.pages.borrowed(1, CONTEXT + TOKENS[-1]), drafter.pages.borrowed(1, CONTEXT + TOKENS[-1]):
-        for runner in (target, drafter):  # or passes would read one shared page of zeros
+    with ExitStack() as stack:
+        for runner in runners:  # or passes would read one shared page of zeros
+            stack.enter_context(runner.pages.borrowed(1, CONTEXT + TOKENS[-1]))
             runner.cache.keys.zero_(), runner.cache.values.zero_()
         for _ in range(args.rounds):
             for tokens, row in rows.items():
                 bandwidth = block.nbytes / seconds_of(block.sum)
                 flops = 2 * len(x) * weight.numel() / seconds_of(partial(torch.mm, x, weight))
                 bound = max(shape.weight_bytes / bandwidth, 2 * tokens * shape.num_parameters / flops)
-                seconds, drafting = (seconds_of(partial(run_pass, r, tokens)) for r in (target, drafter))
+                seconds, *drafting = (seconds_of(partial(run_pass, r, tokens)) for r in runners)
                 rates.append((bandwidth, flops))
-                row.append((1e3 * seconds, 1e3 * drafting, seconds / bound))
+                row.append((1e3 * seconds, 1e3 * sum(drafting), seconds / bound))
     print("{target} with {draft} on {hardware}, {backend}".format(**engine.describe()))
     print("torch: {:.1f} GB/s, {:.0f} GFLOP/s".format(*np.median(rates, 0) / 1e9))
     print("tokens  target ms  draft ms  over the roofline (quartiles)")
     for tokens, row in rows.items():
         low, (target_ms, draft_ms, ratio), high = np.percentile(row, (25, 50, 75), axis=0)
-        print(f"{tokens:6}{target_ms:11.0f}{draft_ms:10.1f}  {ratio:.2f} ({low[2]:.2f} to {high[2]:.2f})")
+        print(f"{tokens:6}{target_ms:11.1f}{draft_ms:10.1f}  {ratio:.2f} ({low[2]:.2f} to {high[2]:.2f})")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from specrl.engine.errors import InputError
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-NGRAM, SUFFIX = "ngram", "suffix"
+NGRAM, SUFFIX, MTP = "ngram", "suffix", "mtp"
 BATCH_LIMIT = 1024
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 
@@ -16,7 +16,7 @@ DTYPES = ("auto", "float32", "bfloat16", "float16")
 @dataclass(frozen=True)
 class EngineConfig:
     target: str = DEFAULT_TARGET
-    draft: str = DEFAULT_DRAFT  # a model, a head, SUFFIX, or NGRAM for lookup alone
+    draft: str = DEFAULT_DRAFT  # a model, a head, MTP for the target's own, SUFFIX, or NGRAM for lookup alone
     engine: str = "builtin"
     device: str = "auto"
     dtype: str = "auto"

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from specrl.engine.builtin.cache_size import cache_pages
+from specrl.engine.builtin.cache_size import CacheUnits, cache_pages
 from specrl.engine.builtin.engine import BuiltinEngine
+from specrl.engine.builtin.states import StateRoom
 from specrl.engine.config import NGRAM, EngineConfig
 from specrl.engine.core.compiler import load_compiled
 from specrl.engine.costs.profiling import PROFILED_SEQUENCES
@@ -14,9 +15,9 @@ from specrl.engine.drafters import MAIN_DRAFTERS
 from specrl.engine.errors import InputError
 from specrl.engine.interface import LiveEngine
 from specrl.engine.models.checkpoints import Checkpoint, context_of
-from specrl.engine.models.decoder import FAMILIES, is_lean
 from specrl.engine.models.device import choose_device, hardware_name, require_memory
 from specrl.engine.models.device_state import DeviceState
+from specrl.engine.models.families import FAMILY_NAMES, is_lean
 from specrl.engine.models.graphs import runner_for
 from specrl.engine.models.texts import Texts
 from specrl.engine.models.weights import held_bytes, load_model
@@ -85,14 +86,22 @@ def load_engine(config: EngineConfig, backend: Backend | None = None, slots: int
     if drafter and drafter.method != "draft_model":
         about["draft_method"] = drafter.method
 
+    def num_slots(batch_size: int) -> int:
+        return max(slots + 1, batch_size + 1, PROFILED_SEQUENCES)
+
     def assemble(pages: int, batch_size: int) -> BuiltinEngine:
-        texts = Texts(DeviceState(backend), max(slots + 1, batch_size + 1, PROFILED_SEQUENCES), max_length)
-        target = runner_for(model, texts, pages, 1 + config.max_depth)
+        texts = Texts(DeviceState(backend), num_slots(batch_size), max_length)
+        room = StateRoom(config.max_depth, unit.snapshots(pages))
+        target = runner_for(model, texts, pages, 1 + config.max_depth, room)
         return BuiltinEngine(target, drafter, tokenizer, batch_size, config.max_depth, about)
 
     slots = max(slots, config.max_batch_size)
-    page_bytes = model.page_bytes + (drafter.page_bytes if drafter else 0)
-    pages = cache_pages(config, device, slots, page_bytes, max_length, assemble)
+    unit = CacheUnits(
+        model.page_bytes + (drafter.page_bytes if drafter else 0),
+        model.state_bytes(config.max_depth) + (drafter.state_bytes if drafter else 0),
+        num_slots(config.max_batch_size),
+    )
+    pages = cache_pages(config, device, slots, unit, max_length, assemble)
     return assemble(pages, config.max_batch_size)
 
 
@@ -109,7 +118,7 @@ def _target_backend(exact: bool | None, backend: Backend, checkpoint: Checkpoint
     invariant = backend.batch_invariant()
     if not is_lean(checkpoint.config):
         obstacle = (
-            f"covers the {', '.join(FAMILIES)} families, and {checkpoint.name} runs on transformers' "
+            f"covers {FAMILY_NAMES}, and {checkpoint.name} runs on transformers' "
             "layers, whose sums may depend on the batch"
         )
     elif invariant is None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from specrl.engine.config import NGRAM, SUFFIX, EngineConfig
+from specrl.engine.config import MTP, NGRAM, SUFFIX, EngineConfig
 from specrl.engine.core.observation import Priors
 from specrl.engine.core.plan import Controller
 from specrl.engine.core.record import StepRecord
@@ -96,7 +96,9 @@ def agent_for(given: Any, max_batch_size: int, max_depth: int) -> Agent:
 def with_whole_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Make model folders absolute, so that a policy or a resumed run finds them from any directory."""
     names = {
-        key: settings[key] for key in ("target", "draft") if settings.get(key) not in (None, NGRAM, SUFFIX)
+        key: settings[key]
+        for key in ("target", "draft")
+        if settings.get(key) not in (None, NGRAM, SUFFIX, MTP)
     }
     return {
         **settings,

@@ -53,7 +53,8 @@ def forecast(
         target, draft = machine.target.name, machine.draft.name if machine.draft else machine.drafter
         # The bandwidth is what a pass over one token reaches, with all of its overheads.
         bandwidth, flops = machine.target.bytes_for_a_token / costs.target.seconds[0], machine.gpus.flops
-        fitting, plain = (each.sequences_that_fit(context) for each in (machine, machine.without_drafter))
+        fitting = machine.sequences_that_fit(context, max_depth)
+        plain = machine.without_drafter.sequences_that_fit(context)
         max_batch_size = max_batch_size or min(fitting, BATCH_LIMIT)
         # A guess at the cache is too weak a reason to withhold figures: those are shown, and marked.
         if not machine.target.is_guessed:

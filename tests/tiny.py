@@ -22,6 +22,15 @@ from specrl.kernels.noise import noise_keys, noise_stream
 from specrl.kernels.reference import Backend
 
 CHAT_TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}\n{% endfor %}<assistant>"
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+HYBRID = {
+    "num_hidden_layers": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25},
+}
 
 
 def build_model(model_type="llama", seed=0, **overrides):
@@ -40,8 +49,12 @@ def build_model(model_type="llama", seed=0, **overrides):
         "pad_token_id": None,
     }
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(model_type, **settings | overrides)
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings | overrides))
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # it forgets slowly, so that a wrong state shows in the text
+            parameter.data.uniform_(-4, -2)
+    return model
 
 
 def blurred(model, amount=0.01):

@@ -4,6 +4,8 @@ Nothing is trained. A target's next token depends mostly on its last one, and ea
 embedding to the target's output layer. The rest of the target is what gets some drafts rejected.
 """
 
+import json
+import re
 from pathlib import Path
 
 import torch
@@ -46,22 +48,35 @@ def build_qwen3_5(**overrides):
         "mtp_num_hidden_layers": 1,
         "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0, "partial_rotary_factor": 0.5},
     }
-    model = build_target("qwen3_5_text", 100, **settings | overrides)
-    for layer in model.model.layers[:3]:
-        layer.linear_attn.A_log.data.fill_(-3)  # forget slowly, so that a wrong state shows in the text
-    return model
+    return build_target("qwen3_5_text", 100, **settings | overrides)
 
 
-def save_qwen3_5(model, folder: Path) -> str:
-    """The model, with its `mtp.*` head in the same file."""
+def save_qwen3_5(model, folder: Path, head=None, *, is_multimodal=False) -> str:
+    """The model, with its `mtp.*` head in the same file; by default one that copies the embedding."""
     save_model(model, folder)
-    width = model.config.hidden_size
-    head = {f"layers.0.{name}": weight for name, weight in model.model.layers[-1].state_dict().items()}
-    head["fc.weight"] = 10 * torch.eye(width, 2 * width)  # the embedding comes first
-    for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
-        head[f"{name}.weight"] = torch.zeros(width)  # these norms scale by 1 + weight
-    weights = load_file(folder / "model.safetensors")
-    return _save_weights(weights | {f"mtp.{name}": weight for name, weight in head.items()}, folder)
+    weights, width = load_file(folder / "model.safetensors"), model.config.hidden_size
+    if head is None:
+        last = f"model.layers.{model.config.num_hidden_layers - 1}."
+        head = {name.replace(last, "layers.0."): weight for name, weight in weights.items() if last in name}
+        head["fc.weight"] = 10 * torch.eye(width, 2 * width)  # the embedding comes first
+        for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+            head[f"{name}.weight"] = torch.zeros(width)  # these norms scale by 1 + weight
+    if is_multimodal:  # as Qwen publishes it
+        weights = {
+            re.sub(r"^model\.(language_model\.)?", "model.language_model.", name): x
+            for name, x in weights.items()
+        }
+        weights["model.visual.merger.norm.weight"] = torch.ones(8)
+        text = json.loads((folder / "config.json").read_text())
+        kind, tied = text["model_type"].removesuffix("_text"), text.pop("tie_word_embeddings")
+        architecture = text.pop("architectures")[0].replace("CausalLM", "ConditionalGeneration")
+        outer = {"model_type": kind, "architectures": [architecture], "tie_word_embeddings": tied}
+        (folder / "config.json").write_text(
+            json.dumps(outer | {"text_config": text, "vision_config": {"depth": 1}})
+        )
+    return _save_weights(
+        weights | {f"mtp.{name}": weight.to(model.dtype) for name, weight in head.items()}, folder
+    )
 
 
 def save_eagle3(target, folder: Path) -> str:

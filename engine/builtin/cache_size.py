@@ -1,8 +1,10 @@
 """How many pages the cache gets. The measurement on a GPU has run only against mocked counters."""
 
 import gc
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +22,7 @@ from specrl.kernels.paging import PAGE_SIZE
 # Of the memory left for it. A GPU's allocator fragments; a CPU's passes and neighbours are not measured.
 CACHE_SHARE = {"cpu": 0.6, "cuda": 0.95}
 LEAST_PAGES = 16
+SNAPSHOT_SHARE, SNAPSHOTS = 0.25, (4, 256)  # of the pages' memory; the fewest and the most
 SHORT_PROMPT = 3  # equal tokens, so that lookup has a match
 # Each of these settings takes copies of the logits.
 COSTLIEST = SamplingParams(
@@ -36,24 +39,44 @@ COSTLIEST = SamplingParams(
 Assemble = Callable[[int, int], BuiltinEngine]  # from the pages of its cache, and its batch size
 
 
+class CacheUnits(NamedTuple):
+    """Of the target and the drafter together."""
+
+    page_bytes: int
+    state_bytes: int  # of one sequence, in recurrent layers
+    slots: int  # each of which holds such a state
+
+    def snapshots(self, pages: int) -> int:
+        """Saved states, from which a cached prefix can go on."""
+        if not self.state_bytes:
+            return 0
+        return int(np.clip(SNAPSHOT_SHARE * pages * self.page_bytes // self.state_bytes, *SNAPSHOTS))
+
+    def bytes_for(self, pages: int) -> int:
+        return pages * self.page_bytes + (self.slots + self.snapshots(pages)) * self.state_bytes
+
+
 def cache_pages(
-    config: EngineConfig, device: torch.device, slots: int, page_bytes: int, max_length: int, trial: Assemble
+    config: EngineConfig, device: torch.device, slots: int, unit: CacheUnits, max_length: int, trial: Assemble
 ) -> int:
     """The number of KV cache pages. The target and the drafter each get this many."""
+    states = f"The recurrent states of {unit.slots} sequences need"
+    require_memory(unit.bytes_for(0), device, states, "--max-batch-size")
     if config.kv_cache_tokens:
         pages = config.kv_cache_tokens // PAGE_SIZE
     else:
         room = free_bytes(device)
         if device.type == "cuda":
-            room -= _working_bytes(config, device, page_bytes, max_length, trial)
-        affordable = int(CACHE_SHARE[device.type] * room) // page_bytes
-        pages = min(slots * pages_for(max_length), max(affordable, LEAST_PAGES))
-    require_memory(pages * page_bytes, device, f"A cache of {pages * PAGE_SIZE} tokens needs")
+            room -= _working_bytes(config, device, unit, max_length, trial)
+        wanted = range(slots * pages_for(max_length) + 1)
+        affordable = bisect_right(wanted, int(CACHE_SHARE[device.type] * room), key=unit.bytes_for) - 1
+        pages = min(wanted[-1], max(affordable, LEAST_PAGES))
+    require_memory(unit.bytes_for(pages), device, f"A cache of {pages * PAGE_SIZE} tokens needs")
     return pages
 
 
 def _working_bytes(
-    config: EngineConfig, device: torch.device, page_bytes: int, max_length: int, trial: Assemble
+    config: EngineConfig, device: torch.device, unit: CacheUnits, max_length: int, trial: Assemble
 ) -> int:
     """GPU memory used beyond the weights and the KV cache, measured on a trial engine with a small cache.
 
@@ -80,9 +103,10 @@ def _working_bytes(
             "--max-depth, choose smaller models, or size the cache yourself with --kv-cache-tokens."
         ) from error
     passing = torch.cuda.max_memory_reserved(device) - at_rest
+    cache = unit._replace(slots=engine.target.texts.num_slots).bytes_for(pages)
     del engine
     gc.collect()
-    return int(held + passing - pages * page_bytes)
+    return int(held + passing - cache)
 
 
 def _run_largest_steps(engine: BuiltinEngine, decoding: list[int], reading: list[int]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from specrl.engine.builtin.states import RecurrentStates
 from specrl.engine.core.arrays import Int32s, Ints
 from specrl.engine.core.compiler import allocating, compiled
 from specrl.engine.models.device_state import Mirror
@@ -116,7 +117,9 @@ class PagePool:
 class PageTables:
     """Every slot's pages in one model's cache. The tables and their lengths stay on the device."""
 
-    def __init__(self, texts: Texts, num_pages: int, max_length: int) -> None:
+    def __init__(
+        self, texts: Texts, num_pages: int, max_length: int, states: RecurrentStates | None = None
+    ) -> None:
         self.pool = PagePool(num_pages)
         self.share_prefixes = False
         self.table = Mirror(texts.device_state, (texts.num_slots + 1, pages_for(max_length)), np.int32)
@@ -124,7 +127,7 @@ class PageTables:
             texts.device_state, (texts.num_slots + 1,), np.int32
         )  # tokens; a pass adds its own
         self.table.put(texts.num_slots, num_pages)  # the scratch slot has the scratch page
-        self._texts = texts
+        self._texts, self._states = texts, states
         self._room = np.zeros(texts.num_slots, np.int64)  # tokens that each slot's pages hold
         self._prefixes: list[list[bytes]] = [[] for _ in range(texts.num_slots)]  # of its published pages
         self._salts = [""] * texts.num_slots
@@ -135,9 +138,17 @@ class PageTables:
         self._room[:] = 0
         self._prefixes = [[] for _ in self._prefixes]
         self.cached.put(slice(None), 0)
+        if self._states:
+            self._states.clear()
 
     def find_prefix(self, tokens: Ints, salt: str) -> list[bytes]:
-        """The cached pages that a text starts with. Its last token is left to compute, for the logits."""
+        """The cached pages that a text can start from. Its last token is left to compute, for the logits."""
+        found = self._find_pages(tokens, salt)
+        while found and self._states and not self._states.has(found[-1]):
+            found.pop()
+        return found
+
+    def _find_pages(self, tokens: Ints, salt: str) -> list[bytes]:
         found: list[bytes] = []
         while self.share_prefixes and (len(found) + 1) * PAGE_SIZE < len(tokens):
             if not self.pool.has(prefix := _next_prefix(found, tokens, salt)):
@@ -148,6 +159,12 @@ class PageTables:
     def start(self, slot: int, prefixes: list[bytes], salt: str) -> None:
         """Begin an empty slot with what `find_prefix` found."""
         self._salts[slot] = salt
+        if self._states:
+            self._states.start(slot, len(prefixes) * PAGE_SIZE, prefixes[-1] if prefixes else None)
+            if self.share_prefixes:
+                self._states.ask_for_snapshots(
+                    slot, PAGE_SIZE * len(self._find_pages(self._texts.of(slot), salt))
+                )
         if prefixes:
             self.table.put((slot, slice(len(prefixes))), [self.pool.take_prefix(name) for name in prefixes])
             self._prefixes[slot], self._room[slot] = prefixes, len(prefixes) * PAGE_SIZE
@@ -199,9 +216,13 @@ class PageTables:
         for page in self.table.host[slot, len(prefixes) : full].tolist():
             prefixes.append(_next_prefix(prefixes, tokens, self._salts[slot]))
             self.pool.publish(page, prefixes[-1])
+        if self._states:
+            self._states.publish(slot, prefixes)
 
     def release(self, slot: int) -> None:
         self.publish(slot)
+        if self._states:
+            self._states.release(slot)
         self.shrink(slot, 0)
 
     @contextmanager

@@ -68,8 +68,7 @@ def _count(name: str, config: Config, sidecar: Mapping[str, Any] | None) -> Shap
     notes = {
         "Tokens choose experts evenly and independently.": sparse,
         f"{len(windowed)} of its {mixers} layers see only the last {window:,} tokens.": windowed,
-        f"{len(recurrent)} of its {mixers} layers keep a {8 * state_bytes}-bit state, "
-        "which rolls back for free.": recurrent,
+        f"{len(recurrent)} of its {mixers} layers keep a {8 * state_bytes}-bit state.": recurrent,
         f"Its attention picks {chosen:,} tokens, but is priced as if it read them all.": chosen,
         f"Its family, {config.family}, is unfamiliar: usual layers are assumed, so check that size.": (
             config.family not in CHECKED
@@ -93,6 +92,7 @@ def _count(name: str, config: Config, sidecar: Mapping[str, Any] | None) -> Shap
         window=window,
         cache_bits=quantisation.cache_bits,
         state_bytes=state_bytes * sum(block.kept for block in recurrent),
+        replayed_bytes=2 * sum(block.replayed for block in recurrent),
         query_heads=count("num_attention_heads"),
         has_mtp=count("num_nextn_predict_layers", 0) > 0,
         notes=tuple(note for note, applies in notes.items() if applies),

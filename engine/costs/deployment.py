@@ -77,6 +77,7 @@ class Deployment:
     draft: Shape | None
     drafter: str = MODEL  # or one of DRAFTERS
     engine: str = DEFAULT_ENGINE
+    is_builtin: bool = False  # with that engine's overheads
 
     @property
     def gpus(self) -> GpuGroup:
@@ -102,20 +103,29 @@ class Deployment:
     def spare_bytes(self) -> float:
         return self.usable_bytes - self.weight_bytes
 
-    def sequence_bytes(self, context: int) -> float:
-        return sum(model.sequence_bytes(context, self.count) for model in self.models)
+    @property
+    def draft_token_bytes(self) -> float:
+        """A recurrent state cannot be cut back, so other engines keep one for each position of a draft."""
+        if self.drafter == NONE:
+            return 0.0
+        return (self.is_builtin and self.target.replayed_bytes) or self.target.state_bytes
 
-    def cache_tokens(self, context: int) -> int:
+    def sequence_bytes(self, context: int, depth: int = 0) -> float:
+        """`depth` is the deepest draft that the engine is started for."""
+        cached = sum(model.sequence_bytes(context, self.count) for model in self.models)
+        return cached + depth * self.draft_token_bytes
+
+    def cache_tokens(self, context: int, depth: int = 0) -> int:
         """That the memory holds, in sequences of this length. Raises InputError if not even one fits."""
-        if (each := self.sequence_bytes(context)) > self.spare_bytes:
+        if (each := self.sequence_bytes(context, depth)) > self.spare_bytes:
             raise InputError(
                 f"One sequence of {context:,} tokens needs {each / 1e9:,.1f} GB of cache, and the weights "
                 f"leave {self.spare_bytes / 1e9:.1f} GB of memory. {MORE_ROOM} Or shorten the sequences."
             )
         return int(self.spare_bytes / each * context)
 
-    def sequences_that_fit(self, context: int) -> int:
-        return self.cache_tokens(context) // context
+    def sequences_that_fit(self, context: int, depth: int = 0) -> int:
+        return self.cache_tokens(context, depth) // context
 
     def costs(self, context: int | None = None) -> Costs:
         """Costs are linear in the context, so sliding windows are priced for this one."""
@@ -168,6 +178,11 @@ class Deployment:
             )
             unfilled = ["Its windows are priced as never full."] if model.window and not context else []
             sentences.append(" ".join([sentence, *model.notes, *unfilled]))
+        if each := self.draft_token_bytes:
+            way = "a state for each position" if each == self.target.state_bytes else "inputs, to replay them"
+            sentences.append(
+                f"Each token of depth takes {each / 1e6:.3g} MB a sequence: the engine keeps {way}."
+            )
         sentences.append(
             f"Of {MEMORY_SHARE:.0%} of the memory, less {ACTIVATION_RESERVE / 1e9:.0f} GB on each GPU for "
             f"activations, the weights leave {self.spare_bytes / 1e9:.1f} GB for the cache."

@@ -115,7 +115,7 @@ def read_hardware(
         draft, drafter = Shape.of_size(DRAFT_SHARE * (target.active_weights / 1e9)), MODEL
         draft = replace(draft, notes=("None was named, so it is a twelfth of the target.",))
     machine = Deployment(
-        named[2].lower(), int(named[1] or 1), target, draft, drafter, engine or DEFAULT_ENGINE
+        named[2].lower(), int(named[1] or 1), target, draft, drafter, engine or DEFAULT_ENGINE, not engine
     )
     if drafter == MODEL and not has_draft:
         machine = machine.without_drafter
@@ -155,6 +155,7 @@ def on_deployment(
     deployment = {
         "cache_tokens": machine.cache_tokens(context),
         "plain_cache_tokens": machine.without_drafter.cache_tokens(context),
+        "draft_token_share": machine.draft_token_bytes / machine.sequence_bytes(context),
         "front_end_seconds": machine.gpus.constants.front_end,
         "token_budget": ENGINES[machine.engine] * has_engine_scheduling,
     }

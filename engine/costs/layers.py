@@ -34,6 +34,7 @@ class Block(NamedTuple):
     pair_flops: int = 0  # for one token attending to one other
     cache_heads: int = 1
     index_bytes: int = 0  # cached for a token by a sparse-attention indexer
+    replayed: int = 0  # numbers of a token from which a gated delta net's state can be advanced later
 
 
 def _within(module: str, **sizes: int) -> list[Matrix]:
@@ -98,12 +99,12 @@ def _attention(config: Config, layer: int, kind: str) -> Block:
 
 
 def _recurrence(config: Config, layer: int) -> Block:
-    count, hidden = config.count, config.count("hidden_size")
+    count, hidden, replayed = config.count, config.count("hidden_size"), 0
     if heads := count("linear_num_value_heads", 0):  # a gated delta net
         inner, state = heads * count("linear_value_head_dim"), count("linear_key_head_dim")
         keys = count("linear_num_key_heads") * state
         sizes = {"in_proj_qkv": 2 * keys + inner, "in_proj_z": inner, "in_proj_a": heads, "in_proj_b": heads}
-        module = "linear_attn"
+        module, replayed = "linear_attn", sum(sizes.values()) - inner
     elif heads := count("mamba_num_heads", 0):  # Mamba-2
         inner, state = heads * count("mamba_head_dim"), count("ssm_state_size")
         module, sizes = "mamba", {"in_proj": 2 * inner + 2 * count("n_groups") * state + heads}
@@ -115,7 +116,7 @@ def _recurrence(config: Config, layer: int) -> Block:
     matrices = _within(
         module, **{name: hidden * size for name, size in sizes.items()}, out_proj=hidden * inner
     )
-    return Block(layer, RECURRENT, matrices, inner * state)
+    return Block(layer, RECURRENT, matrices, inner * state, replayed=replayed)
 
 
 def _network(config: Config, module: str, size: int) -> list[Matrix]:

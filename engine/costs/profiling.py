@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
@@ -40,7 +41,15 @@ def guess_pass(model: PagedModel) -> PassCost:
     """Default costs until there is a profile: a roofline with typical rates for the kind of device."""
     bandwidth, flops = USUAL_GPU if model.backend.device.type == "cuda" else USUAL_CPU
     shape = model.shape
-    return roofline(shape.num_parameters, shape.weight_bytes, model.page_bytes / PAGE_SIZE, bandwidth, flops)
+    cost = roofline(shape.num_parameters, shape.weight_bytes, model.page_bytes / PAGE_SIZE, bandwidth, flops)
+    cost = replace(cost, per_sequence=2 * model.state_bytes(0) / bandwidth)  # a state is read, and written
+    if not shape.expert_bytes:
+        return cost
+    # Each token wakes about as many bytes of experts as the first reads, until all are awake.
+    tokens = np.array(SIZES)
+    asleep = np.exp((1 - tokens) * shape.weight_bytes / (shape.weight_bytes + shape.expert_bytes))
+    streaming = (shape.weight_bytes + (1 - asleep) * shape.expert_bytes) / bandwidth
+    return replace(cost, tokens=SIZES, seconds=tuple(np.maximum(streaming, cost.curve(tokens)).tolist()))
 
 
 def _undisturbed(timings: Sequence[float]) -> list[float]:
@@ -64,6 +73,7 @@ class PassTimer:
         has_stairs: bool = True,
     ) -> None:
         self.runner, self._tail, self._width = runner, tail, width
+        self._rng = np.random.default_rng(0)
         self.timings: dict[_Shape, list[float]] = {}
         max_length = runner.model.shape.max_length
         batch, wide = min(max(max_sequences, 2), PROFILED_SEQUENCES), min(4, max_length // 2)
@@ -92,6 +102,11 @@ class PassTimer:
 
     def _segments(self, slots: Ints, context: int, tokens: int, has_logits: bool) -> Segments:
         self.runner.pages.cached.put(slots, context)
+        if self.runner.model.shape.expert_bytes:  # equal tokens would all wake the same experts
+            texts, places = self.runner.texts.tokens, (slots[:, None], context + np.arange(tokens))
+            texts.put(
+                places, self._rng.integers(self.runner.model.shape.vocab_size, size=(len(slots), tokens))
+            )
         counts = np.full(len(slots), tokens)
         return Segments(slots, counts, np.minimum(counts, self._width) * has_logits)
 

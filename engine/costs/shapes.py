@@ -51,6 +51,7 @@ class Shape:
     window: int = 0
     cache_bits: int = 16
     state_bytes: float = 0.0  # for a sequence, in recurrent layers
+    replayed_bytes: float = 0.0  # that the built-in engine keeps of a draft token instead of a state
     query_heads: int = 0  # tensor parallelism must divide them; 0 if unknown
     has_mtp: bool = False  # whether the checkpoint has a multi-token prediction head, which is not counted
     shares_output: bool = False  # a head that uses its target's output layer holds none itself

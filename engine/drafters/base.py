@@ -80,6 +80,7 @@ class MainDrafter(Drafter):
     can_trace = False  # otherwise it is recorded by drafting at every position while the text is generated
     weight_bytes = 0  # that `load` will take
     page_bytes = 0  # that it needs beside each page of the target's cache; known after `load`
+    state_bytes = 0  # and for each sequence
 
     @staticmethod
     @abstractmethod

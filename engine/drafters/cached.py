@@ -39,7 +39,8 @@ class CachedDrafter(MainDrafter):
     _max_depth: int
 
     def attach(self, target: Runner, sampler: Sampler) -> None:
-        self.runner = runner_for(self._model, target.texts, target.pages.pool.num_pages, rows_per_sequence=1)
+        room = target.state_room._replace(rereads_last=True)
+        self.runner = runner_for(self._model, target.texts, target.pages.pool.num_pages, 1, room)
         self._texts, self._device_state, self._pages = target.texts, target.device_state, self.runner.pages
         self._sampler = sampler
 

@@ -30,7 +30,6 @@ def _estimate(sequences: Array[SequenceState], slots: Ints, cached: Int32s, max_
 
 class ModelDrafter(RoundDrafter):
     method = "draft_model"
-    can_trace = True
 
     @staticmethod
     def claims(name: str) -> bool:
@@ -45,7 +44,8 @@ class ModelDrafter(RoundDrafter):
 
     def load(self, max_length: int) -> None:
         self._model = load_model(self._checkpoint, self._backend, max_length, quantize=self._quantize)
-        self.page_bytes = self._model.page_bytes
+        self.page_bytes, self.state_bytes = self._model.page_bytes, self._model.state_bytes(self._max_depth)
+        self.can_trace = not self._model.shape.delta  # tracing goes back in the text, which a state cannot
 
     def prepare_to_serve(self) -> None:
         """A measurement that repeats prompts must pay for their prefill each time."""

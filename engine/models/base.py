@@ -1,5 +1,6 @@
 """What the engine needs from a model, and what it gives one."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from specrl.engine.core.arrays import Ints
-from specrl.kernels.layout import KVCache, RaggedBatch
+from specrl.engine.core.arrays import Int32s, Ints
+from specrl.kernels.layout import DeltaShape, KVCache, RaggedBatch
 from specrl.kernels.paging import PAGE_SIZE
 from specrl.kernels.reference import Backend
 
@@ -17,11 +18,14 @@ from specrl.kernels.reference import Backend
 class ModelShape:
     vocab_size: int
     max_length: int
-    num_layers: int
+    num_layers: int  # that attend
     num_kv_heads: int
     head_dim: int
-    num_parameters: int  # those that take part in matmuls
-    weight_bytes: int  # read by one forward pass
+    num_parameters: int  # that a token is multiplied by
+    weight_bytes: int  # read by a pass of one token
+    expert_bytes: int = 0  # that a large pass reads besides, as it reaches all experts
+    recurrent_layers: int = 0
+    delta: DeltaShape | None = None  # of those
 
 
 class Segments(NamedTuple):
@@ -51,16 +55,18 @@ class Layout(NamedTuple):
     query_starts: Any  # [S + 1]
     rows: Any  # [R]: which tokens
     row_slots: Any  # [R]
+    state_plan: Any  # [S * STATE_COLUMNS], or empty for a model with no recurrent layer
 
     @classmethod
-    def of(cls, segments: Segments) -> "Layout":
+    def of(cls, segments: Segments, state_plan: Int32s | None = None) -> "Layout":
         slots, counts, num_logits = segments
         counts, starts = counts.astype(np.int32), np.zeros(len(slots) + 1, np.int32)
         counts.cumsum(out=starts[1:])
         owners = np.arange(len(slots)).repeat(counts)
         offsets = np.arange(len(owners), dtype=np.int32) - starts[owners]
         token_slots, rows = slots[owners], (offsets >= (counts - num_logits)[owners]).nonzero()[0]
-        return cls(token_slots, offsets, slots, counts, starts, rows, token_slots[rows])
+        plan = counts[:0] if state_plan is None else state_plan.ravel()
+        return cls(token_slots, offsets, slots, counts, starts, rows, token_slots[rows], plan)
 
 
 class PagedModel(ABC):
@@ -78,6 +84,19 @@ class PagedModel(ABC):
     def page_bytes(self) -> int:
         values = 2 * self.shape.num_layers * self.shape.num_kv_heads * PAGE_SIZE * self.shape.head_dim
         return values * self.backend.dtype.itemsize
+
+    def state_sizes(self, max_depth: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Of one sequence in one recurrent layer: its float32 state, and its ring of recent projections."""
+        delta = self.shape.delta
+        assert delta
+        return (delta.value_heads, delta.key_dim, delta.value_dim), (delta.taps - 1 + max_depth, delta.kept)
+
+    def state_bytes(self, max_depth: int) -> int:
+        """That a sequence holds, however long it is."""
+        if not self.shape.delta:
+            return 0
+        state, recent = map(math.prod, self.state_sizes(max_depth))
+        return self.shape.recurrent_layers * (4 * state + self.backend.dtype.itemsize * recent)
 
 
 class Model(PagedModel):

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy, deepcopy
 from dataclasses import dataclass
@@ -13,11 +13,14 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from safetensors import safe_open
 from tokenizers import Tokenizer as RawTokenizer
 from tokenizers import decoders, models, pre_tokenizers
+from torch import Tensor
 
 from specrl.engine.errors import InputError
-from specrl.engine.models import refusals
+from specrl.engine.models import fp8, refusals
+from specrl.engine.models.families import HYBRIDS
 from specrl.engine.models.files import read_json, stored_types, weight_files
 from specrl.engine.models.tokenizer import Tokenizer
 
@@ -52,16 +55,18 @@ def load_config(name: str, *, random_weights: bool = False) -> Any:
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
-def require_attention_only(name: str, config: Any) -> None:
+def require_runnable(name: str, config: Any) -> None:
     text = config.get_text_config()
     model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     layer_types = set(getattr(text, "layer_types", None) or ())
     takes_state = model_class is not None and "state" in inspect.signature(model_class.forward).parameters
     is_stateful = takes_state or getattr(model_class, "_is_stateful", False)
+    if config.model_type in HYBRIDS and "full_attention" in layer_types:
+        return
     if is_stateful or layer_types - _ATTENTION_LAYERS - {"chunked_attention"}:
         raise InputError(
             f"{name} ({config.model_type}) has layers with recurrent state, which the built-in engine "
-            "cannot roll back after a rejected draft. Choose an attention-only model, or use --engine vllm."
+            "runs only in Qwen3.5. Choose that or an attention-only model, or use --engine vllm."
         )
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
         config, "is_decoder", False
@@ -111,27 +116,54 @@ def with_fixed_rotations(config: Any, max_length: int) -> Any:
 def load_weights(checkpoint: "Checkpoint", config: Any) -> Any:
     """Load the model in the checkpoint's precision. An unused tensor is an error unless `is_leftover`."""
     name = checkpoint.name
-    tables = tuple(key for key, value in checkpoint.skeleton.named_buffers() if not value.is_floating_point())
     with opening(name, "weights"):
-        types = stored_types(weight_files(name, getattr(config, "transformers_weights", None)))
-        refusals.require_floats(
-            name,
-            {
-                tensor: stored
-                for tensor, stored in types.items()
-                if not (refusals.is_leftover(tensor, config) or tensor.endswith(tables))
-            },
+        if checkpoint.is_fp8:
+            tensors = read_tensors(checkpoint, lambda tensor: not refusals.is_leftover(tensor, config))
+            return model_of(name, config, tensors)
+        _require_floats(checkpoint, lambda tensor: not refusals.is_leftover(tensor, config))
+        return _exactly(name, config, transformers.AutoModelForCausalLM, name, use_safetensors=True)
+
+
+def _require_floats(checkpoint: "Checkpoint", is_wanted: Callable[[str], bool]) -> None:
+    tables = tuple(key for key, value in checkpoint.skeleton.named_buffers() if not value.is_floating_point())
+    types = stored_types(checkpoint.files).items()
+    wanted = {tensor: stored for tensor, stored in types if is_wanted(tensor) and not tensor.endswith(tables)}
+    refusals.require_floats(
+        checkpoint.name, {t: s for t, s in wanted.items() if not (checkpoint.is_fp8 and s == fp8.TYPE)}
+    )
+
+
+def read_tensors(checkpoint: "Checkpoint", is_wanted: Callable[[str], bool]) -> dict[str, Tensor]:
+    """By their stored names. FP8 weights come multiplied by their scales."""
+    _require_floats(checkpoint, is_wanted)
+    tensors: dict[str, Tensor] = {}
+    for path in checkpoint.files:
+        with safe_open(path, "pt") as file:
+            tensors |= {name: file.get_tensor(name) for name in filter(is_wanted, file.keys())}
+    if checkpoint.is_fp8:
+        fp8.apply_scales(
+            checkpoint.name, tensors, checkpoint.fp8_block, checkpoint.config.dtype or torch.bfloat16
         )
-        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            name,
-            config=config,
-            dtype="auto",
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # so that the report names them
-        )
-    model, report = loaded
+    return tensors
+
+
+def model_of(name: str, config: Any, tensors: dict[str, Tensor]) -> Any:
+    """From tensors under the names that a checkpoint has for them."""
+    return _exactly(
+        name, config, transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], None, state_dict=tensors
+    )
+
+
+def _exactly(name: str, config: Any, kind: Any, source: str | None, **settings: Any) -> Any:
+    model, report = kind.from_pretrained(
+        source,
+        config=config,
+        dtype="auto",
+        trust_remote_code=False,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # so that the report names them
+        **settings,
+    )
     refusals.require_exact_fit(name, config, report)
     return model
 
@@ -164,6 +196,17 @@ def byte_tokenizer() -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=raw)
 
 
+def _text_part(config: Any) -> Any:
+    """Of a multimodal Qwen3.5; and with no word of FP8, on which transformers would bring its own kernels."""
+    if (text := config.get_text_config()).model_type in HYBRIDS and text is not config:
+        text.dtype, text.architectures = text.dtype or config.dtype, config.architectures
+        text.tie_word_embeddings = config.tie_word_embeddings
+        config = text
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    return config
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """A model that the built-in engine can run, before its weights are read."""
@@ -171,18 +214,30 @@ class Checkpoint:
     name: str
     config: Any
     is_random: bool
+    is_fp8: bool = False
+    fp8_block: tuple[int, int] | None = (
+        None  # the outputs and inputs that share a scale, where that is stated
+    )
 
     @classmethod
     def open(cls, name: str, *, random_weights: bool = False) -> "Checkpoint":
         config = load_config(name, random_weights=random_weights)
-        require_attention_only(name, config)
         with opening(name, "configuration"):
             settings = config.get_text_config().to_dict() | config.to_dict()
-            refusals.require_unquantized(name, settings, has_files=not random_weights)
+            stated = fp8.stated_format(name, settings, has_files=not random_weights)
+            if stated is None:
+                refusals.require_unquantized(name, settings, has_files=not random_weights)
+            config = _text_part(config)
+            require_runnable(name, config)
             refusals.require_known_arithmetic(name, config)
             if not random_weights:
                 refusals.require_no_adapter(name)
-        return cls(name, config, random_weights)
+        block = stated and stated.get("weight_block_size")
+        return cls(name, config, random_weights, stated is not None, tuple(block) if block else None)
+
+    @cached_property
+    def files(self) -> list[Path]:
+        return weight_files(self.name, getattr(self.config, "transformers_weights", None))
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -46,10 +46,10 @@ def free_bytes(device: torch.device) -> int:
     return free
 
 
-def require_memory(needed: int, device: torch.device, what: str) -> None:
+def require_memory(needed: int, device: torch.device, what: str, flag: str = "--kv-cache-tokens") -> None:
     if needed > (free := free_bytes(device)):
         raise InputError(
             f"There is too little memory. {what} {needed / 1e9:.1f} GB, "
             f"and {device} has {free / 1e9:.1f} GB free. "
-            "Choose smaller models, lower --kv-cache-tokens, or free some."
+            f"Choose smaller models, lower {flag}, or free some."
         )

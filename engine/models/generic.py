@@ -80,7 +80,7 @@ class GenericModel(Model):
                 f"The built-in engine cannot run {source.config.model_type} models: {error}. "
                 "Choose another model, or use --engine vllm."
             ) from error
-        self.shape = ModelShape(*sizes, *packed)  # type: ignore[call-arg]
+        self.shape = ModelShape(*sizes, *packed)  # type: ignore[arg-type, call-arg]
 
     @torch.inference_mode()
     def _ordinary_logits(self, probe: Tensor) -> Tensor:

@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from specrl.engine.builtin.states import ANY_DEPTH, StateRoom
 from specrl.engine.models.base import Layout, PagedModel
 from specrl.engine.models.runner import Runner, Segments, Tail
 from specrl.engine.models.texts import Texts
+from specrl.kernels.layout import STATE_COLUMNS
 
 # Padding is nearly free while a pass is bound by its weights. Past the last bucket, the device is
 # slower than the host that launches its kernels, and a graph saves little.
@@ -45,10 +47,18 @@ class GraphRunner(Runner):
 
     padded_sizes = BUCKETS
 
-    def __init__(self, model: PagedModel, texts: Texts, num_pages: int, rows_per_sequence: int) -> None:
-        super().__init__(model, texts, num_pages)
+    def __init__(
+        self,
+        model: PagedModel,
+        texts: Texts,
+        num_pages: int,
+        rows_per_sequence: int,
+        room: StateRoom = ANY_DEPTH,
+    ) -> None:
+        super().__init__(model, texts, num_pages, room)
         self._rows_per_sequence = rows_per_sequence
-        self._inputs = torch.zeros(len(_NOBODY) * BUCKETS[-1] + 1, dtype=torch.int32, device=self.device)
+        largest = GraphShape(*[BUCKETS[-1]] * 3)
+        self._inputs = torch.zeros(sum(self._sizes(largest)), dtype=torch.int32, device=self.device)
         # With inputs and results outside the graphs, none keeps memory between replays; all share a pool.
         self._results: dict[Tail, list[Tensor]] = {}
         self._replays: dict[tuple[GraphShape, Tail], Callable[[], None]] = {}
@@ -94,11 +104,12 @@ class GraphRunner(Runner):
     def _sizes(self, shape: GraphShape) -> list[int]:
         """The padded lengths of a Layout's fields."""
         tokens, sequences, rows = shape.tokens, shape.sequences, self._rows(shape)
-        return [tokens, tokens, sequences, sequences, sequences + 1, rows, rows]
+        plan = sequences * STATE_COLUMNS if self.states else 0
+        return [tokens, tokens, sequences, sequences, sequences + 1, rows, rows, plan]
 
     def _upload(self, layout: Layout, shape: GraphShape) -> None:
         scratch, sizes = self.texts.num_slots, self._sizes(shape)
-        padding = Layout(scratch, 0, scratch, 0, len(layout.offsets), 0, scratch)
+        padding = Layout(scratch, 0, scratch, 0, len(layout.offsets), 0, scratch, 0)
         padded, start = np.array(padding, np.int32).repeat(sizes), 0
         for field, size in zip(layout, sizes, strict=True):
             padded[start : start + len(field)] = field
@@ -135,8 +146,10 @@ class GraphRunner(Runner):
         return graph.replay
 
 
-def runner_for(model: PagedModel, texts: Texts, num_pages: int, rows_per_sequence: int) -> Runner:
+def runner_for(
+    model: PagedModel, texts: Texts, num_pages: int, rows_per_sequence: int, room: StateRoom = ANY_DEPTH
+) -> Runner:
     """`rows_per_sequence` is the most logits that a sequence usually wants of a pass."""
     if model.capturable:
-        return GraphRunner(model, texts, num_pages, rows_per_sequence)
-    return Runner(model, texts, num_pages)
+        return GraphRunner(model, texts, num_pages, rows_per_sequence, room)
+    return Runner(model, texts, num_pages, room)

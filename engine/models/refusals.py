@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from specrl.engine.errors import InputError
-from specrl.engine.models.decoder import FAMILIES
+from specrl.engine.models.families import FAMILIES, HYBRIDS
 from specrl.engine.models.files import FLOATS, find_file
 
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
@@ -66,6 +66,9 @@ def require_known_arithmetic(name: str, config: Any) -> None:
     allowed: dict[str, tuple[Any, ...]] = {**_CAUSAL}
     if config.model_type in FAMILIES:
         allowed |= LLAMA_ARITHMETIC
+    if config.model_type in HYBRIDS:
+        del allowed["partial_rotary_factor"]
+        allowed |= {"attn_output_gate": (True,), "hidden_act": ("silu",)}
     window = settings.get("use_sliding_window", True) and settings.get("sliding_window")
     # transformers' Llama heeds a window in its cache and not in its mask, so no one result is right.
     if config.model_type == "llama" and window and window < config.max_position_embeddings:

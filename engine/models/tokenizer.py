@@ -54,6 +54,9 @@ class Tokenizer:
         # Among these is the template itself, which would be a client's code run on the server.
         if reserved := variables and variables.keys() & inspect.signature(render).parameters.keys():
             raise InputError(f"chat_template_kwargs cannot set {min(reserved)}. Leave it out.")
+        # A multimodal model's template would write an image's placeholders, with nothing to fill them.
+        if any(not isinstance(message.get("content"), str) for message in messages):
+            raise InputError("A message's content must be a string: specrl reads no images, audio or video.")
         if not self.source.chat_template:
             return self.encode("\n\n".join(message["content"] for message in messages))
         try:

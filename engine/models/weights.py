@@ -12,7 +12,8 @@ from specrl.engine.models.checkpoints import (
     random_model,
     with_fixed_rotations,
 )
-from specrl.engine.models.decoder import Decoder, is_lean
+from specrl.engine.models.decoder import Decoder
+from specrl.engine.models.families import is_lean
 from specrl.engine.models.generic import GenericModel
 from specrl.kernels.reference import Backend
 
@@ -22,7 +23,7 @@ def held_bytes(checkpoint: Checkpoint, backend: Backend, *, quantize: bool = Fal
 
     Matrices are packed. The lean decoder's embeddings stay as stored; all else takes the back end's type.
 
-    On a CPU that widens a mixture's experts, which are no ordinary matrices, to float32.
+    On a CPU that widens the experts of another family's mixture, which are no ordinary matrices, to float32.
     """
     stored, skeleton = checkpoint.config.dtype or torch.bfloat16, checkpoint.skeleton
     sample = torch.linspace(-1, 1, 64 * 64).view(64, 64).to(stored)

@@ -10,6 +10,7 @@ from specrl.engine.core.observation import Observation, Priors
 from specrl.engine.core.plan import Controller, Plan, PlanArrays
 from specrl.engine.core.planner import make_plan, plan_prompts
 from specrl.engine.core.settings import Constants, Setting
+from specrl.engine.costs.curve import DEPTH_LIMIT
 from specrl.engine.errors import InputError
 
 Entry = TypeVar("Entry")
@@ -43,6 +44,10 @@ class Rule:
     @property
     def uses_main_drafter(self) -> bool:
         return any(setting.by_cost or setting.depth for setting in self.settings.values())
+
+    @property
+    def deepest(self) -> int:
+        return max(DEPTH_LIMIT if s.by_cost else max(s.depth, s.lookup_depth) for s in self.settings.values())
 
     def decide(self, observation: Observation) -> Plan:
         setting, plan = self.setting(len(observation)), PlanArrays.blank(len(observation))

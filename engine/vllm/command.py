@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from specrl.engine.config import NGRAM, SUFFIX, EngineConfig
+from specrl.engine.config import MTP, NGRAM, SUFFIX, EngineConfig
 from specrl.engine.core.ngram import MAX_MATCH
 from specrl.engine.errors import InputError
 from specrl.engine.policy.agent import Agent
@@ -38,13 +38,15 @@ def speculative_config(about: dict[str, Any], depth_by_batch_size: dict[int, int
     method = given.get("method") or about.get("draft_method")
     if not isinstance(method, str | None):
         raise InputError(f"The speculative method must be a name, such as mtp, not {method!r}.")
-    method = method or (about["draft"] if about["draft"] in (NGRAM, SUFFIX) else "draft_model")
+    method = method or (about["draft"] if about["draft"] in (NGRAM, SUFFIX, MTP) else "draft_model")
     config: dict[str, Any] = {"method": method}
     if is_lookup(method):  # as the built-in lookup: the longest match, down to a single token
         config |= {"prompt_lookup_min": 1, "prompt_lookup_max": MAX_MATCH}
         if method == SUFFIX and not about.get("share_suffix"):
             config[SUFFIX_CACHE_KEY] = 0
-    elif about["draft"] != NGRAM and (method == "draft_model" or about["draft"] != about.get("target")):
+    elif about["draft"] not in (NGRAM, MTP) and (
+        method == "draft_model" or about["draft"] != about.get("target")
+    ):
         config["model"] = about["draft"]  # multi-token prediction finds its weights in the target
     ranges = table_rows(depth_by_batch_size)
     deepest = max(depth for _, _, depth in ranges)

@@ -38,6 +38,7 @@ class Machine:
     cache_tokens: int | None = None  # None for a cache that never fills
     plain_cache_tokens: int | None = None  # with no main drafter loaded; None if that frees nothing
     front_end_seconds: float = 0.0  # that a request has waited when it reaches the scheduler
+    draft_token_share: float = 0.0  # of a sequence's memory, that recurrent layers add for a token of depth
 
     @classmethod
     def of(
@@ -58,14 +59,16 @@ class Machine:
         given = dict(recorded.about.get("deployment") or {})
         traits = replace(traits, token_budget=given.pop("token_budget", 0))
         if cache_tokens:
-            given |= {"cache_tokens": cache_tokens, "plain_cache_tokens": None}
+            given |= {"cache_tokens": cache_tokens, "plain_cache_tokens": None, "draft_token_share": 0.0}
         return cls(priors, max_batch_size, max_depth, traits, **given)
 
     def capacity(self, controller: Controller | None = None) -> float:
-        """Of the cache, in tokens. A rule that never uses the main drafter would be served without it."""
+        """Of the cache, in tokens. A rule is served with only the drafter and the depth that it uses."""
         is_plain = isinstance(controller, Rule) and not controller.uses_main_drafter
-        tokens = (is_plain and self.plain_cache_tokens) or self.cache_tokens
-        return tokens // PAGE_SIZE * PAGE_SIZE if tokens else math.inf
+        if not (tokens := (is_plain and self.plain_cache_tokens) or self.cache_tokens):
+            return math.inf
+        depth = min(controller.deepest, self.max_depth) if isinstance(controller, Rule) else self.max_depth
+        return int(tokens / (1 + depth * self.draft_token_share)) // PAGE_SIZE * PAGE_SIZE
 
     @cached_property
     def replays(self) -> ReplayTable:

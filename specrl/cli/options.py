@@ -80,7 +80,7 @@ def engine_flags(
     ] = None,
     draft: Annotated[
         str | None,
-        _engine(f"A model, a head, suffix or ngram. Default: the policy's, or {DEFAULT_DRAFT}."),
+        _engine(f"A model, a head, mtp, suffix or ngram. Default: the policy's, or {DEFAULT_DRAFT}."),
     ] = None,
     engine: Annotated[
         str | None, _engine("builtin (default) or vllm. With --hardware: vllm, sglang or trtllm.")

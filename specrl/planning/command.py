@@ -59,11 +59,8 @@ def serve_command(question: Question, row: Row) -> tuple[str, list[str]]:
         notes += [f"Replace {head} with a head that was trained for this model."] if draft == head else []
     variables = []
     if row.controller == "auto":
-        words += [
-            "--scheduler-cls",
-            SCHEDULER,
-            *["--worker-cls", WORKER] * (row.drafter not in (NONE, NGRAM)),
-        ]
+        words += ["--scheduler-cls", SCHEDULER]
+        words += [] if row.drafter in (NONE, NGRAM) else ["--worker-cls", WORKER]
         targets = question.scenario.targets
         variables = [f"SPECRL_SLO_TTFT={s:g}" for s in targets.ttft]
         variables += [f"SPECRL_SLO_TPOT={s:g}" for s in targets.tpot]

@@ -16,7 +16,7 @@ from specrl.kernels.paging import PAGE_SIZE
 from specrl.planning.answer import Answer, Rejected, Row
 from specrl.planning.command import serve_command
 from specrl.planning.question import Question
-from specrl.planning.sizing import SEARCH_REQUESTS, Replica
+from specrl.planning.sizing import MAX_DEPTH, SEARCH_REQUESTS, Replica
 from specrl.simulating import simulation_of
 
 MOST_THREADS = 8  # past these they only wait for the interpreter
@@ -106,7 +106,7 @@ def _misfit(deployment: Deployment, longest_request: int) -> str | None:
             f"The weights need {deployment.weight_bytes / 1e9:,.0f} GB, and there are {usable:,.0f} to use."
         )
     tokens = longest_request + 2 * PAGE_SIZE  # a sequence keeps a spare page, and the cache is of whole ones
-    if (needed := deployment.sequence_bytes(tokens) / 1e9) > spare:
+    if (needed := deployment.sequence_bytes(tokens, MAX_DEPTH) / 1e9) > spare:
         return f"The longest request needs {needed:,.1f} GB of cache, and the weights leave {spare:,.1f}."
     return None
 

@@ -37,13 +37,13 @@ class Gpu:
 def gpu(monkeypatch):
     gpu, real_run = Gpu(), Runner.run
 
-    def cache_pages(config, _, slots, page_bytes, max_length, assemble):
+    def cache_pages(config, _, slots, unit, max_length, assemble):
         def trial(pages, batch_size):
-            gpu.held += pages * page_bytes
+            gpu.held += unit.bytes_for(pages)
             return assemble(pages, batch_size)
 
         gpu.held = 0
-        return cache_size.cache_pages(config, torch.device("cuda"), slots, page_bytes, max_length, trial)
+        return cache_size.cache_pages(config, torch.device("cuda"), slots, unit, max_length, trial)
 
     def run_pass(runner, segments, tail):
         gpu.passes.append((runner, tokens := segments.counts.sum(), rows := segments.num_logits.sum()))

@@ -9,11 +9,12 @@ import pytest
 
 from benchmarks import gpu_costs
 from specrl import evaluate
+from specrl.engine.core.settings import Setting
 from specrl.engine.costs.gpus import GPUS, fitted
 from specrl.engine.costs.hardware import on_hardware, read_hardware
 from specrl.engine.costs.model import Costs
 from specrl.engine.errors import InputError
-from specrl.engine.policy.rules import OFF, PLANNER
+from specrl.engine.policy.rules import OFF, PLANNER, Rule
 from specrl.engine.vllm.setup import _guess_pass
 from specrl.envs.simulator.engine import Simulator
 from specrl.envs.simulator.episode import SimulatedEpisode
@@ -211,3 +212,19 @@ def test_the_fit_finds_a_slower_machine_and_its_closed_form_follows_the_simulato
     simulated = row(hardware=run.hardware, engine="vllm", lengths=(run.prompt, 64), concurrency=[run.clients])
     closed = gpu_costs.closed_form([run], fitted()["constants"])[0, 0]
     assert simulated["tpot_median"] == pytest.approx(closed, rel=0.1)
+
+
+def test_recurrent_state_is_counted_as_each_engine_holds_it(tmp_path):
+    sizes = {"linear_num_key_heads": 16, "linear_num_value_heads": 48, "num_hidden_layers": 64}
+    sizes |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "model_type": "qwen3_5_text"}
+    kinds = (["linear_attention"] * 3 + ["full_attention"]) * 16
+    (tmp_path / "config.json").write_text(json.dumps(DENSE | sizes | {"layer_types": kinds}))
+    hardware = f"h100:{tmp_path}:mtp"
+    ours, theirs = (read_hardware(hardware, engine=engine) for engine in (None, "vllm"))
+    assert theirs.draft_token_bytes == 48 * 48 * 128 * 128 * 4
+    assert ours.draft_token_bytes == 48 * (2 * 16 * 128 + 48 * 128 + 2 * 48) * 2
+    for deployment, engine in ((ours, None), (theirs, "vllm")):
+        machine = Machine.of(on_hardware(bundled_recordings(), hardware, engine, 1000), 256, 8)
+        for rule, depth in ((Rule({1: Setting(2)}), 2), (PLANNER, 8)):
+            assert machine.capacity(rule) == pytest.approx(deployment.cache_tokens(1000, depth), abs=17)
+    assert ours.sequences_that_fit(1000, 8) > 4 * theirs.sequences_that_fit(1000, 8)

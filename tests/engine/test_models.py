@@ -6,12 +6,15 @@ import pytest
 import torch
 
 from specrl.engine.errors import InputError
-from specrl.engine.models.decoder import Decoder, is_lean
+from specrl.engine.models.decoder import Decoder
+from specrl.engine.models.families import is_lean
 from specrl.engine.models.generic import GenericModel
 from specrl.engine.requests import Request, SamplingParams
 from specrl.kernels.cpu.backend import CpuBackend
 from specrl.kernels.reference import Backend
 from tests.tiny import (
+    EXPERTS,
+    HYBRID,
     Scripted,
     Segment,
     bare_runner,
@@ -47,7 +50,17 @@ LEAN = {
     "qwen3": ("qwen3", {"head_dim": 32}),
     "qwen3-window": ("qwen3", SECOND_LAYER_SLIDES),
 }
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+LEAN |= {
+    "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": 14}),
+    "qwen3-moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
+    "qwen3-moe-odd": (
+        "qwen3_moe",
+        EXPERTS | SECOND_LAYER_SLIDES | {"mlp_only_layers": [0], "num_experts": 5},
+    ),
+    "qwen3.5": ("qwen3_5_text", HYBRID),
+    "qwen3.5-odd": ("qwen3_5_text", HYBRID | {"linear_value_head_dim": 24, "linear_conv_kernel_dim": 3}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", HYBRID | EXPERTS | {"shared_expert_intermediate_size": 48}),
+}
 GENERIC = {
     "gpt2": ("gpt2", {}),
     "gpt2-layer-scaled": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
@@ -91,10 +104,14 @@ def test_logits_match_transformers(name, backend):
         done_first, done_second = done_first + a, done_second + b
 
 
-@pytest.mark.parametrize("model_type", ["llama", "qwen3", "gpt2", "opt", "gemma2"])
+@pytest.mark.parametrize(
+    "model_type",
+    ["llama", "qwen3", "gpt2", "opt", "gemma2", "mixtral", "qwen3-moe", "qwen3.5", "qwen3.5-moe"],
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_text_matches_greedy_generate(model_type, dtype, tmp_path):
-    model = build_model(model_type).to(dtype)
+    model_type, overrides = LEAN.get(model_type, (model_type, {}))
+    model = build_model(model_type, **overrides).to(dtype)
     target, draft = save_model(model, tmp_path / "target"), save_model(blurred(model), tmp_path / "draft")
     model = type(model).from_pretrained(target, dtype=torch.float32, attn_implementation="eager")
     prompts = [[5], list(range(30, 70))]

@@ -6,8 +6,11 @@ file, as a script.
 
 import json
 import os
+import re
 import subprocess
 import sys
+import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -51,6 +54,52 @@ def launch_everything():
     backend.keep_likeliest(torch.empty(8, 128256), longs, torch.empty(8))
     for bias, is_head in ((None, True), (x[0], False)):
         exact.pack(x.new_empty(4096, 4096), bias, is_head=is_head)(x)
+    launch_qwen3_5(exact, replace(batch, state_plan=ints.new_zeros(8, 5)))
+
+
+def launch_qwen3_5(backend, batch):
+    """At the 27B's shapes, with the experts of the 35B-A3B."""
+    import torch
+
+    from specrl.kernels.layout import DeltaNet, DeltaShape, Experts, Mlp
+    from specrl.kernels.paging import PAGE_SIZE
+
+    def empty(*size):
+        return torch.empty(size, dtype=torch.bfloat16)
+
+    shape, floats = DeltaShape(16, 48, 128, 128, 4), torch.empty(128)
+    net = DeltaNet(shape, None, torch.empty(4, shape.channels), floats, floats, floats, None)
+    backend.delta_net(
+        net,
+        empty(8, shape.kept + 48 * 128),
+        torch.empty(1, 48, 128, 128),
+        empty(1, 11, shape.kept),
+        batch,
+        1e-6,
+    )
+    cache, angles = empty(2, 4, 4, PAGE_SIZE, 256), torch.empty(64, 32)
+    q, k, v, _ = empty(8, 56, 256).split([24, 4, 4, 24], 1)
+    q = backend.rotate_and_store(
+        backend.head_norm(q, torch.empty(256), 1e-6), k, v, angles, angles, *cache, batch
+    )
+    backend.attention(q, *cache, batch, 0.1)
+    grouped = [backend.pack_experts(empty(256, *size)) for size in ((1024, 2048), (2048, 512))]
+    shared = Mlp(backend.pack(empty(1024, 2048)), backend.pack(empty(2048, 512)))
+    router = backend.pack(empty(257, 2048), is_head=True)
+    backend.experts(Experts(256, 8, True, router, *grouped, shared), empty(8, 2048), batch)
+
+
+def spilled_bytes(kernel):
+    """A spill goes to the stack, whose size the disassembler gives."""
+    import triton
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
+    return sum(map(int, re.findall(r"(?:STACK|LOCAL):(\d+)", usage))), int(re.search(r"REG:(\d+)", usage)[1])
 
 
 def compile_everything():
@@ -81,6 +130,7 @@ def compile_everything():
                 "capability": device.capability,
                 "dtype": str(args[0].dtype),
                 "cubin_bytes": len(kernel.asm["cubin"]),
+                "spills_and_registers": spilled_bytes(kernel),
                 "shared_bytes": kernel.metadata.shared,
                 "uses": [word for word in ("mma", "tf32", "cp.async", "lg2.approx") if word in ptx],
             }
@@ -109,6 +159,11 @@ def test_every_kernel_compiles_and_fits(compiled, capability):
     reports = [report for report in compiled if report["capability"] == capability]
     assert len({report["name"] for report in reports}) == sources.count("_kernel(")
     assert all(report["cubin_bytes"] and report["shared_bytes"] <= SHARED_BYTES for report in reports)
+
+
+def test_no_kernel_spills_in_16_bits(compiled):
+    assert not [r for r in compiled if r["spills_and_registers"][0] and r["name"] != "_attention_kernel"]
+    assert not [r for r in compiled if r["spills_and_registers"][0] and r["dtype"] == "torch.bfloat16"]
 
 
 def test_attention_uses_tensor_cores_in_16_bits_only(compiled):

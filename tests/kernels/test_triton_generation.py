@@ -7,7 +7,8 @@ from specrl.engine.models.graphs import GraphRunner
 from specrl.engine.requests import Request, SamplingParams
 from specrl.kernels.gpu.backend import TritonBackend
 from specrl.kernels.reference import Backend
-from tests.tiny import Scripted, open_tiny, run
+from tests.tiny import EXPERTS, HYBRID, Scripted, build_model, open_tiny, run
+from tests.tiny_heads import save_qwen3_5
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 MIXED_DEPTHS = Scripted(lambda seen: (seen.ids + seen.arrays.sequences["generated"] + 2) % 4)
@@ -36,6 +37,15 @@ def test_exact_arithmetic_gives_the_same_text(tiny_target, tiny_draft):
     check_generation(
         tiny_target, tiny_draft, [Request([7, 200, 3], SamplingParams(7, 0.8, 40, seed=5))], exact=True
     )
+
+
+def test_a_hybrid_with_experts_and_its_own_head_gives_the_same_text(tmp_path):
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    sizes = {"shared_expert_intermediate_size": 16, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    model = build_model("qwen3_5_moe_text", **HYBRID | EXPERTS | layers | sizes)
+    model.model.embed_tokens.weight.data *= 30
+    requests = [Request([7, 200, 3], SamplingParams(8))]
+    check_generation(save_qwen3_5(model, tmp_path), "mtp", requests, max_depth=3)
 
 
 @pytest.mark.gpu

@@ -1,22 +1,17 @@
-"""What all heads share: their weights, their layers, and the features that the target leaves for them."""
+"""What EAGLE-3, DFlash and DSpark share: their weights and their layers."""
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from specrl.engine.drafters.heads.checkpoint import HeadCheckpoint
-from specrl.engine.models.base import ModelShape, PagedModel
-from specrl.engine.models.decoder import Decoder, rotary_tables
-from specrl.engine.models.device_state import Mirror
-from specrl.engine.models.runner import Runner, lazy_zeros
+from specrl.engine.drafters.heads.features import FeatureReader
+from specrl.engine.models.base import ModelShape
+from specrl.engine.models.stacks import rotary_tables
 from specrl.kernels.layout import Linear
-from specrl.kernels.paging import PAGE_SIZE
 from specrl.kernels.reference import Backend
-
-NEVER = 2**30  # a position
 
 
 class HeadLayer(NamedTuple):
@@ -32,21 +27,15 @@ class HeadLayer(NamedTuple):
     window: int
 
 
-class Head(PagedModel):
-    """A draft head's model. A feature is its input, computed from the target's hidden states at one token.
-
-    The target stores a feature for each token beside that token's keys, in the same page.
-
-    So a feature outlives a step at depth 0, and comes back with a cached prefix or a prompt that is read
-    again. The head catches up from them whenever it next drafts.
-    """
+class Head(FeatureReader):
+    """A head with a checkpoint of its own."""
 
     def __init__(self, checkpoint: HeadCheckpoint, backend: Backend, max_length: int, quantize: bool) -> None:
         config = self._config = checkpoint.config
         self.backend, self.capturable = backend, backend.capturable
         self._checkpoint, self._quantize, self._weights = checkpoint, quantize, checkpoint.read_weights()
         self._num_parameters = self._weight_bytes = 0
-        self.width = config.hidden_size
+        self.width, self._taps = config.hidden_size, checkpoint.taps
         self._head_dim = getattr(config, "head_dim", None) or self.width // config.num_attention_heads
         self._layers = [self._take_layer(index) for index in range(config.num_hidden_layers)]
         self._final_norm = self._vector("norm.weight", self.width)
@@ -64,7 +53,7 @@ class Head(PagedModel):
         # It runs in the target's pass, and so is not in the shape.
         self._fc = self._pack(len(checkpoint.taps) * checkpoint.target_width, {"fc": self.width})
         rotary = LlamaRotaryEmbedding(config)
-        self._cos, self._sin = rotary_tables(rotary, max_length, self._head_dim, backend.device)
+        self._cos, self._sin = rotary_tables(rotary, max_length, backend.device)
         if self._weights:
             raise checkpoint.cannot_run(f"it has no place for the tensor {min(self._weights)}")
 
@@ -156,36 +145,8 @@ class Head(PagedModel):
             window=(window or 0) if has_window else 0,
         )
 
-    @property
-    def page_bytes(self) -> int:
-        return super().page_bytes + PAGE_SIZE * int(self.width) * self.backend.dtype.itemsize
-
-    def attach(self, target: Runner) -> None:
-        decoder, texts = target.model, target.texts
-        assert isinstance(decoder, Decoder)
-        self._embed_from = decoder.embeddings if self._embeddings is None else self._embeddings
-        self._score_with = self._output or decoder.head
-        self._target_table = target.pages.table.device
-        self._features = lazy_zeros(((target.pages.pool.num_pages + 1) * PAGE_SIZE, self.width), self.backend)
-        # By slot, the tokens that have a feature. What follows them is being drafted.
-        self.known = Mirror(texts.device_state, (texts.num_slots + 1,), np.int32)
-        self.known.put(texts.num_slots, NEVER)
-        decoder.hand_out(self._checkpoint.taps, self._keep_features)
-
-    def _keep_features(self, taps: Tensor, places: Tensor) -> None:
-        self._features[places] = self._feature_of(taps)
-
     def _feature_of(self, taps: Tensor) -> Tensor:
-        """[T, taps, target's width] to [T, width]."""
         return self._fc(taps.flatten(1))
-
-    def _features_at(self, slots: Tensor, positions: Tensor) -> Tensor:
-        return self._features[
-            self._target_table[slots, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
-        ]
-
-    def _embed(self, tokens: Tensor) -> Tensor:
-        return self._embed_from[tokens].to(self.backend.dtype)
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return self.backend.head_norm(x[:, None], weight, self._config.rms_norm_eps)[:, 0]

@@ -14,7 +14,7 @@ from specrl.engine.drafters.heads.kinds import KINDS, TITLES, head_kind
 from specrl.engine.errors import InputError
 from specrl.engine.models import refusals
 from specrl.engine.models.checkpoints import Checkpoint, opening
-from specrl.engine.models.decoder import FAMILIES, is_lean
+from specrl.engine.models.families import DENSE, FAMILY_NAMES, is_lean
 from specrl.engine.models.files import find_file, read_json, stored_types, weight_files
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ _EAGLE_LAYERS = "eagle_aux_hidden_state_layer_ids"
 # Keys that make another head of it, each with the values that the engine computes.
 _SUPPORTED: dict[str, tuple[Any, ...]] = {
     **refusals.LLAMA_ARITHMETIC,
-    "model_type": FAMILIES,
+    "model_type": DENSE,
     "hidden_act": ("silu",),
     "attention_mode": ("gqa", "mha"),
     "projector_type": ("dspark",),
@@ -71,7 +71,7 @@ class HeadCheckpoint:
             )
         if not is_lean(target.config):
             raise InputError(
-                f"Heads can read the {', '.join(FAMILIES)} families, and {target.name} is "
+                f"Heads can read {FAMILY_NAMES}, and {target.name} is "
                 f"{target.config.model_type}. Choose another --draft, or use --engine vllm."
             )
         with opening(name, "configuration"):

@@ -1,13 +1,14 @@
-"""Drafters that read the target's hidden states: EAGLE-3 in rounds, DFlash and DSpark by the block."""
+"""Drafters that read the target's hidden states: EAGLE-3 and MTP in rounds, the others by the block."""
 
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from specrl.engine.builtin.sampling import Sampler
-from specrl.engine.config import EngineConfig
+from specrl.engine.config import MTP, EngineConfig
 from specrl.engine.core.arrays import Floats, Ints
 from specrl.engine.core.observation import Observation
 from specrl.engine.core.sequences import MAIN
@@ -19,7 +20,9 @@ from specrl.engine.drafters.heads.base import Head
 from specrl.engine.drafters.heads.block import BlockHead
 from specrl.engine.drafters.heads.checkpoint import HeadCheckpoint
 from specrl.engine.drafters.heads.eagle3 import Eagle3
+from specrl.engine.drafters.heads.features import FeatureReader
 from specrl.engine.drafters.heads.kinds import head_kind
+from specrl.engine.drafters.heads.mtp import PredictionHead, count_parameters
 from specrl.engine.drafters.rounds import RoundDrafter
 from specrl.engine.errors import InputError
 from specrl.engine.models.base import Rows
@@ -37,22 +40,7 @@ class HeadDrafter(CachedDrafter):
     So it can fill before the target's, and a sequence that does not fit has no room to draft.
     """
 
-    _head_class: type[Head]
-    _model: Head
-
-    def __init__(self, config: EngineConfig, target: Checkpoint, backend: Backend) -> None:
-        if config.random_weights:
-            raise InputError(
-                "--random-weights does not cover heads. Leave it out, or choose another --draft."
-            )
-        self._checkpoint = HeadCheckpoint.open(config.draft, target)
-        self.method, self._backend, self._max_depth = self._checkpoint.kind, backend, config.max_depth
-        self.weight_bytes = sum(file.stat().st_size for file in self._checkpoint.files)
-        self._quantize = wants_quantizing(config, backend, self.weight_bytes // 2)
-
-    def load(self, max_length: int) -> None:
-        self._model = self._head_class(self._checkpoint, self._backend, max_length, self._quantize)
-        self.page_bytes = self._model.page_bytes
+    _model: FeatureReader
 
     def attach(self, target: Runner, sampler: Sampler) -> None:
         self._model.attach(target)
@@ -81,13 +69,28 @@ class HeadDrafter(CachedDrafter):
         raise NotImplementedError
 
 
-class Eagle3Drafter(HeadDrafter, RoundDrafter):
-    _head_class = Eagle3
-    _unread_tokens = 1  # the first of a text has no feature before it
+class PublishedHeadDrafter(HeadDrafter):
+    """One whose head has a checkpoint of its own."""
 
-    @staticmethod
-    def claims(name: str) -> bool:
-        return head_kind(name) == "eagle3"
+    _head_class: type[Head]
+
+    def __init__(self, config: EngineConfig, target: Checkpoint, backend: Backend) -> None:
+        if config.random_weights:
+            raise InputError(
+                "--random-weights does not cover heads. Leave it out, or choose another --draft."
+            )
+        self._checkpoint = HeadCheckpoint.open(config.draft, target)
+        self.method, self._backend, self._max_depth = self._checkpoint.kind, backend, config.max_depth
+        self.weight_bytes = sum(file.stat().st_size for file in self._checkpoint.files)
+        self._quantize = wants_quantizing(config, backend, self.weight_bytes // 2)
+
+    def load(self, max_length: int) -> None:
+        self._model = self._head_class(self._checkpoint, self._backend, max_length, self._quantize)
+        self.page_bytes = self._model.page_bytes
+
+
+class RoundHeadDrafter(HeadDrafter, RoundDrafter):
+    _unread_tokens = 1  # the first of a text has no feature before it
 
     def estimate(self, slots: Ints, observation: Observation) -> None:
         known = self._texts.lengths[slots] - 1
@@ -102,6 +105,32 @@ class Eagle3Drafter(HeadDrafter, RoundDrafter):
 
     def _propose(self, order: Order) -> Proposal:
         return RoundDrafter.propose(self, order)
+
+
+class Eagle3Drafter(PublishedHeadDrafter, RoundHeadDrafter):
+    _head_class = Eagle3
+
+    @staticmethod
+    def claims(name: str) -> bool:
+        return head_kind(name) == "eagle3"
+
+
+class MtpDrafter(RoundHeadDrafter):
+    method = MTP
+
+    @staticmethod
+    def claims(name: str) -> bool:
+        return name == MTP
+
+    def __init__(self, config: EngineConfig, target: Checkpoint, backend: Backend) -> None:
+        self._target, self._backend, self._max_depth = target, backend, config.max_depth
+        parameters = count_parameters(target)
+        self._quantize = wants_quantizing(config, backend, parameters)
+        self.weight_bytes = parameters * (target.config.dtype or torch.bfloat16).itemsize
+
+    def load(self, max_length: int) -> None:
+        self._model = PredictionHead(self._target, self._backend, max_length, self._quantize)
+        self.page_bytes = self._model.page_bytes
 
 
 class _BlockTimer(PassTimer):
@@ -119,7 +148,7 @@ class _BlockTimer(PassTimer):
         return super()._segments(slots, context, tokens + size, has_logits)
 
 
-class BlockDrafter(HeadDrafter):
+class BlockDrafter(PublishedHeadDrafter):
     _head_class = BlockHead
     _model: BlockHead
 

@@ -5,15 +5,11 @@ from torch import Tensor
 
 from specrl.engine.drafters.heads.base import Head
 from specrl.engine.models.base import Layout, Rows
-from specrl.engine.models.runner import Runner
 from specrl.kernels.layout import KVCache, RaggedBatch
 
 
 class Eagle3(Head):
-    """Entry t of its cache pairs the feature at t with the token at t + 1.
-
-    Past the target's features, its own last state stands in.
-    """
+    """Entry t of its cache pairs the feature at t with the token at t + 1."""
 
     def _take_own_weights(self) -> None:
         settings, taps = self._checkpoint.settings, range(len(self._checkpoint.taps))
@@ -33,10 +29,6 @@ class Eagle3(Head):
         """The first layer reads an embedding beside the feature."""
         return int(self.width) * (1 if layer else 2)
 
-    def attach(self, target: Runner) -> None:
-        super().attach(target)
-        self._last_states = self._features.new_zeros(target.texts.num_slots + 1, self.width)
-
     def _feature_of(self, taps: Tensor) -> Tensor:
         if self._joint_norm is not None:
             taps = self._norm(taps.flatten(1), self._joint_norm).view(taps.shape)
@@ -46,8 +38,7 @@ class Eagle3(Head):
 
     def read(self, texts: Tensor, layout: Layout, batch: RaggedBatch, cache: KVCache) -> Rows:
         backend, slots, positions = self.backend, layout.token_slots, batch.positions
-        tokens, is_known = texts[slots, positions + 1], positions < self.known.device[slots]
-        state = torch.where(is_known[:, None], self._features_at(slots, positions), self._last_states[slots])
+        tokens, state = texts[slots, positions + 1], self._states_at(slots, positions)
         for layer, keys, values in zip(self._layers, cache.keys, cache.values, strict=True):
             if layer is self._layers[0]:
                 normed = self._norm(state, self._feature_norm)
