@@ -80,7 +80,7 @@ def test_every_shard_is_checked(tmp_path):
 @pytest.mark.parametrize(
     ("family", "key", "value"),
     [
-        ("llama", "quantization_config", {"quant_method": "fp8"}),
+        ("llama", "quantization_config", {"quant_method": "awq"}),
         ("llama", "compression_config", {"format": "int-quantized"}),
         ("gpt2", "quantization", {"bits": 4}),
         ("llama", "logit_scale", 0.5),

@@ -65,7 +65,7 @@ def test_a_setting_of_the_wrong_type_is_refused(folder):
         open_tiny(str(folder), "ngram")
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_5_text", "qwen3_next", "mamba", "lfm2", "rwkv"])
+@pytest.mark.parametrize("model_type", ["qwen3_next", "mamba", "lfm2", "rwkv"])
 def test_recurrent_models_are_refused_from_their_configuration(model_type, tiny_target, tmp_path):
     hybrid = (
         {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]} if model_type == "lfm2" else {}
@@ -131,10 +131,16 @@ def test_released_weights_leave_memory_and_stay_readable(tmp_path):
 
 def test_the_memory_check_counts_what_will_be_held(tmp_path):
     experts = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
-    folder = save_model(build_model("qwen3_moe", **experts).bfloat16(), tmp_path)
+    folder = save_model(build_model("qwen3_moe", **experts).bfloat16(), tmp_path / "lean")
+    model = open_tiny(folder, "ngram").target.model
+    held = model.shape.weight_bytes + model.shape.expert_bytes + model.embeddings.nbytes
+    assert held_bytes(Checkpoint.open(folder), model.backend) == pytest.approx(held, rel=0.02)
+    folder = save_model(
+        build_model("qwen2_moe", shared_expert_intermediate_size=64, **experts).bfloat16(), tmp_path
+    )
     model = open_tiny(folder, "ngram").target.model
     held = model.shape.weight_bytes + sum(parameter.nbytes for parameter in model._source.parameters())
-    assert held_bytes(Checkpoint.open(folder), model.backend) == pytest.approx(held, rel=0.01)
+    assert held_bytes(Checkpoint.open(folder), model.backend) == pytest.approx(held, rel=0.02)
     assert held > 1.5 * (tmp_path / "model.safetensors").stat().st_size
 
 

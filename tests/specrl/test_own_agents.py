@@ -348,8 +348,8 @@ def in_vllm(name, num_requests):
     for index in range(num_requests):
         scheduler.add(f"request {index}", 8, 150 + 50 * index)
     depths = play(scheduler, asynchronous=False)
-    assert not running.is_bypassed and not running.guard.fallbacks.keys() - {"slow"}
-    assert running.started_with == str(name)
+    assert not running.is_bypassed and not running.switchback.baseline.guard.fallbacks.keys() - {"slow"}
+    assert running.switchback.baseline.name == str(name)
     return [depth for step in depths for depth in step.values()]
 
 

@@ -152,7 +152,10 @@ def test_the_command_has_the_precision_the_split_the_drafter_and_the_scheduler(t
         "SPECRL_SLO_TTFT=0.5 SPECRL_SLO_TPOT=0.03 vllm serve YOUR_MODEL --quantization fp8 "
         "--kv-cache-dtype fp8 --tensor-parallel-size 4"
     )
-    assert command[-2:] == ["--scheduler-cls", "specrl.vllm.Scheduler"] and "YOUR_EAGLE3_HEAD" in notes
+    assert (
+        "--scheduler-cls specrl.vllm.Scheduler --worker-cls specrl.vllm.Worker" in " ".join(command)
+        and "YOUR_EAGLE3_HEAD" in notes
+    )
     assert speculation(drafter="mtp", controller="fixed:3") == {"method": "mtp", "num_speculative_tokens": 3}
     lookup = speculation(drafter="ngram", controller="lookup:4:3")
     assert (lookup["prompt_lookup_min"], lookup["num_speculative_tokens"]) == (3, 4)
