@@ -24,6 +24,7 @@ class EngineConfig:
     max_model_len: int | None = None  # None for the target's own
     max_depth: int = 8
     kv_cache_tokens: int | None = None  # None to size it from free memory
+    quantize: str | None = None  # "int8" for 8-bit weights in the target
     quantize_draft: bool | None = None  # None: when it is large enough to gain, and is not the target itself
     exact: bool | None = None  # batch-invariant arithmetic in the target; None for wherever it can be had
     random_weights: bool = False
@@ -38,6 +39,7 @@ class EngineConfig:
             "max_model_len": (self.max_model_len is None or self.max_model_len >= 2, "at least 2"),
             "max_depth": (1 <= self.max_depth <= DEPTH_LIMIT, f"from 1 to {DEPTH_LIMIT}"),
             "kv_cache_tokens": (self.kv_cache_tokens is None or self.kv_cache_tokens >= 16, "at least 16"),
+            "quantize": (self.quantize in (None, "int8"), "int8"),
             "exact": (self.exact in (None, True, False), "True, False or None"),
         }
         for name, (holds, wanted) in checks.items():
@@ -45,6 +47,8 @@ class EngineConfig:
                 raise InputError(f"--{name.replace('_', '-')} must be {wanted}, not {getattr(self, name)!r}.")
         if self.quantize_draft and (self.engine == "vllm" or self.draft in (NGRAM, SUFFIX)):
             raise InputError("--quantize-draft is for a draft model in the built-in engine. Leave it out.")
+        if self.quantize and self.engine == "vllm":
+            raise InputError("--quantize is for the built-in engine. Give --engine-arg quantization=NAME.")
         if self.exact and self.engine == "vllm":
             raise InputError("--exact is for the built-in engine. Leave it out, or use --engine builtin.")
         if self.engine_args and self.engine != "vllm":

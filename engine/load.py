@@ -61,18 +61,22 @@ def load_engine(config: EngineConfig, backend: Backend | None = None, slots: int
             f"--max-model-len is {max_length}, but {config.target} reaches only {longest}. Lower it."
         )
     try:
-        backend = backend or select_backend(device, _dtype(config.dtype, device, checkpoint.config))
+        backend = backend or _backend(config.dtype, device, checkpoint.config)
     except UnknownBackendError as error:
         raise InputError(str(error)) from error
     target_backend = _target_backend(config.exact, backend, checkpoint)  # a drafter cannot change text
+    if (quantize := config.quantize is not None) and not target_backend.can_quantize:
+        raise InputError(
+            f"--quantize needs the compiled kernels, and the back end here is {backend.name}. Leave it out."
+        )
     tokenizer, drafter = checkpoint.tokenizer, None
     if config.draft != NGRAM:
         kind = next(kind for kind in MAIN_DRAFTERS if kind.claims(config.draft))
-        drafter = kind(config, checkpoint, backend)
-    weight_bytes = held_bytes(checkpoint, target_backend) + (drafter.weight_bytes if drafter else 0)
-    require_memory(weight_bytes, device, "The weights need")
+        drafter = kind(config, checkpoint, target_backend if target_backend.skips_padding else backend)
+    weight_bytes = held_bytes(checkpoint, target_backend, quantize=quantize)
+    require_memory(weight_bytes + (drafter.weight_bytes if drafter else 0), device, "The weights need")
 
-    model = load_model(checkpoint, target_backend, max_length)
+    model = load_model(checkpoint, target_backend, max_length, quantize=quantize)
     if drafter:
         drafter.load(max_length)
     about = {
@@ -80,7 +84,7 @@ def load_engine(config: EngineConfig, backend: Backend | None = None, slots: int
         "target": config.target,
         "draft": config.draft,
         "hardware": hardware_name(device),
-        "backend": target_backend.name,
+        "backend": target_backend.name + f", {config.quantize} weights" * quantize,
         "max_depth": config.max_depth,
     }
     if drafter and drafter.method != "draft_model":
@@ -105,11 +109,11 @@ def load_engine(config: EngineConfig, backend: Backend | None = None, slots: int
     return assemble(pages, config.max_batch_size)
 
 
-def _dtype(name: str, device: torch.device, target_config: Any) -> torch.dtype:
-    if name != "auto":
-        dtype: torch.dtype = getattr(torch, name)
-        return dtype
-    return torch.float32 if device.type == "cpu" else target_config.dtype or torch.bfloat16
+def _backend(dtype: str, device: torch.device, target_config: Any) -> Backend:
+    if dtype != "auto":
+        return select_backend(device, getattr(torch, dtype))
+    unstated = torch.float32 if device.type == "cpu" else torch.bfloat16
+    return select_backend(device, target_config.dtype or unstated, may_widen=True)
 
 
 def _target_backend(exact: bool | None, backend: Backend, checkpoint: Checkpoint) -> Backend:

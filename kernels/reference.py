@@ -88,12 +88,13 @@ class Backend:
 
     name = "reference"
     capturable = False  # whether no operation waits for the device, or sizes its work by a tensor's values
+    skips_padding = False  # whether tokens that the device leaves out of a pass save their time
     can_quantize = False
     is_exact = False  # whether it is batch-invariant
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
-        self.dtype = dtype
+        self.dtype = self.cache_dtype = dtype
 
     def batch_invariant(self) -> "Backend | None":
         """A back end whose results for a token are bitwise the same in any batch, or None if there is none.
@@ -144,7 +145,14 @@ class Backend:
         return self._by_token(torch.sigmoid, x)
 
     def mlp(self, mlp: Mlp, x: Tensor) -> Tensor:
-        return mlp.down(self.gated_activation(mlp.gate_up(x)))
+        return mlp.down(self._gated(mlp.gate_up, x))
+
+    def _gated(self, gate_up: Linear, x: Tensor) -> Tensor:
+        return self.gated_activation(gate_up(x))
+
+    def _before_norm(self, linear: Linear, x: Tensor) -> Tensor:
+        """A product that only `add_rms_norm` reads."""
+        return linear(x)
 
     def experts(self, experts: Experts, x: Tensor, batch: RaggedBatch) -> Tensor:
         """Each token's `top_k` experts, weighted; of equal logits the first is chosen."""
@@ -175,8 +183,8 @@ class Backend:
     def store(self, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, batch: RaggedBatch) -> None:
         """Write `k` and `v` [T, kv_heads, head_dim] into one layer's pages."""
         pages, offsets = batch.slots // PAGE_SIZE, batch.slots % PAGE_SIZE
-        keys[pages, :, offsets] = k
-        values[pages, :, offsets] = v
+        keys[pages, :, offsets] = k.to(keys.dtype)
+        values[pages, :, offsets] = v.to(values.dtype)
 
     def rotate_and_store(
         self,
@@ -211,7 +219,9 @@ class Backend:
         kv_heads, head_dim = keys.shape[1], keys.shape[3]
         for row, start, end, length in self._spans(batch):
             pages = batch.page_table[row, : -(-length // PAGE_SIZE)]
-            k, v = (x[pages].transpose(0, 1).flatten(1, 2)[:, None, :length] for x in (keys, values))
+            k, v = (
+                x[pages].transpose(0, 1).flatten(1, 2)[:, None, :length].to(q.dtype) for x in (keys, values)
+            )
             grouped = q[start:end].clone().transpose(0, 1).reshape(kv_heads, -1, end - start, head_dim)
             scores = (grouped @ k.transpose(-1, -2)).float() * scale
             if softcap:
@@ -250,8 +260,13 @@ class Backend:
                 x = self._attend(stack, mixer, x, *next(pages), batch)
             else:
                 x = self.delta_net(mixer, mixer.projections(x), *next(states), batch, stack.eps)
-            x, residual = self.add_rms_norm(mixer.out(x), residual, layer.mlp_norm, stack.eps)
-            x = self.mlp(layer.mlp, x) if isinstance(layer.mlp, Mlp) else self.experts(layer.mlp, x, batch)
+            x, residual = self.add_rms_norm(
+                self._before_norm(mixer.out, x), residual, layer.mlp_norm, stack.eps
+            )
+            if isinstance(mlp := layer.mlp, Mlp):
+                x = self._before_norm(mlp.down, self._gated(mlp.gate_up, x))
+            else:
+                x = self.experts(mlp, x, batch)
         x, residual = self.add_rms_norm(x, residual, stack.final_norm, stack.eps)
         if taps:
             taps.keep(len(stack.layers), residual)

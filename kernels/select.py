@@ -14,8 +14,11 @@ class UnknownBackendError(ValueError):
     """SPECRL_BACKEND names none that runs on the device."""
 
 
-def select_backend(device: torch.device, dtype: torch.dtype) -> Backend:
-    """The fastest back end here, or the one that SPECRL_BACKEND names."""
+def select_backend(device: torch.device, dtype: torch.dtype, *, may_widen: bool = False) -> Backend:
+    """The fastest back end here, or the one that SPECRL_BACKEND names.
+
+    With `may_widen`, a CPU takes float32 but for the compiled kernels, which alone are faster in 16 bits.
+    """
     name = os.environ.get("SPECRL_BACKEND")
     if name and name not in (known := BACKENDS[device.type]):
         raise UnknownBackendError(
@@ -25,6 +28,8 @@ def select_backend(device: torch.device, dtype: torch.dtype) -> Backend:
         name = "triton" if torch.cuda.get_device_capability(device) >= (8, 0) else "reference"
     if not name and device.type == "cpu":
         name = "cpu"
+    if may_widen and device.type == "cpu" and name != "cpu":
+        dtype = torch.float32
     if name == "triton":
         from specrl.kernels.gpu.backend import TritonBackend
 

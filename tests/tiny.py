@@ -83,7 +83,7 @@ def open_tiny(target, draft, backend=None, **settings):
 class GraphBackend(Backend):
     """The reference's arithmetic on the GPU's path: state apart from the host's, and padded passes."""
 
-    capturable = True
+    capturable = skips_padding = True
 
     def __init__(self):
         super().__init__(torch.device("cpu"), torch.float32)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from specrl.engine.builtin.device_trim import Proposals, gathered, trimmed
 from specrl.engine.builtin.running import RunningSequences
 from specrl.engine.builtin.sampling import Sampler
 from specrl.engine.builtin.verification import Verification
@@ -24,7 +25,7 @@ from specrl.engine.core.settings import Setting
 from specrl.engine.core.trim import trim
 from specrl.engine.costs.model import Costs
 from specrl.engine.costs.profiling import PassTimer, guess_pass, take_turns
-from specrl.engine.drafters.base import Drafter, MainDrafter, Order, Proposal
+from specrl.engine.drafters.base import Drafter, MainDrafter, Order
 from specrl.engine.drafters.lookup import LookupDrafter
 from specrl.engine.errors import InputError
 from specrl.engine.interface import Chore, LiveEngine
@@ -39,7 +40,6 @@ from specrl.engine.requests import Request, SamplingParams, check_request
 from specrl.engine.stepping import SteppingEngine
 
 GPU_PREFILL_TOKENS = 4096  # in one pass: the cache leaves room for no more
-Proposals = list[tuple[Ints, Proposal]]  # each with the indices of its sequences
 
 
 @allocating
@@ -216,13 +216,16 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
         slots, streams = self._running.slot_of[seen.rows], self._running.streams
         if device_state.is_shared:  # a CPU runs its passes on this thread, so there is nothing to wait for
             self._do_chores(meanwhile)
+        cut, is_trimmed = None, plan.weights is not None
         with torch.inference_mode():
             watch = Stopwatch(device_state.device)
             proposals = (
                 self._draft(record, slots) if start_drafts(seen.arrays, plan.arrays, record.arrays) else []
             )
             watch.mark()
-            if is_trimmed := plan.weights is not None and proposals:
+            if any(proposal.on_device for _, proposal in proposals):
+                cut = self._cut_on_device(record, slots, proposals)
+            elif is_trimmed and proposals:
                 self._add_signals(record, proposals)
                 trim(seen.arrays, plan.arrays, record.arrays)
             watch.mark()
@@ -237,19 +240,24 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
             self._do_chores(meanwhile)
         for slot in chunks[0].tolist() if chunks else ():
             self.target.pages.publish(slot)
-        verified = verification.wait()
+        if cut:
+            record.drafted, record.used = cut.wait()
+            for index, proposal in proposals:
+                if proposal.on_device:
+                    self._drafters[MAIN].learn_depths(slots[index], record.drafted[index])
+        verified = verification.wait(record.used)
         draft_seconds, _, record.pass_seconds = watch.laps()
         if proposals:
             record.draft_seconds = draft_seconds
-            if not is_trimmed:  # on a GPU, reading the signals any earlier would make the host wait
+            if cut or not is_trimmed:  # on a GPU, reading the signals any earlier would make the host wait
                 self._add_signals(record, proposals)
 
         ended = streams.deliver(record, slots, verified)
         self._texts.extend(slots, verified.tokens, record.delivered)
         count_work(seen.arrays, record.arrays)
         self._last_record = record
-        for index in ended if self.drafter else ():
-            slot, prompt_length = int(slots[index]), int(seen.context[index] - seen.generated[index])
+        for one in ended if self.drafter else ():
+            slot, prompt_length = int(slots[one]), int(seen.context[one] - seen.generated[one])
             self.drafter.remember(self._texts.of(slot), prompt_length, slot)  # type: ignore[union-attr]
         return [int(seen.rows[index]) for index in ended]
 
@@ -264,18 +272,32 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
         seen, plan, drafted, proposals = record.observation, record.plan, record.drafted, []
         # A draft never preempts: it takes the room there is.
         room = self.target.pages.reserve(slots, seen.context + drafted)
+        is_cut = plan.weights is not None or plan.min_confidence or plan.thresholds.any()
+        stays_on_device = bool(self.target.model.backend.skips_padding and is_cut)
         for kind, drafter in self._drafters.items():
             own = _drafting_with(kind, seen.arrays, plan.arrays, record.arrays, slots, room)
             if len(index := own[0]):
-                proposal = drafter.propose(Order(*own[1:], plan.min_confidence, seen.arrays.acceptance))
+                order = Order(*own[1:], plan.min_confidence, seen.arrays.acceptance, stays_on_device)
+                proposal = drafter.propose(order)
                 drafted[index] = proposal.drafted
                 proposals.append((index, proposal))
         record.used = drafted
         return proposals
 
+    def _cut_on_device(self, record: StepRecord, slots: Ints, proposals: Proposals) -> Download:
+        """Limits the target's pass. The download has each sequence's `drafted` and `used`."""
+        device_state = self.target.device_state
+        self._add_signals(record, [pair for pair in proposals if not pair[1].on_device])
+        drafts = gathered(device_state, record, proposals)
+        used = drafts.drafted if record.plan.weights is None else trimmed(device_state, record, drafts)
+        self.target.pages.limit_next_pass(slots, used + 1)
+        return Download(device_state, torch.stack([drafts.drafted, used]))
+
     def _add_signals(self, record: StepRecord, proposals: Proposals) -> None:
         for index, proposal in proposals:
             signals = proposal.signals()
+            if proposal.on_device:
+                signals = np.where(np.arange(signals.shape[1]) < record.drafted[index, None], signals, 0)
             record.signals[index, : signals.shape[1]] = signals
         add_survival(record.observation.arrays, record.arrays)
 

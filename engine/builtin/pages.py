@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from specrl.engine.builtin.states import RecurrentStates
 from specrl.engine.core.arrays import Int32s, Ints
@@ -15,6 +17,8 @@ from specrl.engine.core.compiler import allocating, compiled
 from specrl.engine.models.device_state import Mirror
 from specrl.engine.models.texts import Texts
 from specrl.kernels.paging import PAGE_SIZE
+
+NO_LIMIT = 2**30
 
 
 def pages_for(tokens: Any) -> Any:
@@ -123,9 +127,9 @@ class PageTables:
         self.pool = PagePool(num_pages)
         self.share_prefixes = False
         self.table = Mirror(texts.device_state, (texts.num_slots + 1, pages_for(max_length)), np.int32)
-        self.cached = Mirror(
-            texts.device_state, (texts.num_slots + 1,), np.int32
-        )  # tokens; a pass adds its own
+        # In tokens. A pass adds its own, which are at most its sequence's limit.
+        self.cached = Mirror(texts.device_state, (texts.num_slots + 1,), np.int32)
+        self.limits = torch.full_like(self.cached.device, NO_LIMIT)
         self.table.put(texts.num_slots, num_pages)  # the scratch slot has the scratch page
         self._texts, self._states = texts, states
         self._room = np.zeros(texts.num_slots, np.int64)  # tokens that each slot's pages hold
@@ -138,6 +142,8 @@ class PageTables:
         self._room[:] = 0
         self._prefixes = [[] for _ in self._prefixes]
         self.cached.put(slice(None), 0)
+        with torch.inference_mode():
+            self.limits.fill_(NO_LIMIT)
         if self._states:
             self._states.clear()
 
@@ -192,6 +198,10 @@ class PageTables:
         fits: NDArray[np.bool_] = fits_alone & ((wanted * fits_alone).cumsum() <= self.pool.num_free)
         fits |= wanted == 0
         return fits
+
+    def limit_next_pass(self, slots: Ints, counts: Tensor) -> None:
+        """By counts that only the device knows. All these slots must be in that pass."""
+        self.limits[self._texts.device_state.upload(slots)] = counts
 
     def roll_back(self, slots: Ints) -> None:
         """Forget rejected drafts. Their pages are kept for the next."""

@@ -63,19 +63,19 @@ class Verification:
         ):
             self._logprobs = Logprobs(self._device_state, rows.logits, sampled, alternatives)
 
-    def wait(self) -> Verified:
-        """The step's read-back."""
+    def wait(self, used: Ints) -> Verified:
+        """The step's read-back. `used` is less than it was launched with, where the device has cut."""
         if not self._downloads:
             self._device_state.wait()
             return Verified(
-                *_accept(self._widths, np.zeros(0, np.int32), self._widths), np.zeros(0, np.float32), None
+                *_accept(self._widths, used, np.zeros(0, np.int32), used), np.zeros(0, np.float32), None
             )
         fed, sampled, confidence = (download.wait() for download in self._downloads)
-        return Verified(*_accept(self._widths, fed, sampled), confidence, self._logprobs)
+        return Verified(*_accept(self._widths, used, fed, sampled), confidence, self._logprobs)
 
 
 @allocating
-def _accept(widths: Ints, fed: Int32s, sampled: Ints) -> tuple[Ints, Ints, Ints]:
+def _accept(widths: Ints, used: Ints, fed: Int32s, sampled: Ints) -> tuple[Ints, Ints, Ints]:
     """A draft token is accepted if the target, after the token before it, chose the same."""
     widest = 1
     for width in widths:
@@ -86,7 +86,7 @@ def _accept(widths: Ints, fed: Int32s, sampled: Ints) -> tuple[Ints, Ints, Ints]
         for position in range(width):
             tokens[index, position] = sampled[first + position]
         while (
-            accepted[index] < width - 1
+            accepted[index] < used[index]
             and sampled[first + accepted[index]] == fed[first + accepted[index] + 1]
         ):
             accepted[index] += 1

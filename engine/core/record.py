@@ -155,6 +155,7 @@ class StepRecord:
     delivered = Column[Ints]("delivered")
     has_ended = Column[Bools]("has_ended")
     signals = Column[Floats]("signals")
+    survival = Column[Floats]("survival")
     target_confidence = Column[Floats]("target_confidence")
     first_positions = Column[Ints]("first_position")
     catch_up_seconds = Column[Floats]("catch_up_seconds")

@@ -20,6 +20,12 @@ def _slope_range(target: Curve, fewest: int, most: int) -> tuple[float, float]:
     return max(lowest, 0), highest
 
 
+@subroutine
+def attention_price(seen: ObservationArrays, index: int) -> float:
+    """Of one more token of this sequence."""
+    return seen.batch[0].rate * seen.costs[TARGET].per_pair * seen.sequences[index].context
+
+
 @allocating
 def trim(seen: ObservationArrays, plan: PlanArrays, step: StepArrays) -> None:
     """Set each sequence's `used`, so as to maximise the expected weight less the price of the time.
@@ -32,10 +38,7 @@ def trim(seen: ObservationArrays, plan: PlanArrays, step: StepArrays) -> None:
     # A token's gain is its expected weight, less the price of its attention.
     gains, count = np.empty(size * max_depth), 0
     for index, own in enumerate(step.sequences):
-        weight, attention = (
-            plan.sequences[index].weight,
-            price * target.per_pair * seen.sequences[index].context,
-        )
+        weight, attention = plan.sequences[index].weight, attention_price(seen, index)
         for position in range(own.drafted):
             tie_break = 1e-9 * (index * max_depth + position + 1)  # ties would overshoot a stair's edge
             gains[count] = own.survival[position] * weight - attention - tie_break

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+from torch import Tensor
+
 from specrl.engine.builtin.sampling import Sampler
 from specrl.engine.config import EngineConfig
 from specrl.engine.core.acceptance import AcceptanceModel, survival
@@ -26,16 +28,27 @@ class Order(NamedTuple):
     bands: Ints  # of each sequence's temperature
     min_confidence: float
     acceptance: Array[AcceptanceModel]
+    stays_on_device: bool = False  # a drafter that runs there must then not wait for it
+
+    @property
+    def may_stop(self) -> bool:
+        return bool(self.min_confidence or self.thresholds.any())
 
     def survival(self, drafter: int, signals: Floats) -> Floats:
         """For `signals` [N, depth]: the probability that a draft is accepted as far as each token."""
         return survival(self.acceptance, self.bands, drafter, signals)
 
 
+class DeviceDrafts(NamedTuple):
+    drafted: Tensor  # [N], int32
+    survival: Tensor  # [N, deepest]
+
+
 class Proposal(NamedTuple):
-    drafted: Ints  # [N]
+    drafted: Ints  # [N]; with `on_device`, the most that each can be
     # [N, deepest], for the acceptance model. Calling it may wait for the device.
     signals: Callable[[], Floats]
+    on_device: DeviceDrafts | None = None
 
 
 class Drafter(ABC):
@@ -63,6 +76,9 @@ class Drafter(ABC):
     @abstractmethod
     def propose(self, order: Order) -> Proposal:
         """Catch up, then draft."""
+
+    def learn_depths(self, slots: Ints, drafted: Ints) -> None:  # noqa: B027 (optional)
+        """Once the host knows where the device stopped the drafts of the last proposal."""
 
     @abstractmethod
     def keep(self, slots: Ints) -> None:

@@ -54,6 +54,11 @@ class ModelDrafter(RoundDrafter):
     def estimate(self, slots: Ints, observation: Observation) -> None:
         _estimate(observation.arrays.sequences, slots, self._pages.cached.host, self._model.shape.max_length)
 
+    def learn_depths(self, slots: Ints, drafted: Ints) -> None:
+        """The host has counted the rounds that the device skipped."""
+        cached = self._pages.cached.host
+        cached[slots] = np.minimum(cached[slots], self._texts.lengths[slots] - 1 + drafted)
+
     def keep(self, slots: Ints) -> None:
         self._pages.roll_back(slots)
 

@@ -14,6 +14,7 @@ from specrl.engine.core.sequences import MAIN
 from specrl.engine.costs.profiling import PassTimer
 from specrl.engine.drafters.base import Order, Proposal
 from specrl.engine.drafters.cached import CachedDrafter
+from specrl.engine.drafters.floors import Floors
 from specrl.engine.models.base import Rows
 from specrl.engine.models.device_state import Download
 from specrl.engine.models.runner import Runner, Segments, only_rows
@@ -60,25 +61,32 @@ class RoundDrafter(CachedDrafter):
     def propose(self, order: Order) -> Proposal:
         lengths = self._texts.lengths[order.slots]
         read = lengths - 1
-        depths = np.minimum(order.depths, self._pages.reserve(order.slots, read + order.depths) - read)
-        may_stop = bool(order.min_confidence or np.count_nonzero(order.thresholds))
-        active, last_rounds, survival = (depths > 0).nonzero()[0], set(depths.tolist()), np.ones(len(depths))
+        depths = np.clip(self._pages.reserve(order.slots, read + order.depths) - read, 0, order.depths)
+        active, last_rounds, survival = depths.nonzero()[0], set(depths.tolist()), np.ones(len(depths))
         slots, ones = order.slots[active], np.ones(len(active), np.int64)
         counts = self._catch_up(slots, lengths[active] - self._unread_tokens)
         run_round, segments = self._round_of(slots), Segments(slots, counts, ones)
+        floors = Floors(self._device_state, order, depths) if order.stays_on_device else None
         rounds: list[tuple[Ints, Download]] = []
+        may_stop = order.may_stop
         while len(active):
-            rounds.append((active, confidences := Download(self._device_state, run_round(segments)[0])))
+            (confidences,) = run_round(segments)
+            rounds.append((active, download := Download(self._device_state, confidences)))
             has_stopped = len(rounds) in last_rounds
-            if may_stop and len(rounds) < max(last_rounds):
+            if floors:
+                floors.signals[self._device_state.upload(active), len(rounds) - 1] = confidences
+            elif may_stop and len(rounds) < max(last_rounds):
                 has_stopped |= _stop_doubtful(
-                    active, confidences.wait(), len(rounds), depths, survival, *order[2:]
+                    active, download.wait(), len(rounds), depths, survival, *order[2:6]
                 )
             if has_stopped:
                 active = active[depths[active] > len(rounds)]
                 slots, ones = order.slots[active], ones[: len(active)]
             if has_stopped or len(rounds) == 1:
                 segments = Segments(slots, ones, ones)
+            if floors and may_stop and len(active):
+                drafted = floors.drafts().drafted[self._device_state.upload(active)]
+                self._pages.limit_next_pass(slots, (drafted > len(rounds)).int())
 
         def signals() -> Floats:
             table = np.zeros((len(depths), len(rounds)))
@@ -86,7 +94,7 @@ class RoundDrafter(CachedDrafter):
                 table[slice(None) if len(drafting) == len(depths) else drafting, position] = download.wait()
             return table
 
-        return Proposal(np.maximum(depths, 0), signals)
+        return Proposal(depths, signals, floors.drafts() if floors else None)
 
     def _round_of(self, slots: Ints) -> Callable[[Segments], tuple[Tensor, ...]]:
         """One graph replay. Adjustments have no fixed shape, so they come after one."""

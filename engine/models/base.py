@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from specrl.engine.core.arrays import Int32s, Ints
@@ -68,6 +70,24 @@ class Layout(NamedTuple):
         plan = counts[:0] if state_plan is None else state_plan.ravel()
         return cls(token_slots, offsets, slots, counts, starts, rows, token_slots[rows], plan)
 
+    def within(self, limits: Tensor) -> "Layout":
+        """On the device: with at most `limits[slot]` tokens of each, packed before the padding.
+
+        The last slot is scratch. A row whose token is gone repeats its sequence's last, or goes to scratch.
+        """
+        scratch, sequences = len(limits) - 1, len(self.slots)
+        counts = torch.minimum(self.counts, limits[self.slots])
+        starts = F.pad(counts.cumsum(0, dtype=torch.int32), (1, 0))
+        tokens = torch.arange(len(self.offsets), dtype=torch.int32, device=limits.device)
+        owners = torch.searchsorted(starts[1:], tokens, right=True)
+        token_slots = F.pad(self.slots, (0, 1), value=scratch)[owners]
+        offsets = (tokens - starts[owners]) * (owners < sequences)
+        row_owners = torch.searchsorted(self.query_starts[1:-1], self.rows, right=True)
+        last = counts[row_owners] - 1
+        rows = starts[row_owners] + torch.minimum(self.offsets[self.rows], last).clamp(min=0)
+        row_slots = self.row_slots.masked_fill(last < 0, scratch)
+        return Layout(token_slots, offsets, self.slots, counts, starts, rows, row_slots, self.state_plan)
+
 
 class PagedModel(ABC):
     """Anything that runs over packed tokens and a paged cache."""
@@ -83,7 +103,7 @@ class PagedModel(ABC):
     @property
     def page_bytes(self) -> int:
         values = 2 * self.shape.num_layers * self.shape.num_kv_heads * PAGE_SIZE * self.shape.head_dim
-        return values * self.backend.dtype.itemsize
+        return values * self.backend.cache_dtype.itemsize
 
     def state_sizes(self, max_depth: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Of one sequence in one recurrent layer: its float32 state, and its ring of recent projections."""

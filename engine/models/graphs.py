@@ -15,10 +15,11 @@ from specrl.engine.models.runner import Runner, Segments, Tail
 from specrl.engine.models.texts import Texts
 from specrl.kernels.layout import STATE_COLUMNS
 
-# Padding is nearly free while a pass is bound by its weights. Past the last bucket, the device is
-# slower than the host that launches its kernels, and a graph saves little.
+# Padding is nearly free while a pass is bound by its weights. The last bucket also bounds the rows of logits.
 BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
-SEQUENCE_BUCKETS = (1, 4, 16, 64, 256, 512)  # they bound attention's grid and the rows of logits
+# For a back end whose matmuls skip padding: up to the most prompt tokens in a pass, beside a batch's drafts.
+WIDE_BUCKETS = (768, 1024, 1536, 2048, 3072, 4608)
+SEQUENCE_BUCKETS = (1, 4, 16, 64, 256, 512, 1024, 2048, 4608)  # they bound attention's grid
 NARROW = 4  # tokens in a sequence; up to here attention takes its small tiles
 _NOBODY = Layout.of(Segments(*np.zeros((3, 0), np.int64)))
 
@@ -32,7 +33,10 @@ class GraphShape(NamedTuple):
 
     @classmethod
     def holding(cls, tokens: int, sequences: int, width: int) -> "GraphShape":
-        tokens = BUCKETS[bisect_left(BUCKETS, tokens)]
+        if tokens > BUCKETS[-1]:
+            tokens = width = WIDE_BUCKETS[bisect_left(WIDE_BUCKETS, tokens)]
+        else:
+            tokens = BUCKETS[bisect_left(BUCKETS, tokens)]
         if width == 1:
             return cls(tokens, tokens, 1)
         sequences = min(SEQUENCE_BUCKETS[bisect_left(SEQUENCE_BUCKETS, sequences)], tokens)
@@ -57,7 +61,9 @@ class GraphRunner(Runner):
     ) -> None:
         super().__init__(model, texts, num_pages, room)
         self._rows_per_sequence = rows_per_sequence
-        largest = GraphShape(*[BUCKETS[-1]] * 3)
+        self._wide = WIDE_BUCKETS if model.backend.skips_padding else ()
+        self._most_tokens = max(BUCKETS + self._wide)
+        largest = GraphShape(*[self._most_tokens] * 3)
         self._inputs = torch.zeros(sum(self._sizes(largest)), dtype=torch.int32, device=self.device)
         # With inputs and results outside the graphs, none keeps memory between replays; all share a pool.
         self._results: dict[Tail, list[Tensor]] = {}
@@ -76,6 +82,11 @@ class GraphRunner(Runner):
             for width in (1, 2, NARROW, tokens - sequences + 1)
             if sequences + width - 1 <= tokens <= sequences * width
         }
+        reachable |= {
+            GraphShape.holding(tokens, sequences, tokens)
+            for tokens in self._wide
+            for sequences in range(1, min(tokens, most) + 1)
+        }
         return sorted(reachable, reverse=True)
 
     @torch.inference_mode()
@@ -89,11 +100,11 @@ class GraphRunner(Runner):
         torch.cuda.synchronize(self.device)
 
     def _rows(self, shape: GraphShape) -> int:
-        return min(shape.tokens, shape.sequences * self._rows_per_sequence)
+        return min(shape.tokens, shape.sequences * self._rows_per_sequence, BUCKETS[-1])
 
     def _launch(self, layout: Layout, width: int, longest: int, tail: Tail) -> tuple[Tensor, ...]:
         tokens, rows = len(layout.offsets), len(layout.rows)
-        shape = GraphShape.holding(tokens, len(layout.slots), width) if tokens <= BUCKETS[-1] else None
+        shape = GraphShape.holding(tokens, len(layout.slots), width) if tokens <= self._most_tokens else None
         if shape is None or rows > self._rows(shape):
             return super()._launch(layout, width, longest, tail)
         replay = self._replay_of(shape, tail)

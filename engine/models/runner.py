@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specrl.engine.builtin.pages import PageTables, pages_for
+from specrl.engine.builtin.pages import NO_LIMIT, PageTables, pages_for
 from specrl.engine.builtin.states import ANY_DEPTH, RecurrentStates, StateRoom
 from specrl.engine.models.base import Layout, Model, PagedModel, Rows, Segments
 from specrl.engine.models.texts import Texts
@@ -69,7 +69,7 @@ class Runner:
     def _zero_pages(self, num_pages: int) -> Tensor:
         shape = self.model.shape
         size = (shape.num_layers, num_pages + 1, shape.num_kv_heads, PAGE_SIZE, shape.head_dim)
-        return lazy_zeros(size, self.model.backend)
+        return lazy_zeros(size, self.model.backend, self.model.backend.cache_dtype)
 
     def warm_up(self, *tails: Tail) -> None:
         """Prepare for passes with these tails, so that no timed step pays for it."""
@@ -98,6 +98,9 @@ class Runner:
     def _compute(self, layout: Layout, width: int, longest: int, tail: Tail) -> tuple[Tensor, ...]:
         """No shape here depends on a value, and nothing waits for one, so a graph can hold it."""
         table, cached = self.pages.table.device, self.pages.cached.device
+        if self.model.backend.skips_padding:
+            layout = layout.within(self.pages.limits)
+            self.pages.limits.index_fill_(0, layout.slots.long(), NO_LIMIT)
         positions = cached[layout.token_slots] + layout.offsets
         cached[layout.slots] = lengths = cached[layout.slots] + layout.counts
         places = table[layout.token_slots, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE

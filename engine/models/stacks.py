@@ -79,7 +79,9 @@ class StackBuilder:
         """Qwen3.5 stores a norm's weight less 1, and 16 bits would round the sum."""
         return 1 + self._floats(weight) if self._is_hybrid else self._backend.place(weight).clone()
 
-    def pack(self, *modules: Any, is_head: bool = False, order: Tensor | None = None) -> Linear:
+    def pack(
+        self, *modules: Any, is_head: bool = False, is_router: bool = False, order: Tensor | None = None
+    ) -> Linear:
         """Fuse modules that share an input. `order` rearranges their outputs."""
         parts = [module.weight.detach() for module in modules]
         weight = torch.cat(parts)
@@ -90,7 +92,8 @@ class StackBuilder:
             module.weight = None
         if order is not None:
             weight, bias = weight[order], None if bias is None else bias[order]
-        linear = self._backend.pack(weight, bias, quantize=self._quantize, is_head=is_head)
+        quantize = self._quantize and not is_router  # which is small, and whose near-ties matter
+        linear = self._backend.pack(weight, bias, quantize=quantize, is_head=is_head or is_router)
         self._num_parameters += weight.numel()
         self._weight_bytes += linear.nbytes
         return linear
@@ -137,7 +140,7 @@ class StackBuilder:
             count,
             top_k,
             getattr(router, "norm_topk_prob", True),
-            self.pack(router, *[block.shared_expert_gate] if shared else [], is_head=True),
+            self.pack(router, *[block.shared_expert_gate] if shared else [], is_router=True),
             self._grouped(block.experts, "gate_up_proj", top_k / count),
             self._grouped(block.experts, "down_proj", top_k / count),
             self._mlp(shared) if shared else None,

@@ -29,9 +29,14 @@ def held_bytes(checkpoint: Checkpoint, backend: Backend, *, quantize: bool = Fal
     sample = torch.linspace(-1, 1, 64 * 64).view(64, 64).to(stored)
     packed_width = backend.pack(sample, quantize=quantize).nbytes / sample.numel()
     other_width = stored.itemsize if is_lean(checkpoint.config) else backend.dtype.itemsize
+
+    def is_packed(module: nn.Module, parameter: nn.Parameter) -> bool:
+        are_experts = parameter.ndim == 3 and is_lean(checkpoint.config)
+        return are_experts or type(module) in (nn.Linear, Conv1D)
+
     return round(
         sum(
-            parameter.numel() * (packed_width if type(module) in (nn.Linear, Conv1D) else other_width)
+            parameter.numel() * (packed_width if is_packed(module, parameter) else other_width)
             for module in skeleton.modules()
             for parameter in module.parameters(recurse=False)  # a tied matrix is held both ways
         )

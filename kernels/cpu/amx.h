@@ -4,7 +4,7 @@
 #pragma once
 #include "tile.h"
 
-#if HAS_BFLOAT16_DOTS && defined(__AMX_BF16__) && defined(__linux__)
+#if HAS_BFLOAT16_DOTS && defined(__AMX_BF16__) && defined(__AMX_INT8__) && defined(__linux__)
 #include <sys/syscall.h>
 #include <unistd.h>
 #define HAS_AMX 1
@@ -25,6 +25,43 @@ static void amx_begin(int rows) {
 }
 
 INLINE void amx_end(void) { _tile_release(); }
+
+INLINE void fetch_planes(const Tile *t, const char *line, int64_t ahead, int first, int end) {
+  for (const char *place = line + first * t->plane_bytes; first < end; first++, place += t->plane_bytes)
+    if (t->ahead) __builtin_prefetch(place + ahead, 0, 2);
+    else __builtin_prefetch(place + AMX_AHEAD, 0, 2), __builtin_prefetch(place + AMX_AHEAD + CACHE_LINE, 0, 2);
+}
+
+// Each block has its own scales, so its integer sums leave the registers. They are added while the next block's run.
+static void amx_multiply_bytes(const Tile *t, int rows) {
+  const int64_t x_stride = packed_bytes(AMX_INT8), dots_stride = 2 * sizeof(vec), width = line_bytes(AMX_INT8);
+  ivec dots[2][2 * LANES][2] __attribute__((aligned(CACHE_LINE)));
+  vec *sums = t->sums;
+  for (int r = 0; t->is_first && r < rows; r++) sums[r * GROUP * 2] = sums[r * GROUP * 2 + 1] = splat(0);
+  for (int block = 0; block <= t->blocks; block++) {
+    const char *line = t->line + block * width, *x = t->x + block * rows * x_stride;
+    if (block < t->blocks) {
+      _tile_zero(0); _tile_zero(1);
+      _tile_loadd(6, line, t->plane_bytes); _tile_loadd(7, line + CACHE_LINE, t->plane_bytes); _tile_loadd(4, x, x_stride);
+      _tile_dpbssd(0, 4, 6); _tile_dpbssd(1, 4, 7);
+      if (rows > LANES) {
+        _tile_zero(2); _tile_zero(3); _tile_loadd(5, x + LANES * x_stride, x_stride);
+        _tile_dpbssd(2, 5, 6); _tile_dpbssd(3, 5, 7);
+      }
+      fetch_planes(t, line, t->ahead + block * (t->ahead_step - width), 0, BLOCK);
+    }
+    for (int r = 0; block && r < rows; r++) {
+      const vec scale = splat(((const Integers *)(x + (r - rows) * x_stride))->scale);
+      UNROLL for (int c = 0; c < 2; c++)
+        sums[r * GROUP * 2 + c] = multiply_add(sums[r * GROUP * 2 + c], __builtin_convertvector(dots[~block & 1][r][c], vec), scale);
+    }
+    if (block == t->blocks) return;
+    ivec(*own)[2] = dots[block & 1];
+    _tile_stored(0, own[0], dots_stride); _tile_stored(1, own[0] + 1, dots_stride);
+    if (rows > LANES) { _tile_stored(2, own[LANES], dots_stride); _tile_stored(3, own[LANES] + 1, dots_stride); }
+    __asm__ volatile("" : : : "memory");
+  }
+}
 
 INLINE void amx_multiply_parts(const Tile *t, const int format, int rows, const int has_lower) {
   const int64_t x_stride = packed_bytes(format), sums_stride = GROUP * 2 * sizeof(vec), plane_bytes = t->plane_bytes;
@@ -47,11 +84,7 @@ INLINE void amx_multiply_parts(const Tile *t, const int format, int rows, const 
         _tile_loadd(5, x + LANES * x_stride + part * sizeof(Floats), x_stride);
         _tile_dpbf16ps(2, 5, 6); _tile_dpbf16ps(3, 5, 7);
       }
-      for (int plane = part * BLOCK / parts_of(format); plane < (part + 1) * BLOCK / parts_of(format); plane++) {
-        const char *place = line + plane * plane_bytes;
-        if (t->ahead) __builtin_prefetch(place + ahead, 0, 2);
-        else __builtin_prefetch(place + AMX_AHEAD, 0, 2), __builtin_prefetch(place + AMX_AHEAD + CACHE_LINE, 0, 2);
-      }
+      fetch_planes(t, line, ahead, part * BLOCK / parts_of(format), (part + 1) * BLOCK / parts_of(format));
     }
     if (t->ahead)
       for (int i = 0; i < fetched; i += CACHE_LINE, next_x += CACHE_LINE) __builtin_prefetch(next_x, 0, 2);
@@ -61,7 +94,8 @@ INLINE void amx_multiply_parts(const Tile *t, const int format, int rows, const 
 }
 
 INLINE void amx_multiply(const Tile *t, const int format, int rows) {
-  if (rows > LANES) amx_multiply_parts(t, format, rows, 1);
+  if (format == AMX_INT8) amx_multiply_bytes(t, rows);
+  else if (rows > LANES) amx_multiply_parts(t, format, rows, 1);
   else amx_multiply_parts(t, format, rows, 0);
   __asm__ volatile("" : : : "memory");
 }

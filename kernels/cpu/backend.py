@@ -8,7 +8,7 @@ from torch import Tensor
 
 from specrl.kernels.cpu import native
 from specrl.kernels.cpu.build import load_library
-from specrl.kernels.cpu.forms import NATIVE_FORMS, exact_forms, fastest_form, working_forms
+from specrl.kernels.cpu.forms import NATIVE_FORMS, exact_form, fastest_form, working_forms
 from specrl.kernels.cpu.packing import Packer
 from specrl.kernels.cpu.stack import NativeStack, is_native
 from specrl.kernels.invariance import TiledLinear
@@ -18,15 +18,16 @@ from specrl.kernels.reference import Backend
 
 
 class CpuBackend(Backend):
-    """Activations and the cache are float32. A 16-bit `dtype` rounds the weights to it."""
+    """Activations are float32. A 16-bit `dtype` rounds weights and matmuls' inputs; bfloat16, the cache."""
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, compiler_flags: tuple[str, ...] = ()
     ) -> None:
         super().__init__(device, torch.float32)
         self._weight_dtype = dtype
+        self.cache_dtype = dtype if dtype == torch.bfloat16 else torch.float32
         self._library = load_library(*compiler_flags)
-        forms = working_forms(self._library, allow_bfloat16=dtype == torch.bfloat16)
+        forms = working_forms(self._library, dtype)
         self.can_quantize = self._library is not None
         self._forms = forms
         self._stacks: dict[int, NativeStack] = {}
@@ -36,16 +37,16 @@ class CpuBackend(Backend):
         self.form, self.name, self._pack = form, f"cpu ({form})", self._forms[form]
 
     def batch_invariant(self) -> Backend:
-        exact, forms = copy(self), exact_forms(self._forms)
+        exact = copy(self)
         exact.is_exact = True
-        exact._use(self.form if self.form in forms else fastest_form(forms))
+        exact._use(exact_form(self._forms))
         return exact
 
     def pack(
         self, weight: Tensor, bias: Tensor | None = None, *, quantize: bool = False, is_head: bool = False
     ) -> Linear:
         if quantize and self._library is not None:
-            return native.NativeLinear(self._library, weight, bias, quantize=True)
+            return native.NativeLinear(self._library, weight, bias, "int8")
         linear = self._pack(
             weight if self._weight_dtype == torch.float32 else weight.to(self._weight_dtype), bias
         )

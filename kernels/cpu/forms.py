@@ -7,7 +7,7 @@ import math
 import os
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 Form = Callable[[Tensor, Tensor | None], Linear]
 
 # The native forms also fuse the decoder, which the race does not time, so another must clearly beat them.
-NATIVE_FORMS = ("native", "native-bfloat16")
+NATIVE_FORMS = ("native-bfloat16", "native-int16", "native")  # the fastest first
 NATIVE_ADVANTAGE = 1.15
 REMATCHES = 2  # the choice is kept for good, so one busy moment must not decide it
 
@@ -64,15 +64,17 @@ def _fbgemm(weight: Tensor, bias: Tensor | None) -> Linear:
     return _PackedLinear(lambda x: torch.ops.quantized.linear_dynamic_fp16(x, packed), 2 * weight.numel())
 
 
-def working_forms(library: ctypes.CDLL | None, allow_bfloat16: bool) -> dict[str, Form]:
-    """The forms that run here. Those in bfloat16 round activations, so they must be allowed."""
+def working_forms(library: ctypes.CDLL | None, dtype: torch.dtype) -> dict[str, Form]:
+    """The forms that run here. Only a 16-bit `dtype` allows those that round activations."""
     forms: dict[str, Form] = {"plain": _plain, "onednn-float32": _onednn, "fbgemm-float16": _fbgemm}
-    if allow_bfloat16:
+    if dtype == torch.bfloat16:
         forms["onednn-bfloat16"] = lambda weight, bias: _onednn(weight, bias, torch.bfloat16)
     if library is not None:
         forms["native"] = partial(NativeLinear, library)
-        if allow_bfloat16 and library.has_bfloat16_dots():
-            forms["native-bfloat16"] = partial(NativeLinear, library, in_bfloat16=True)
+        if dtype == torch.bfloat16 and library.has_bfloat16_dots():
+            forms["native-bfloat16"] = partial(NativeLinear, library, arithmetic="bfloat16")
+        if dtype != torch.float32 and library.has_int16_dots():
+            forms["native-int16"] = partial(NativeLinear, library, arithmetic="int16")
     for name, form in list(forms.items()):
         try:
             form(torch.ones(32, 32), None)(torch.ones(2, 32))
@@ -81,10 +83,15 @@ def working_forms(library: ctypes.CDLL | None, allow_bfloat16: bool) -> dict[str
     return forms
 
 
-def exact_forms(forms: dict[str, Form]) -> dict[str, Form]:
-    """The batch-invariant forms: the compiled ones, or else those that `TiledLinear` can check."""
-    compiled = {name: form for name, form in forms.items() if name in NATIVE_FORMS}
-    return compiled or {name: form for name, form in forms.items() if name != "onednn-bfloat16"}
+def exact_form(forms: dict[str, Form]) -> str:
+    """A batch-invariant form: a compiled one, or else one that `TiledLinear` can check.
+
+    The compiled ones round differently, so no race chooses among them: like machines must give like text.
+    """
+    compiled = [name for name in NATIVE_FORMS if name in forms]
+    if not compiled:
+        return fastest_form({name: form for name, form in forms.items() if name != "onednn-bfloat16"})
+    return _forced(compiled) or compiled[0]
 
 
 def time_forms(forms: dict[str, Form]) -> dict[str, float]:
@@ -110,14 +117,18 @@ def _winner(seconds: dict[str, float]) -> str:
     return min(seconds, key=lambda name: seconds[name] / (NATIVE_ADVANTAGE if name in NATIVE_FORMS else 1))
 
 
+def _forced(names: Collection[str]) -> str | None:
+    if (forced := os.environ.get("SPECRL_MATMUL")) and forced not in names:
+        logger.warning(
+            "SPECRL_MATMUL=%s cannot serve here, so the fastest of these does: %s.", forced, ", ".join(names)
+        )
+    return forced if forced in names else None
+
+
 def fastest_form(forms: dict[str, Form]) -> str:
     """The form that SPECRL_MATMUL names, or the fastest, measured once for each machine."""
-    if (forced := os.environ.get("SPECRL_MATMUL", "")) in forms:
+    if forced := _forced(forms):
         return forced
-    if forced:
-        logger.warning(
-            "SPECRL_MATMUL=%s cannot serve here, so the fastest of these does: %s.", forced, ", ".join(forms)
-        )
     if len(forms) == 1:
         return next(iter(forms))
     choice = cache_folder() / f"matmul-{fingerprint(torch.__version__, str(torch.get_num_threads()), *forms)}"

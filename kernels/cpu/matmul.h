@@ -1,6 +1,6 @@
 // Activations times packed narrow weights.
 //
-// Every output is one chain of multiply-adds in input order, whatever the number of rows or
+// Every output is summed in one order, whatever the number of rows or
 // threads. A token's logits are therefore the same bits alone, in a batch, or inside a draft.
 #pragma once
 #include <stdlib.h>
@@ -25,11 +25,18 @@ INLINE void multiply_tile(const Tile *t, const int format, const int rows, const
   int64_t ahead = t->ahead;
   vec sums[MAX_ROWS][4];
   ivec dots[MAX_ROWS][4];
-  EACH_SUM sums[r][c] = t->is_first ? splat(0) : t->sums[r * GROUP * 2 + c];
+  // Integer sums take all the registers, and the float ones then stay in memory.
+  const int has_dots = takes_int16s(format) || format == INT8_DOT;
+  if (has_dots) {
+    EACH_SUM dots[r][c] = (ivec){0};
+    if (t->is_first) EACH_SUM t->sums[r * GROUP * 2 + c] = splat(0);
+  } else {
+    EACH_SUM sums[r][c] = t->is_first ? splat(0) : t->sums[r * GROUP * 2 + c];
+  }
 
   for (int block = t->blocks; block; block--, x += rows * packed_bytes(format)) {
     const Floats *floats = (const Floats *)x;
-    const Bytes *integers = (const Bytes *)x;
+    const Integers *integers = (const Integers *)x;
     if (format == INT8_DOT) EACH_SUM dots[r][c] = integers[r].start + (ivec){0};
     if (may_be_one_of_several)
       UNROLL for (int i = 0; i < share_of_block(rows, format); i += CACHE_LINE, next_x += CACHE_LINE) __builtin_prefetch(next_x, 0, 2);
@@ -47,16 +54,24 @@ INLINE void multiply_tile(const Tile *t, const int format, const int rows, const
               const int32_t word = integers[r].words[first + plane];
               dots[r][2 * p] = add_dots(dots[r][2 * p], (uvec)low, word);
               dots[r][2 * p + 1] = add_dots(dots[r][2 * p + 1], (uvec)high, word);
+            } else if (takes_int16s(format)) {
+              const ivec pair = integers[r].words[first + plane] + (ivec){0};
+              dots[r][2 * p] = add_int16_dots(dots[r][2 * p], low, pair);
+              dots[r][2 * p + 1] = add_int16_dots(dots[r][2 * p + 1], high, pair);
             } else {
               const vec value = splat(floats[r].words[first + plane]);
               sums[r][2 * p] = add_products(sums[r][2 * p], value, low, format);
               sums[r][2 * p + 1] = add_products(sums[r][2 * p + 1], value, high, format);
             }
         }
-    if (format == INT8_DOT)
-      EACH_SUM sums[r][c] = multiply_add(sums[r][c], __builtin_convertvector(dots[r][c], vec), splat(integers[r].scale));
+    if (format == INT8_DOT || (has_dots && (block == 1 || (t->blocks - block) % SPAN == SPAN - 1)))
+      EACH_SUM {
+        vec *sum = t->sums + r * GROUP * 2 + c;
+        *sum = multiply_add(*sum, __builtin_convertvector(dots[r][c], vec), splat(integers[r].scale));
+        dots[r][c] = (ivec){0};
+      }
   }
-  EACH_SUM t->sums[r * GROUP * 2 + c] = sums[r][c];
+  if (!has_dots) EACH_SUM t->sums[r * GROUP * 2 + c] = sums[r][c];
 }
 
 // With short lines, one or two rows take two panels at once, or the FMA latency would hold back the stream.
@@ -79,7 +94,9 @@ static __attribute__((noinline)) void multiply(const Tile *t, int format, int ro
     case BFLOAT16_DOT: if (HAS_BFLOAT16_DOTS) multiply_rows(t, BFLOAT16_DOT, rows); break;
     case AMX_ROUNDED: if (HAS_AMX) amx_multiply(t, AMX_ROUNDED, rows); break;
     case AMX_SPLIT: if (HAS_AMX) amx_multiply(t, AMX_SPLIT, rows); break;
-    default: multiply_rows(t, HAS_INTEGER_DOTS ? INT8_DOT : INT8, rows);
+    case AMX_INT8: if (HAS_AMX) amx_multiply(t, AMX_INT8, rows); break;
+    case INT16_PAIRS: if (HAS_INT16_DOTS) multiply_rows(t, INT16_PAIRS, rows); break;
+    default: multiply_rows(t, HAS_INTEGER_DOTS ? INT8_DOT : HAS_INT16_DOTS ? INT8_PAIRS : INT8, rows);
   }
 }
 
@@ -99,7 +116,8 @@ static void write_columns(const Matrix *w, const vec *sums, int rows, int first,
 static void team_matmul(Team *team, const Matrix *w, const float *x, int rows, char *packed, float *out, int add) {
   const int format = w->format, line = line_bytes(format), blocks = blocks_of(w);
   const int tiles = CEIL_DIV(rows, max_rows(format)), panels = CEIL_DIV(w->outputs, PANEL);
-  const int chunk = tiles == 1 ? blocks : CEIL_DIV(blocks, CEIL_DIV(blocks, CHUNK)), group = tiles == 1 ? 2 : GROUP;
+  const int unit = takes_int16s(format) ? SPAN : 1;  // spans must lie alike for any number of rows
+  const int chunk = tiles == 1 ? blocks : unit * CEIL_DIV(blocks, unit * CEIL_DIV(blocks, CHUNK)), group = tiles == 1 ? 2 : GROUP;
   const int64_t block_bytes = BLOCK / planes_of(format) * line, panel_bytes = blocks * block_bytes;  // in one plane
   vec *sums = aligned_alloc(sizeof(vec), sizeof(vec) * rows * GROUP * 2);
   team_pack(w, x, rows, packed), team_wait(team);

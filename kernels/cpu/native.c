@@ -27,9 +27,10 @@ typedef struct {
 
 // Each pointer is to the first layer of its kind, and each size is of one layer.
 typedef struct {
-  float *keys, *values, *states, *recent;
+  char *keys, *values;
+  float *states, *recent;
   int64_t pages_size, states_size, recent_size;
-  int32_t ring;
+  int32_t ring, is_half;
 } Cache;
 
 typedef struct {
@@ -52,8 +53,8 @@ static void team_rms_norm(const Stack *s, const float *x, const float *weight, i
   for (int64_t t = 0; t < tokens; t++) rms_norm(x + t * s->hidden, weight, s->hidden, s->eps, out + t * s->hidden);
 }
 
-static void team_rotate_and_store(const Stack *s, const Layer *layer, const Batch *b, float *qkv, float *keys,
-                                  float *values) {
+static void team_rotate_and_store(const Stack *s, const Layer *layer, const Batch *b, float *qkv, char *keys,
+                                  char *values, int is_half) {
   const int dim = s->head_dim, half = s->rotated_half, rotated = s->heads + s->kv_heads;
 #pragma omp for collapse(2) nowait
   for (int64_t t = 0; t < b->tokens; t++)
@@ -69,18 +70,18 @@ static void team_rotate_and_store(const Stack *s, const Layer *layer, const Batc
       if (head < s->heads) continue;
       int64_t page = ((int64_t)(b->slots[t] / PAGE) * s->kv_heads + head - s->heads) * PAGE * dim;
       int offset = b->slots[t] % PAGE;
-      for (int d = 0; d < dim; d++) keys[page + d * PAGE + offset] = x[d];
-      memcpy(values + page + offset * dim, x + s->kv_heads * dim, dim * sizeof(float));
+      for (int d = 0; d < dim; d++) store_cached(keys, page + d * PAGE + offset, x[d], is_half);
+      for (int d = 0; d < dim; d++) store_cached(values, page + offset * dim + d, x[s->kv_heads * dim + d], is_half);
     }
 }
 
 // From `layer->inputs` in `scratch->wide` to what `layer->out` takes, in `scratch->narrow`.
-static void team_attend(Team *team, const Stack *s, const Layer *layer, const Batch *b, float *keys, float *values,
-                        const Scratch *scratch) {
+static void team_attend(Team *team, const Stack *s, const Layer *layer, const Batch *b, char *keys, char *values,
+                        int is_half, const Scratch *scratch) {
   const int width = s->heads * s->head_dim, stride = layer->inputs.outputs;
   Attention attention = {scratch->wide, keys, values, scratch->narrow, stride, s->heads, s->kv_heads, s->head_dim,
-                         layer->window, 1 / sqrtf(s->head_dim)};
-  team_rotate_and_store(s, layer, b, scratch->wide, keys, values), team_wait(team);
+                         layer->window, is_half, 1 / sqrtf(s->head_dim)};
+  team_rotate_and_store(s, layer, b, scratch->wide, keys, values, is_half), team_wait(team);
   team_attention(&attention, b), team_wait(team);
   if (!layer->is_gated) return;
 #pragma omp for nowait
@@ -114,8 +115,8 @@ void run_stack(const Stack *s, const Batch *b, const int32_t *state_plan, float 
                         cache->recent + recurrent * cache->recent_size, cache->ring};
         team_delta_net(&team, &r, s->eps, narrow), recurrent++;
       } else {
-        const int64_t first = (index - recurrent) * cache->pages_size;
-        team_attend(&team, s, layer, b, cache->keys + first, cache->values + first, &scratch);
+        const int64_t first = (index - recurrent) * cache->pages_size * cached_bytes(cache->is_half);
+        team_attend(&team, s, layer, b, cache->keys + first, cache->values + first, cache->is_half, &scratch);
       }
       team_matmul(&team, &layer->out, narrow, b->tokens, scratch.packed, x, 1), team_wait(&team);
       team_rms_norm(s, x, layer->mlp_norm, b->tokens, out), team_wait(&team);
@@ -192,5 +193,6 @@ void keep_likeliest(float *scores, int64_t stride, int rows, int vocab, const in
 
 int lanes(void) { return LANES; }
 int has_integer_dots(void) { return HAS_INTEGER_DOTS; }
+int has_int16_dots(void) { return HAS_INT16_DOTS; }
 int has_bfloat16_dots(void) { return HAS_BFLOAT16_DOTS; }
 int has_amx(void) { return HAS_AMX && may_use_amx(); }

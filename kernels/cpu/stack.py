@@ -34,7 +34,7 @@ _Stack = struct(
 _Cache = struct(
     (c_void_p, "keys values states recent"),
     (c_int64, "pages_size states_size recent_size"),
-    (c_int32, "ring"),
+    (c_int32, "ring is_half"),
 )
 _Taps = struct((POINTER(c_int32), "layers"), (c_void_p, "states"), (c_int32, "count"))
 
@@ -109,7 +109,7 @@ class NativeStack:
             byref(self._struct),
             describe(batch),
             *map(pointer, (batch.state_plan, x)),
-            byref(_Cache(*map(pointer, parts), *sizes)),
+            byref(_Cache(*map(pointer, parts), *sizes, is_half=cache.keys.itemsize == 2)),
             *map(pointer, (wide, narrow, out)),
             byref(
                 _Taps((c_int32 * len(tapped))(*tapped), pointer(taps.states if taps else None), len(tapped))

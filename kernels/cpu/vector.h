@@ -66,21 +66,14 @@ INLINE void store_some(float *p, int count, vec x) {
   else for (int i = 0; i < count; i++) p[i] = x[i];
 }
 
-INLINE vec load_int8(const char *p) {
-#if LANES == 16 && defined(__AVX512F__)
-  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)p)));
-#elif LANES == 8 && defined(__AVX2__)
-  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)p)));
-#else
-  return __builtin_convertvector(__builtin_convertvector(*(const bytes *)p, ivec), vec);
-#endif
-}
+INLINE vec load_int8(const char *p) { return __builtin_convertvector(__builtin_convertvector(*(const bytes *)p, ivec), vec); }
 
 // To each lane, the dot product of its four unsigned bytes with the four signed ones of `word`.
 #if LANES == 16 && defined(__AVX512VNNI__)
 #define HAS_INTEGER_DOTS 1
 INLINE ivec add_dots(ivec sums, uvec lanes, int32_t word) {
-  return (ivec)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)lanes, _mm512_set1_epi32(word));
+  __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(lanes), "v"(word + (ivec){0}));
+  return sums;
 }
 #elif LANES == 8 && (defined(__AVXVNNI__) || (defined(__AVX512VNNI__) && defined(__AVX512VL__)))
 #define HAS_INTEGER_DOTS 1
@@ -91,6 +84,41 @@ INLINE ivec add_dots(ivec sums, uvec lanes, int32_t word) {
 #define HAS_INTEGER_DOTS 0
 // Only dead code names it, but an unoptimised build keeps that code.
 INLINE ivec add_dots(ivec sums, uvec lanes, int32_t word) { __builtin_trap(); }
+#endif
+
+// To each lane, the dot product of its two int16s with the two in the same lane of `b`. Sums wrap around.
+#if (LANES == 16 && defined(__AVX512BW__)) || (LANES == 8 && defined(__AVX2__))
+#define HAS_INT16_DOTS 1
+INLINE ivec add_int16_dots(ivec sum, vec a, ivec b) {
+#if HAS_INTEGER_DOTS && LANES == 16
+  __asm__ volatile("vpdpwssd %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  ivec products;
+  __asm__ volatile("vpmaddwd %2, %3, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
+#endif
+  return sum;
+}
+INLINE vec widen_int8_pairs(const char *p) {
+#if LANES == 16
+  return (vec)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)p));
+#else
+  return (vec)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)p));
+#endif
+}
+// Rounds to the nearest. The values fit.
+INLINE ivec rounded_to_int16s(vec first, vec second) {
+#if LANES == 16
+  const __m256i low = _mm512_cvtepi32_epi16(_mm512_cvtps_epi32(first));
+  return (ivec)_mm512_inserti64x4(_mm512_castsi256_si512(low), _mm512_cvtepi32_epi16(_mm512_cvtps_epi32(second)), 1);
+#else
+  return (ivec)_mm256_permute4x64_epi64(_mm256_packs_epi32(_mm256_cvtps_epi32(first), _mm256_cvtps_epi32(second)), 0xd8);
+#endif
+}
+#else
+#define HAS_INT16_DOTS 0
+INLINE ivec add_int16_dots(ivec sum, vec a, ivec b) { __builtin_trap(); }
+INLINE vec widen_int8_pairs(const char *p) { __builtin_trap(); }
+INLINE ivec rounded_to_int16s(vec first, vec second) { __builtin_trap(); }
 #endif
 
 // To each lane, the dot product of its two bfloat16s with the two in the same lane of `b`.
@@ -106,13 +134,24 @@ INLINE vec rounded_to_pairs(vec first, vec second) { return (vec)_mm512_cvtne2ps
 vec add_pair_dots(vec sum, vec a, vec b), rounded_to_pairs(vec first, vec second);  // only dead code names them
 #endif
 
+typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(1), may_alias));
+
+INLINE vec load_bfloat16(const char *p) {
+#if LANES == 16 && defined(__AVX512F__)
+  return (vec)((uvec)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)p)) << 16);
+#elif LANES == 8 && defined(__AVX2__)
+  return (vec)((uvec)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)p)) << 16);
+#else
+  return (vec)(__builtin_convertvector(*(const halves *)p, uvec) << 16);
+#endif
+}
+
 INLINE vec load_half(const char *p) {
 #if LANES == 16 && defined(__AVX512F__)
   return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)p));
 #elif LANES == 8 && defined(__AVX2__) && defined(__F16C__)
   return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)p));
 #else
-  typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(1), may_alias));
   uvec bits = __builtin_convertvector(*(const halves *)p, uvec);
   vec size = (vec)((bits & 0x7fff) << 13) * 0x1p112f;  // re-biases the exponent, subnormals too
   return (vec)((uvec)size | (bits & 0x8000) << 16);

@@ -18,6 +18,11 @@ def sigmoid(x):
 
 
 @triton.jit
+def gated(gate, up):
+    return gate * sigmoid(gate) * up
+
+
+@triton.jit
 def _gated_activation_kernel(gate_up_ptr, out_ptr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -25,7 +30,7 @@ def _gated_activation_kernel(gate_up_ptr, out_ptr, WIDTH: tl.constexpr, BLOCK: t
     gate_ptrs = gate_up_ptr + token * 2 * WIDTH + columns
     gate = tl.load(gate_ptrs, inside, 0.0).to(tl.float32)
     up = tl.load(gate_ptrs + WIDTH, inside, 0.0).to(tl.float32)
-    tl.store(out_ptr + token * WIDTH + columns, gate * sigmoid(gate) * up, inside)
+    tl.store(out_ptr + token * WIDTH + columns, gated(gate, up), inside)
 
 
 def gated_activation(gate_up: Tensor) -> Tensor:

@@ -326,7 +326,7 @@ def attention(
         BLOCK_KEYS=blocks.keys,
         KEY_STRIDE=blocks.keys * (EXACT_SPLITS if is_exact else 1),
         BLOCK_DIM=blocks.dim,
-        num_warps=4,
+        num_warps=8 if blocks.rows * blocks.dim > 64 * 128 else 4,  # or a block drafter's tile would spill
         num_stages=3,
     )
     _merge_splits_kernel[(num_tokens, triton.cdiv(num_heads, MERGE_HEADS))](

@@ -7,12 +7,13 @@ from specrl.kernels.gpu.activation import gated_activation
 from specrl.kernels.gpu.attention import attention
 from specrl.kernels.gpu.delta import delta_net
 from specrl.kernels.gpu.experts import StackedWeights, run_experts
-from specrl.kernels.gpu.matmul import InvariantLinear
+from specrl.kernels.gpu.matmul import CurrentPass, InvariantLinear
 from specrl.kernels.gpu.norm import add_rms_norm
 from specrl.kernels.gpu.rotary import rotate_and_store
 from specrl.kernels.gpu.sampling import sample
 from specrl.kernels.gpu.truncation import keep_likeliest
-from specrl.kernels.layout import DeltaNet, Experts, GroupedLinear, Linear, RaggedBatch
+from specrl.kernels.layout import DeltaNet, Experts, GroupedLinear, KVCache, Linear, RaggedBatch, Stack, Taps
+from specrl.kernels.quantisation import as_int8
 from specrl.kernels.reference import Backend
 
 PROGRAMS_PER_MULTIPROCESSOR = 2  # attention programs that fit in its shared memory together
@@ -27,17 +28,44 @@ class TritonBackend(Backend):
     """
 
     name = "triton"
-    capturable = True
+    capturable = can_quantize = True
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
-        self.resident_programs = INTERPRETED_PROGRAMS
+        self._current, self.resident_programs = CurrentPass(), INTERPRETED_PROGRAMS
         if device.type == "cuda":
             multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
             self.resident_programs = PROGRAMS_PER_MULTIPROCESSOR * multiprocessors
 
     def batch_invariant(self) -> Backend:
         return ExactTritonBackend(self.device, self.dtype)
+
+    def _stored(self, weight: Tensor, quantize: bool) -> tuple[Tensor, Tensor | None]:
+        weight = self.place(weight).contiguous()
+        return as_int8(weight) if quantize else (weight, None)
+
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, *, quantize: bool = False, is_head: bool = False
+    ) -> Linear:
+        if not (quantize or self.is_exact):
+            return super().pack(weight, bias)
+        bias, out_dtype = None if bias is None else self.place(bias), torch.float32 if is_head else self.dtype
+        return InvariantLinear(*self._stored(weight, quantize), bias, out_dtype, self._current)
+
+    def _gated(self, gate_up: Linear, x: Tensor) -> Tensor:
+        return gate_up.gated(x) if isinstance(gate_up, InvariantLinear) else super()._gated(gate_up, x)
+
+    def _before_norm(self, linear: Linear, x: Tensor) -> Tensor:
+        return linear.in_parts(x) if isinstance(linear, InvariantLinear) else linear(x)
+
+    def run_stack(
+        self, stack: Stack, x: Tensor, cache: KVCache, batch: RaggedBatch, taps: Taps | None = None
+    ) -> Tensor:
+        self._current.num_tokens = batch.query_starts[-1:]
+        try:
+            return super().run_stack(stack, x, cache, batch, taps)
+        finally:
+            self._current.num_tokens = None
 
     # Triton launches on the calling thread's current device, wherever the tensors are: hence `device_of`.
 
@@ -57,7 +85,8 @@ class TritonBackend(Backend):
         return x.sigmoid()  # on a GPU, every element takes the same path
 
     def pack_experts(self, weights: Tensor, *, quantize: bool = False) -> GroupedLinear:
-        return StackedWeights(self.place(weights).contiguous())
+        stored, scales = self._stored(weights.flatten(0, 1), quantize)
+        return StackedWeights(stored.view(weights.shape), scales)
 
     def experts(self, experts: Experts, x: Tensor, batch: RaggedBatch) -> Tensor:
         shared = self.mlp(experts.shared, x) if experts.shared else None
@@ -112,12 +141,4 @@ class ExactTritonBackend(TritonBackend):
     """The batch-invariant back end: matmuls and attention sum in a fixed order, and logits are float32."""
 
     name = "triton (exact)"
-    is_exact = True
-
-    def pack(
-        self, weight: Tensor, bias: Tensor | None = None, *, quantize: bool = False, is_head: bool = False
-    ) -> Linear:
-        bias = None if bias is None else self.place(bias)
-        return InvariantLinear(
-            self.place(weight).contiguous(), bias, torch.float32 if is_head else self.dtype
-        )
+    is_exact = skips_padding = True

@@ -16,16 +16,17 @@ import triton.language as tl
 from torch import Tensor
 
 from specrl.kernels.gpu.activation import gated_activation, sigmoid
-from specrl.kernels.gpu.matmul import BLOCK_BYTES, multiply_tile
+from specrl.kernels.gpu.matmul import multiply_tile
 from specrl.kernels.layout import Experts, GroupedLinear, RaggedBatch
 
-BLOCK_ROWS, BLOCK_OUTPUTS = 32, 64
+BLOCK_ROWS, BLOCK_OUTPUTS, INPUT_BYTES = 32, 64, 256
 BLOCK = 1024  # choices that an expert scans at once, and columns that a program combines
 
 
 @dataclass(frozen=True)
 class StackedWeights:
     weights: Tensor  # [experts, out, in], contiguous
+    scales: Tensor | None  # [experts * out], for int8
 
     @property
     def nbytes(self) -> int:
@@ -80,6 +81,7 @@ def _list_choices_kernel(chosen_ptr, lists_ptr, counts_ptr, num_choices, room, B
 def _grouped_matmul_kernel(
     x_ptr,
     weights_ptr,
+    scales_ptr,
     out_ptr,
     lists_ptr,
     counts_ptr,
@@ -105,8 +107,20 @@ def _grouped_matmul_kernel(
     choices = tl.load(lists_ptr + expert * room + places, in_rows, 0).to(tl.int64)
     outputs = tl.program_id(1).to(tl.int64) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
     weight_ptr = weights_ptr + expert.to(tl.int64) * (OUTPUTS * INPUTS)
+    if scales_ptr is not None:
+        scales_ptr += expert * OUTPUTS
     total = multiply_tile(
-        x_ptr, weight_ptr, choices // CHOICES_PER_ROW, in_rows, outputs, OUTPUTS, INPUTS, BLOCK_INPUTS
+        x_ptr,
+        weight_ptr,
+        scales_ptr,
+        choices // CHOICES_PER_ROW,
+        in_rows,
+        outputs,
+        0,
+        INPUTS,
+        OUTPUTS,
+        INPUTS,
+        BLOCK_INPUTS,
     )
     tl.store(
         out_ptr + choices[:, None] * OUTPUTS + outputs[None, :],
@@ -148,7 +162,7 @@ def _grouped(x: Tensor, grouped: GroupedLinear, lists: Tensor, counts: Tensor, n
     out = x.new_empty(num_choices, outputs)
     tiles = min(num_choices, experts + num_choices // BLOCK_ROWS)
     _grouped_matmul_kernel[(tiles, triton.cdiv(outputs, BLOCK_OUTPUTS))](
-        *(x, grouped.weights, out, lists, counts, lists.shape[1]),
+        *(x, grouped.weights, grouped.scales, out, lists, counts, lists.shape[1]),
         CHOICES_PER_ROW=num_choices // len(x),
         EXPERTS=experts,
         OUTPUTS=outputs,
@@ -156,7 +170,7 @@ def _grouped(x: Tensor, grouped: GroupedLinear, lists: Tensor, counts: Tensor, n
         BLOCK_EXPERTS=triton.next_power_of_2(experts),
         BLOCK_ROWS=BLOCK_ROWS,
         BLOCK_OUTPUTS=BLOCK_OUTPUTS,
-        BLOCK_INPUTS=BLOCK_BYTES // x.element_size(),
+        BLOCK_INPUTS=INPUT_BYTES // x.element_size(),
         num_warps=4,
         num_stages=4,
     )

@@ -10,6 +10,8 @@ from torch import Tensor
 from specrl.kernels.layout import RaggedBatch
 from specrl.kernels.paging import PAGE_SIZE
 
+MOST_HEADS = 64  # for one program: more would not fit in its registers
+
 
 @triton.jit(do_not_specialize=["positions_ptr", "slots_ptr"])
 def _rotate_and_store_kernel(
@@ -42,10 +44,10 @@ def _rotate_and_store_kernel(
     position = tl.load(positions_ptr + token).to(tl.int64)
     slot = tl.load(slots_ptr + token).to(tl.int64)
     dims = tl.arange(0, BLOCK_HALF)[None, :]
-    heads = tl.arange(0, BLOCK_HEADS)[:, None]
+    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     kv_heads = tl.arange(0, BLOCK_KV_HEADS)[:, None]
     in_q = (heads < HEADS) & (dims < HALF)
-    in_kv = (kv_heads < KV_HEADS) & (dims < HALF)
+    in_kv = (kv_heads < tl.where(tl.program_id(1) == 0, KV_HEADS, 0)) & (dims < HALF)
 
     # Dimensions that do not rotate are paired too, with a cosine of 1.
     low, high = dims, dims + HALF
@@ -92,7 +94,7 @@ def rotate_and_store(
     num_tokens, num_heads, head_dim = q.shape
     num_kv_heads = k.shape[1]
     out = q.new_empty(q.shape)
-    _rotate_and_store_kernel[(num_tokens,)](
+    _rotate_and_store_kernel[(num_tokens, triton.cdiv(num_heads, MOST_HEADS))](
         q,
         k,
         v,
@@ -111,7 +113,7 @@ def rotate_and_store(
         HALF=head_dim // 2,
         ROTATED=cos.shape[1],
         PAGE=PAGE_SIZE,
-        BLOCK_HEADS=triton.next_power_of_2(num_heads),
+        BLOCK_HEADS=min(triton.next_power_of_2(num_heads), MOST_HEADS),
         BLOCK_KV_HEADS=triton.next_power_of_2(num_kv_heads),
         BLOCK_HALF=triton.next_power_of_2(head_dim // 2),
         num_warps=8,

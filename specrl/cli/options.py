@@ -88,9 +88,7 @@ def engine_flags(
     device: Annotated[str | None, _engine("auto (default), cpu, cuda or cuda:N.")] = None,
     dtype: Annotated[
         str | None,
-        _engine(
-            "float32, bfloat16 or float16. Default: auto, which is the checkpoint's, or float32 on a CPU."
-        ),
+        _engine("float32, bfloat16 or float16. Default: auto, which is the checkpoint's."),
     ] = None,
     max_batch_size: Annotated[
         int | None,
@@ -103,11 +101,19 @@ def engine_flags(
     kv_cache_tokens: Annotated[
         int | None, _engine("Size of the KV cache. Default: from free memory.")
     ] = None,
+    quantize: Annotated[
+        str | None,
+        Option(
+            help="int8 for 8-bit target weights: faster, and another text than without.",
+            rich_help_panel=_ARITHMETIC,
+            show_default=False,
+        ),
+    ] = None,
     quantize_draft: Annotated[
         bool | None,
         Option(
             "--quantize-draft/--no-quantize-draft",
-            help="8-bit draft weights, on a CPU. Default: from 20M parameters.",
+            help="8-bit draft weights. Default: from 20M parameters.",
             rich_help_panel=_ARITHMETIC,
             show_default=False,
         ),

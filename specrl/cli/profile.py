@@ -121,7 +121,7 @@ def _refuse_measuring_flags(given: dict[str, Any]) -> None:
 
     for name in given:
         if name not in _FORECAST_FLAGS:
-            is_model = name in ("target", "draft", "dtype", "quantize_draft")
+            is_model = name in ("target", "draft", "dtype", "quantize", "quantize_draft")
             remedy = "Name the models there, as in h100:TARGET@8bit:DRAFT." if is_model else "Leave it out."
             raise InputError(f"--hardware runs no model, so {flag_of(name)} would have no effect. {remedy}")
 

@@ -73,7 +73,7 @@ def test_sampling_row_by_row_draws_the_same_tokens():
 )
 def test_the_gpu_path_is_exact_unless_told_otherwise(exact, name, tiny_target, tiny_draft):
     engine = open_tiny(tiny_target, tiny_draft, TritonBackend(CPU, torch.float32), exact=exact)
-    assert (engine.describe()["backend"], engine.drafter.runner.model.backend.name) == (name, "triton")
+    assert (engine.describe()["backend"], engine.drafter.runner.model.backend.name) == (name, name)
 
 
 def test_other_models_load_by_default_and_are_said_not_to_be_exact(tmp_path, monkeypatch):

@@ -42,7 +42,10 @@ each_head = pytest.mark.parametrize("head", TRAINED)
 
 def engine_with(head, backend=None, **settings):
     return open_tiny(
-        TARGET, str(SAMPLES / head), backend, **{"max_depth": 4, "max_model_len": 400} | settings
+        TARGET,
+        str(SAMPLES / head),
+        backend,
+        **{"max_depth": 4, "max_model_len": 400, "dtype": "float32"} | settings,
     )
 
 
@@ -246,7 +249,7 @@ def test_dsparks_confidence_decides_the_trim():
 
 
 def test_the_target_hands_out_nothing_unless_asked():
-    plain, tapped = open_tiny(TARGET, "ngram"), engine_with("eagle3")
+    plain, tapped = open_tiny(TARGET, "ngram", dtype="float32"), engine_with("eagle3")
     assert plain.target.model._listener is None
     texts = [run(engine, requests_of(2, logprobs=1), OFF)[0] for engine in (plain, tapped)]
     assert texts[0] == texts[1]

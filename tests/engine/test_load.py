@@ -17,7 +17,6 @@ from specrl.engine.models import device as hardware
 from specrl.engine.models.checkpoints import Checkpoint, byte_tokenizer
 from specrl.engine.models.residency import release
 from specrl.engine.models.weights import held_bytes
-from specrl.kernels.gpu.backend import TritonBackend
 from tests.tiny import GraphBackend, build_model, open_tiny, save_model
 
 
@@ -146,12 +145,8 @@ def test_the_memory_check_counts_what_will_be_held(tmp_path):
 
 def test_flags_that_cannot_act_are_refused(tiny_target, tiny_draft, tmp_path):
     for target, draft, backend, settings in (
-        (
-            tiny_target,
-            tiny_draft,
-            TritonBackend(torch.device("cpu"), torch.float32),
-            {"quantize_draft": True},
-        ),
+        (tiny_target, tiny_draft, GraphBackend(), {"quantize_draft": True}),
+        (tiny_target, "ngram", GraphBackend(), {"quantize": "int8"}),
         (tiny_target, "ngram", None, {"quantize_draft": True}),
         (tiny_target, tiny_draft, None, {"engine": "vllm", "quantize_draft": True}),
         (tiny_target, "ngram", None, {"engine": "vllm", "exact": True}),

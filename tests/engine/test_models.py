@@ -120,7 +120,9 @@ def test_text_matches_greedy_generate(model_type, dtype, tmp_path):
         for p in prompts
     ]
     requests = [Request(prompt, SamplingParams(20)) for prompt in prompts]
-    outputs, _ = run(open_tiny(target, draft), requests, Scripted(lambda seen: [3] * len(seen)))
+    outputs, _ = run(
+        open_tiny(target, draft, dtype="float32"), requests, Scripted(lambda seen: [3] * len(seen))
+    )
     assert [output.token_ids for output in outputs] == expected
 
 

@@ -44,27 +44,19 @@ def _seeded_on_one_thread():
     torch.set_num_threads(1)
 
 
-def on_8_bit_grids(rows, inputs):
-    """Inputs that integer dot products take without loss: each block of 64 has a step of its own."""
-    counts = torch.randint(-127, 128, (rows, -(-inputs // 64), 64))
-    counts[..., 0] = 127
-    return (counts * torch.rand(*counts.shape[:2], 1) / 50).flatten(1)[:, :inputs]
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8], ids=str)
 def test_matmul_matches_the_reference(backend, dtype):
     shapes = [(1, 1), (7, 3), (33, 65), (130, 17), (64, 128), (300, 2500)]  # the last takes several chunks
     for (outputs, inputs), has_bias in itertools.product(shapes, (False, True)):
         weight, bias = torch.randn(outputs, inputs), torch.randn(outputs) if has_bias else None
-        if dtype == torch.int8:  # on the quantiser's own grid, so that it loses nothing
-            steps = weight.abs().amax(1, keepdim=True) / 127
-            weight = (weight / steps).round() * steps
-        else:
-            weight = weight.to(dtype)
+        weight = weight if dtype == torch.int8 else weight.to(dtype)
         linear = backend.pack(weight, bias, quantize=dtype == torch.int8)
+        tolerance = 0.08 * inputs**0.5 if dtype == torch.int8 else 1e-3  # eight standard deviations
         for rows in (0, 1, 2, 3, 5, 6, 7, 12, 13, 16, 17, 25, 32, 33):
-            x = on_8_bit_grids(rows, inputs) if dtype == torch.int8 else torch.randn(rows, inputs)
-            torch.testing.assert_close(linear(x), F.linear(x, weight.float(), bias), atol=1e-3, rtol=1e-4)
+            x = torch.randn(rows, inputs)
+            torch.testing.assert_close(
+                linear(x), F.linear(x, weight.float(), bias), atol=tolerance, rtol=1e-4
+            )
 
 
 def test_one_huge_input_costs_the_drafter_no_precision_in_other_blocks(backend):
@@ -72,6 +64,13 @@ def test_one_huge_input_costs_the_drafter_no_precision_in_other_blocks(backend):
     weight[:, :64], x[:, 5] = 0, 1e4
     error = backend.pack(weight, quantize=True)(x) - F.linear(x, weight)
     assert error.norm() < 0.02 * F.linear(x, weight).norm()
+
+
+def test_a_large_input_costs_its_own_block_little(backend):
+    weight, x = torch.randn(40, 64), torch.randn(30, 64)
+    weight[:, 5], x[:, 5] = 0, 40  # plain 8-bit steps would be off by 9%
+    error = backend.pack(weight, quantize=True)(x) - F.linear(x, weight)
+    assert error.norm() < 0.05 * F.linear(x, weight).norm()
 
 
 @pytest.mark.parametrize("quantize", [False, True])
@@ -116,7 +115,8 @@ def ragged(spans, tables):
 
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(1, 1, 16), (9, 3, 64), (5, 1, 48), (4, 2, 24)])
 @pytest.mark.parametrize(("window", "softcap"), [(0, 0), (1, 0), (19, 0), (0, 2.0)])
-def test_attention_matches_the_reference(backend, heads, kv_heads, head_dim, window, softcap):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_attention_matches_the_reference(backend, heads, kv_heads, head_dim, window, softcap, dtype):
     spans = [(0, 1), (15, 2), (7, 0), (0, 37), (70, 9), (31, 1)]
     tables = torch.randperm(30).view(6, 5).tolist()
     whole, new = ragged([(0, sum(span)) for span in spans], tables), ragged(spans, tables)
@@ -124,7 +124,7 @@ def test_attention_matches_the_reference(backend, heads, kv_heads, head_dim, win
     q = torch.randn(len(new.positions), heads, head_dim)
     results = []
     for each in (backend, REFERENCE):
-        keys, values = 100 * torch.randn(2, 30, kv_heads, PAGE_SIZE, head_dim)  # stale pages
+        keys, values = 100 * torch.randn(2, 30, kv_heads, PAGE_SIZE, head_dim).to(dtype)  # stale pages
         each.store(k, v, keys, values, whole)
         results.append(each.attention(q, keys, values, new, 0.3, window, softcap))
     torch.testing.assert_close(*results, atol=2e-5, rtol=1e-4)

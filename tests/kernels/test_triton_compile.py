@@ -22,6 +22,7 @@ SHARED_BYTES = 99 * 1024  # what a program may use on the smallest GPUs of these
 ATTENTION_CASES = [
     ("bfloat16", 1, (32, 8, 128), 0, 0.0),
     ("bfloat16", 8, (32, 8, 128), 0, 0.0),
+    ("bfloat16", 1, (1024, 8, 128), 0, 0.0),  # DFlash's block of 16, folded into the heads
     ("float32", 8, (6, 2, 24), 100, 50.0),
 ]
 
@@ -54,6 +55,13 @@ def launch_everything():
     backend.keep_likeliest(torch.empty(8, 128256), longs, torch.empty(8))
     for bias, is_head in ((None, True), (x[0], False)):
         exact.pack(x.new_empty(4096, 4096), bias, is_head=is_head)(x)
+    exact._current.num_tokens = ints[:1]
+    for quantize in (False, True):
+        linear = exact.pack(x.new_zeros(4096, 4096), quantize=quantize)
+        exact.add_rms_norm(linear.in_parts(x), x, x[0], 1e-5)
+        linear.gated(x)
+    for rows in (256, 512):  # the wider tiles
+        exact.pack(x.new_zeros(4096, 4096)).gated(x.new_empty(rows, 4096))
     launch_qwen3_5(exact, replace(batch, state_plan=ints.new_zeros(8, 5)))
 
 

@@ -103,3 +103,29 @@ def test_experts_match_the_reference_and_give_a_token_the_same_bits_in_any_batch
     out = ours.experts(experts, x, ragged([(38, 38)])[0])  # two rows of padding
     assert_close(out[:38], reference.experts(experts_on(reference, *settings), x[:38], None))
     assert out.isfinite().all() and torch.equal(ours.experts(experts, x[:1], ragged([(1, 1)])[0]), out[:1])
+
+
+def test_8_bit_matrices_match_the_reference_and_a_tile_of_padding_is_skipped():
+    ours, reference = TritonBackend(DEVICE, torch.float32).batch_invariant(), Backend(DEVICE, torch.float32)
+    weights, x = randn(3, 48, 40), randn(70, 40)
+    stored, linear = ours.pack_experts(weights, quantize=True), ours.pack(weights[0], quantize=True)
+    rounded = stored.weights * stored.scales.view(3, 48, 1)
+    assert stored.nbytes == weights.numel() and (rounded - weights).abs().max() < 0.02
+    assert_close(linear(x), x @ rounded[0].T)
+    own, plain = (experts_on(backend, 3, 2, True, False) for backend in (ours, reference))
+    own, plain = replace(own, gate_up=stored), replace(plain, gate_up=reference.pack_experts(rounded))
+    assert_close(ours.experts(own, x[:9], ragged([(9, 9)])[0]), reference.experts(plain, x[:9], None))
+    whole, linear.current.num_tokens = linear(x), ints([64])
+    assert torch.equal(linear(x)[:64], whole[:64]) and not linear(x)[64:].any()
+
+
+@both_dtypes
+def test_a_split_matmul_with_its_norm_and_a_gated_one_match_the_reference(dtype):
+    ours, reference = TritonBackend(DEVICE, dtype).batch_invariant(), Backend(DEVICE, dtype)
+    weight, bias = randn(42, 300, dtype=dtype) / 17, randn(42, dtype=dtype)
+    x, residual, linear = randn(3, 300, dtype=dtype), randn(3, 42, dtype=dtype), ours.pack(weight, bias)
+    whole, parts = reference.pack(weight, bias)(x), linear.in_parts(x)
+    assert len(parts) > 1 and torch.equal(linear.in_parts(x[2:]), parts[:, 2:])
+    normed = ours.add_rms_norm(parts, residual, bias, 1e-6)
+    assert_close(normed, reference.add_rms_norm(whole, residual, bias, 1e-6), dtype)
+    assert_close(linear.gated(x), reference.gated_activation(whole), dtype)

@@ -16,6 +16,7 @@ from specrl.engine.costs.model import PassCost
 from specrl.engine.costs.profiling import PassTimer
 from specrl.engine.drafters.base import Order, Proposal
 from specrl.engine.drafters.cached import CachedDrafter, wants_quantizing
+from specrl.engine.drafters.floors import Floors
 from specrl.engine.drafters.heads.base import Head
 from specrl.engine.drafters.heads.block import BlockHead
 from specrl.engine.drafters.heads.checkpoint import HeadCheckpoint
@@ -213,9 +214,12 @@ class BlockDrafter(PublishedHeadDrafter):
             return table
 
         depths = order.depths * has_room
-        if order.min_confidence or np.count_nonzero(
-            order.thresholds
-        ):  # cut where drafting in rounds would stop
+        if order.stays_on_device:
+            floors = Floors(self._device_state, order, depths)
+            rows = self._device_state.upload(has_room.nonzero()[0])
+            floors.signals[rows] = drawn[:, : floors.signals.shape[1]]
+            return Proposal(depths, signals, floors.drafts())
+        if order.may_stop:  # cut where drafting in rounds would stop
             is_likely = order.survival(MAIN, signals()) >= order.thresholds[:, None]
             depths = np.minimum(
                 depths, (is_likely & (signals() >= order.min_confidence)).cumprod(1).sum(1) + 1
