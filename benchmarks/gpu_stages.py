@@ -3,13 +3,17 @@
 import argparse
 import copy
 import gc
+import json
 import sys
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product, starmap
 from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -34,13 +38,14 @@ from specrl.engine.models.runner import Segments
 from specrl.engine.models.texts import Texts
 from specrl.engine.policy.rules import OFF, Rule
 from specrl.engine.requests import Request, SamplingParams
+from specrl.kernels.gpu import matmul
 from specrl.kernels.gpu.backend import TritonBackend
 from specrl.kernels.layout import RaggedBatch
 from specrl.kernels.noise import noise_keys
 from specrl.kernels.paging import PAGE_SIZE
 from specrl.kernels.reference import Backend
 
-MIN_ROOFLINE_SHARE = 0.75  # the targets, for an H100
+MIN_ROOFLINE_SHARE = 0.8  # the targets, for an H100
 MAX_VERIFY_RATIO = 1.1
 VERIFY_TOKENS = 8
 KERNEL_TOLERANCE = 0.03  # of the largest output: a few bfloat16 roundings
@@ -66,6 +71,7 @@ class Scale:
     steps: int  # behind each figure
     batch_sizes: tuple[int, ...]
     depth: int
+    tiles: tuple[matmul.Tile, ...]
 
     @property
     def backend(self) -> TritonBackend:
@@ -87,6 +93,7 @@ FULL = Scale(
     steps=40,
     batch_sizes=(1, 32, 256),
     depth=4,
+    tiles=tuple(starmap(matmul.Tile, product((16, 64), (32, 64, 128), (128, 256), (4,), (4, 6)))),
 )
 SMOKE = Scale(
     target="tiny-target",
@@ -103,6 +110,7 @@ SMOKE = Scale(
     steps=2,
     batch_sizes=(2,),
     depth=2,
+    tiles=tuple(matmul.TILES.values())[:1],
 )
 
 
@@ -325,6 +333,52 @@ def hybrid(scale: Scale) -> bool:
     return flips == 0
 
 
+def tiles(scale: Scale) -> bool:
+    """The time of one layer's matmuls with each tile, as JSON lines, the fastest first."""
+    config, times = load_config(scale.target, random_weights=True), []
+    width, inner, backend = config.hidden_size, config.intermediate_size, scale.backend.batch_invariant()
+    randn = partial(torch.randn, dtype=scale.dtype, device=scale.device)
+    # Several layers, so that none stays in the second-level cache.
+    layers = [[backend.pack(randn(size)) for size in ((2 * inner, width), (width, inner))] for _ in range(2)]
+
+    def run(x: Tensor) -> None:
+        for gate_up, down in layers:
+            down.in_parts(gate_up.gated(x))
+
+    timed = replayed_seconds if scale.device.type == "cuda" else seconds_per_call
+    for tile in scale.tiles:
+        with patch.object(matmul, "TILES", {np.inf: tile}), suppress(triton.OutOfResources):
+            passes = (partial(run, randn(rows, width)) for rows in (VERIFY_TOKENS, 4 * scale.prompt_tokens))
+            times.append((*(timed(one, scale.device, scale.repeats) / len(layers) for one in passes), tile))
+    for narrow, wide, tile in sorted(times):
+        bandwidth = sum(linear.nbytes for linear in layers[0]) / narrow / 1e9
+        print(json.dumps(tile._asdict() | {"narrow_gb_per_second": round(bandwidth), "wide_ms": 1e3 * wide}))
+    return bool(times)
+
+
+def memory(scale: Scale) -> bool:
+    """A step that runs out of memory loses only its own requests, and the engine goes on."""
+    engine, hoard = engine_for(replace(scale, target=scale.draft), 1, is_scripted=False), []
+    before = [step.outputs[0].token_ids for step in run_steps(engine, scale, 1, Setting())]
+    if scale.device.type == "cuda":
+        with suppress(torch.OutOfMemoryError):
+            while True:
+                hoard.append(torch.empty(2**24, dtype=torch.uint8, device=scale.device))
+        try:
+            engine.submit(
+                Request([1] * scale.long_prompt_tokens, replace(GREEDY, logprobs=1, prompt_logprobs=True))
+            )
+            engine.fill()
+        except torch.OutOfMemoryError:
+            print("A prompt ran out of memory, as it was meant to.")
+        else:
+            return False
+    hoard.clear()
+    engine.recover()
+    engine.self_test()
+    return before == [step.outputs[0].token_ids for step in run_steps(engine, scale, 1, Setting())]
+
+
 def load(scale: Scale) -> bool:
     engine, depth = engine_for(scale, max(scale.batch_sizes)), scale.depth
     if scale.device.type == "cuda":  # the interpreter would take an hour
@@ -394,7 +448,7 @@ def exact(scale: Scale) -> bool:
 
 
 if __name__ == "__main__":
-    stages = {stage.__name__: stage for stage in (steps, load, exact, kernels, logits, hybrid)}
+    stages = {stage.__name__: stage for stage in (steps, load, exact, kernels, logits, hybrid, tiles, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stage", choices=stages)
     parser.add_argument("--smoke", action="store_true")

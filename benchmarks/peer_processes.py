@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import select
 import shutil
@@ -29,13 +30,14 @@ class Peer:
     speculates_in_batches: bool = True
     stops_on_confidence: bool = True
     fixed_at_start: bool = False  # other speculation settings need a restart
+    quantizes: bool = False  # and can give its perplexity
 
 
 SPECRL = Peer("specrl_worker.py", ())
 PEERS = {
-    "llama.cpp": Peer("llama_worker.py", ("llama_cpp", "gguf"), "llama_python"),
+    "llama.cpp": Peer("llama_worker.py", ("llama_cpp", "gguf"), "llama_python", quantizes=True),
     "llama-server": Peer("llama_server_worker.py", ("gguf",), "llama_python", fixed_at_start=True),
-    "openvino": Peer("openvino_worker.py", ("openvino_genai", "optimum"), "openvino_python"),
+    "openvino": Peer("openvino_worker.py", ("openvino_genai", "optimum"), "openvino_python", quantizes=True),
     "transformers": Peer("transformers_worker.py", ("transformers",), speculates_in_batches=False),
     "vllm": Peer("vllm_worker.py", ("vllm",), "vllm_python", stops_on_confidence=False, fixed_at_start=True),
 }
@@ -61,6 +63,7 @@ class Run(NamedTuple):
     outputs: list[Tokens]
     tokens: int
     seconds: float  # of its own turns
+    surprise: float = 0.0
 
     @property
     def rate(self) -> float:
@@ -101,6 +104,12 @@ class Worker:
             self._started_for = job.mode, job.setting
         self._send(job)
 
+    def score(self, job: Job) -> float:
+        self.begin(job)
+        run = self.turn(None)
+        assert run
+        return math.exp(run.surprise / sum(len(prompt) - 1 for prompt in job.prompts))
+
     def _send(self, job: Job) -> None:
         """A job fits the pipe's buffer, so a suspended worker need not read it yet."""
         assert self._process and self._process.stdin
@@ -125,7 +134,9 @@ class Worker:
             raise WorkerError("\n".join(self._log.read().decode(errors="replace").splitlines()[-12:]))
         result = Result(**json.loads(reply))
         overlaps = (min(a[1], b[1]) - max(a[0], b[0]) for a in result.spans for b in self._turns)
-        return Run(result.outputs, result.timed_tokens, sum(max(0, overlap) for overlap in overlaps))
+        return Run(
+            result.outputs, result.timed_tokens, sum(max(0, overlap) for overlap in overlaps), result.surprise
+        )
 
     def _signal(self, number: int) -> None:
         if self._process:

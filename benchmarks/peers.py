@@ -22,7 +22,7 @@ import torch
 from huggingface_hub import snapshot_download
 from peer_processes import MODES, PEERS, SPECRL, Run, Worker, WorkerError, run_in_turns, why_missing
 from scipy import stats
-from workers.protocol import Job, Setup, Tokens
+from workers.protocol import SCORE, Job, Setup, Tokens
 
 from specrl.cli.main import OPENMP_DEFAULTS
 from specrl.engine.config import DEFAULT_DRAFT, DEFAULT_TARGET
@@ -36,7 +36,8 @@ from specrl.kernels.cpu.build import cache_folder, processor_info
 CONFIDENCE = 0.4  # transformers' default; tried beside the fixed depths, with the deepest
 STILL_CLOSE = 0.95  # deeper drafts are tried while the last is within this of the best so far
 FEWEST_ROUNDS = 3
-DTYPES = ("float32", "bfloat16")
+PASSAGES = 20
+DTYPES = ("auto", "float32", "bfloat16")
 Setting = dict[str, Any]
 
 
@@ -55,9 +56,10 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--target", help=f"default: the policy's, or {DEFAULT_TARGET}")
     add("--draft", help=f"default: the policy's, or {DEFAULT_DRAFT}")
-    add("--policy", help="a policy file; without one, specrl only decodes plainly")
+    add("--policy", help="a policy file or `auto`; without one, specrl only decodes plainly")
+    add("--quantize", choices=["int8"], help="8-bit weights in every engine, with each one's perplexity")
     add("--prompts", type=Path, help="default: the bundled prompts, which a policy may have trained on")
-    add("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    add("--peers", nargs="+", choices=PEERS)
     add("--modes", nargs="+", choices=MODES, default=MODES, help="of the peers")
     add("--dtypes", nargs="+", choices=DTYPES, default=DTYPES[:1], help="of specrl's arithmetic")
     for name in ("llama", "openvino", "vllm"):
@@ -88,15 +90,17 @@ def local_folder(name: str) -> str:
     )
 
 
-def encode_prompts(arguments: argparse.Namespace, target: str) -> list[Tokens]:
+def encode_prompts(arguments: argparse.Namespace, target: str) -> tuple[list[Tokens], list[Tokens]]:
+    """As they are sent; and passages for perplexity, without the system prompt that would dominate it."""
     tokenizer = checkpoints.load_tokenizer(target, checkpoints.load_config(target))
-    return [
-        tokenizer.encode_chat(prompt.messages)
-        if prompt.messages
-        else tokenizer.encode_prompt(prompt.text or "")
-        for prompt in prompts_or_bundled(arguments.prompts, None)
-        if not prompt.error
+    prompts = [prompt for prompt in prompts_or_bundled(arguments.prompts, None) if not prompt.error]
+    sent = [
+        tokenizer.encode_chat(p.messages) if p.messages else tokenizer.encode_prompt(p.text or "")
+        for p in prompts
     ]
+    texts = (tokenizer.encode(p.messages[-1]["content"] if p.messages else p.text or "") for p in prompts)
+    length = arguments.max_prompt_tokens + arguments.max_tokens
+    return sent, sorted((ids[:length] for ids in texts), key=len, reverse=True)[:PASSAGES]
 
 
 def _rate(runs: list[Run]) -> float:
@@ -104,11 +108,11 @@ def _rate(runs: list[Run]) -> float:
 
 
 def speedup(ours: list[Run], theirs: list[Run]) -> list[float]:
-    """The ratio of total times for equal work, and its 95% interval over the paired rounds."""
+    """The ratio of total times for equal work, and its 95% interval over the paired rounds, in logarithms."""
     a, b = (np.array([1 / run.rate for run in runs]) for runs in (ours, theirs))
     ratio = b.sum() / a.sum()
-    margin = stats.t.ppf(0.975, len(a) - 1) * stats.sem(b - ratio * a) / a.mean() if len(a) > 1 else np.inf
-    return [ratio, ratio - margin, ratio + margin]
+    margin = stats.t.ppf(0.975, len(a) - 1) * stats.sem(np.log(b / a)) if len(a) > 1 else np.inf
+    return [ratio, ratio * np.exp(-margin), ratio * np.exp(margin)]
 
 
 def _label(mode: str, setting: Setting) -> str:
@@ -122,6 +126,7 @@ class Bench:
     tuning_prompts: list[Tokens]
     prompts: list[Tokens]
     long_prompts: list[Tokens]
+    passages: list[Tokens]
 
     def report(self, text: str, **facts: Any) -> None:
         print(json.dumps(facts) if self.arguments.json else text, flush=True)
@@ -196,8 +201,21 @@ class Bench:
                 same_text=sum(same) / len(same),
             )
 
+    def score(self, name: str, worker: Worker) -> None:
+        job = Job(SCORE, {}, self.passages, 0)
+        theirs, ours, *_ = (each.score(job) for each in (worker, *self.specrl.values()))
+        self.report(
+            f"perplexity: specrl {ours:.3f}, {name} {theirs:.3f}",
+            engine=name,
+            perplexity={"specrl": ours, "peer": theirs},
+        )
+
     def measure(self, name: str, worker: Worker) -> None:
+        if self.arguments.quantize:
+            self.score(name, worker)
         if self.long_prompts:
+            for each in (worker, *self.specrl.values()):  # a first long prompt allocates memory
+                run_in_turns([(each, Job("plain", {}, self.long_prompts[-1:], 1))])
             self.compare(name, worker, Job("plain", {}, self.long_prompts, 1), "plain", 1)
         own_mode = "policy" if self.arguments.policy else "plain"
         for size in self.arguments.batch_sizes:
@@ -212,11 +230,14 @@ def main() -> int:
     arguments = parse_arguments()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the workers are closed
     torch.set_num_threads(arguments.threads)
-    trained_on = Policy.load(arguments.policy).about if arguments.policy else {}
+    trained_on = {} if arguments.policy in (None, "auto") else Policy.load(arguments.policy).about
     target = arguments.target or trained_on.get("target", DEFAULT_TARGET)
     draft = arguments.draft or trained_on.get("draft", DEFAULT_DRAFT)
     checkpoints.load_config(draft)  # the peers need a draft model
-    every, length = encode_prompts(arguments, target), arguments.read_tokens
+    arguments.peers = arguments.peers or [n for n in PEERS if PEERS[n].quantizes or not arguments.quantize]
+    if arguments.quantize and (unable := [name for name in arguments.peers if not PEERS[name].quantizes]):
+        raise InputError(f"--quantize does not cover {unable[0]}. Leave it out of --peers.")
+    (every, passages), length = encode_prompts(arguments, target), arguments.read_tokens
     prompts = [ids for ids in every if len(ids) <= arguments.max_prompt_tokens]
     if len(prompts) < 2:
         raise InputError("Fewer than two prompts are short enough. Raise --max-prompt-tokens.")
@@ -233,6 +254,7 @@ def main() -> int:
         "bfloat16" if "avx512_bf16" in processor_info()["flags"] else "float32",
         arguments.policy,
         arguments.llama_server,
+        arguments.quantize,
     )
     held_out, failed = min(max(*arguments.batch_sizes, arguments.min_prompts), len(prompts) // 2), False
     with ExitStack() as stack:
@@ -242,7 +264,7 @@ def main() -> int:
             )
             for dtype in arguments.dtypes
         }
-        bench = Bench(arguments, specrl, prompts[:held_out], prompts[held_out:], long_prompts)
+        bench = Bench(arguments, specrl, prompts[:held_out], prompts[held_out:], long_prompts, passages)
         hardware = hardware_name(torch.device("cpu"))
         bench.report(f"{target} with {draft} on {hardware}", target=target, draft=draft, hardware=hardware)
         for name in arguments.peers:

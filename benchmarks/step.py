@@ -11,16 +11,19 @@ from dataclasses import replace
 from functools import partial
 from itertools import product
 from statistics import median
+from unittest.mock import patch
 
 import gymnasium
 import numpy as np
 
 from benchmarks.scripted_models import script
 from specrl import LLM, SamplingParams
+from specrl.engine.builtin.verification import Verification
 from specrl.engine.config import DEFAULT_DRAFT
 from specrl.engine.core.observation import Priors
 from specrl.engine.core.settings import Setting
 from specrl.engine.costs.hardware import on_hardware
+from specrl.engine.models.runner import Runner
 from specrl.engine.policy.auto import auto
 from specrl.engine.policy.rules import PLANNER, Rule
 from specrl.engine.requests import Request
@@ -55,6 +58,31 @@ def _fill(engine, batch, **targets):
     engine.fill()
 
 
+def _wait_to_pass(engine, rule):
+    """From the arrival of a step's tokens to the call of the next step's first pass: a GPU's idle time."""
+    arrivals, gaps, wait, run = [], [], Verification.wait, Runner.run
+
+    def waited(*arguments):
+        verified = wait(*arguments)
+        arrivals.append(time.perf_counter())
+        return verified
+
+    def ran(*arguments):
+        if arrivals:
+            gaps.append(time.perf_counter() - arrivals.pop())
+        return run(*arguments)
+
+    # On a GPU, detokenising waits until the pass is launched.
+    with (
+        patch.object(Verification, "wait", waited),
+        patch.object(Runner, "run", ran),
+        patch.object(engine, "_do_chores", lambda _: None),
+    ):
+        for _ in range(40):
+            engine.advance(rule)
+    return median(gaps)
+
+
 def host():
     """Prompts have 300 tokens or more. Detokenising counts."""
     limits = {"max_batch_size": 256, "kv_cache_tokens": 200_000, "max_model_len": 1024}
@@ -65,6 +93,9 @@ def host():
         _fill(engine, batch)
         taken = seconds(lambda rule=Rule({1: setting}): [engine.advance(rule).outputs for _ in range(8)])  # noqa: B008
         print(f"{name}, batch {batch}: {1e3 * taken / 8:.3f} ms")
+    for name, rule in [*((name, Rule({1: one})) for name, one in SETTINGS.items()), ("auto", auto())]:
+        _fill(engine, 1)
+        print(f"{name}, batch 1, from the wait to the next pass: {1e3 * _wait_to_pass(engine, rule):.3f} ms")
     for batch in (1, 32, 256):
         _fill(engine, batch, slo_tpot=1.0)  # with targets, both of the network's branches run
         step = seconds(lambda: [engine.advance(auto()).outputs for _ in range(4)]) / 4

@@ -1,4 +1,4 @@
-"""Writes a Llama or Qwen3.5 checkpoint as an F16 GGUF file. It needs NumPy and gguf, and no torch."""
+"""Writes a Llama or Qwen3.5 checkpoint as GGUF, in F16 or Q8_0. It needs NumPy and gguf, and no torch."""
 
 import hashlib
 import json
@@ -33,7 +33,6 @@ def _describe(writer: gguf.GGUFWriter, config: dict[str, Any], head_dim: int) ->
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     if rope.get("rope_type", rope.get("type", "default")) != "default":
         raise ValueError("Only models with unscaled rotary positions can be converted.")
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -89,11 +88,11 @@ def _add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
     writer.add_token_merges(merges or ["a b"])  # llama.cpp insists on at least one
 
 
-def converted(folder: Path, cache: Path) -> Path:
+def converted(folder: Path, cache: Path, quantize: bool = False) -> Path:
     """The model's GGUF file in `cache`, written on first use."""
     files = sorted(folder.glob("*.safetensors"))
     identity = repr([(file.resolve(), file.stat().st_mtime_ns) for file in [*files, folder / "config.json"]])
-    path = cache / f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}-f16.gguf"
+    path = cache / f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}-{'q8' if quantize else 'f16'}.gguf"
     if path.exists():
         return path
     cache.mkdir(parents=True, exist_ok=True)
@@ -104,6 +103,7 @@ def converted(folder: Path, cache: Path) -> Path:
         raise ValueError(f"A {family} model cannot be converted.")
     architecture = gguf.MODEL_ARCH[ARCHITECTURES[family]]
     writer = gguf.GGUFWriter(partial, gguf.MODEL_ARCH_NAMES[architecture])
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0 if quantize else gguf.LlamaFileType.MOSTLY_F16)
     _describe(writer, config, head_dim)
     _add_vocabulary(writer, folder, config["vocab_size"])
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
@@ -112,7 +112,9 @@ def converted(folder: Path, cache: Path) -> Path:
             name, values = _as_llama(*stored, head_dim) if family == "llama" else _as_qwen35(*stored)
             if new_name := names.get_name(name, try_suffixes=(".weight", ".bias")):
                 is_matrix = values.ndim == 2 and "conv1d" not in name
-                writer.add_tensor(new_name, values.astype(np.float16 if is_matrix else np.float32))
+                kinds = gguf.GGMLQuantizationType
+                kind = (kinds.Q8_0 if quantize else kinds.F16) if is_matrix else kinds.F32
+                writer.add_tensor(new_name, gguf.quantize(values, kind), raw_dtype=kind)
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()

@@ -1,4 +1,4 @@
-"""llama.cpp in F16, through llama-cpp-python's low-level batch API.
+"""llama.cpp in F16 or Q8_0, through llama-cpp-python's low-level batch API.
 
 Only time inside `llama_decode` counts, the draft model's prefill included. Sampling, lookup and this
 file's Python are left out, so the figure is a little better than any program on llama.cpp could get.
@@ -14,7 +14,7 @@ import numpy as np
 from gguf_writer import converted
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 from numpy.typing import NDArray
-from protocol import Job, Result, Setup, Span, Tokens, serve
+from protocol import SCORE, Job, Result, Setup, Span, Tokens, serve, surprise_of
 
 Logits = NDArray[np.float32]
 
@@ -23,7 +23,7 @@ class _Model:
     """A context whose slots each follow one text."""
 
     def __init__(self, folder: str, setup: Setup) -> None:
-        path = converted(Path(folder), Path(setup.cache))
+        path = converted(Path(folder), Path(setup.cache), bool(setup.quantize))
         weights = llama.llama_model_default_params()
         weights.n_gpu_layers = 0
         if not (model := llama.llama_model_load_from_file(bytes(path), weights)):
@@ -107,7 +107,13 @@ class LlamaCpp:
                     active.remove(slot)
         return drafts
 
+    def _surprise(self, prompt: Tokens) -> float:
+        self.target.clear()
+        return surprise_of(self.target.read({0: (prompt, len(prompt))})[0], prompt)
+
     def __call__(self, job: Job) -> Result:
+        if job.mode == SCORE:
+            return Result([], 0, [], sum(map(self._surprise, job.prompts)))
         self.target.prefill(job.prompts if job.max_tokens > 1 else [])
         self.draft.clear()
         self.target.spans = self.draft.spans = []

@@ -11,6 +11,9 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import numpy as np
+
+SCORE = "score"  # a mode: nothing is generated, and the result has the prompts' surprise
 Tokens = list[int]
 Span = tuple[float, float]  # on `time.monotonic`, which all processes share
 
@@ -26,6 +29,7 @@ class Setup:
     dtype: str  # of the arithmetic, where the engine offers a choice
     policy: str | None = None
     llama_server: str | None = None
+    quantize: str | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,13 @@ class Result:
     outputs: list[Tokens]
     timed_tokens: int  # those decoded within `spans`
     spans: list[Span]
+    surprise: float = 0.0  # in nats, over all but each prompt's first token
+
+
+def surprise_of(logits: Any, prompt: Tokens) -> float:
+    """`logits` is a NumPy array with a row for each of the prompt's tokens."""
+    shifted = logits[:-1] - logits[:-1].max(1, keepdims=True)
+    return float((np.log(np.exp(shifted).sum(1)) - shifted[range(len(shifted)), prompt[1:]]).sum())
 
 
 def serve(start: Callable[[Setup], Callable[[Job], Result]]) -> None:

@@ -3,11 +3,9 @@
 import time
 
 import torch
-from protocol import Job, Result, Setup, Tokens, serve
+from protocol import SCORE, Job, Result, Setup, Tokens, serve
 
-from specrl.engine.config import EngineConfig
-from specrl.engine.load import load_engine
-from specrl.engine.policy.file import Policy
+from specrl import LLM
 from specrl.engine.policy.rules import OFF
 from specrl.engine.requests import Request, SamplingParams
 
@@ -15,20 +13,28 @@ from specrl.engine.requests import Request, SamplingParams
 class Specrl:
     def __init__(self, setup: Setup) -> None:
         torch.set_num_threads(setup.threads)
-        policy = Policy.load(setup.policy) if setup.policy else None
-        self.controllers = {"plain": OFF, "policy": policy}
-        config = EngineConfig(
-            setup.target,
-            setup.draft,
-            device="cpu",
-            dtype=setup.dtype,
-            max_model_len=setup.max_length,
-            max_batch_size=setup.max_batch_size,
-            max_depth=policy.max_depth if policy else EngineConfig.max_depth,
-        )
-        self.engine = load_engine(config)
+        models = {
+            "target": setup.target,
+            "draft": setup.draft,
+            "dtype": setup.dtype,
+            "quantize": setup.quantize,
+        }
+        limits = {"max_model_len": setup.max_length, "max_batch_size": setup.max_batch_size}
+        llm = LLM(setup.policy or "off", device="cpu", **models, **limits)
+        self.engine, self.controllers = llm.engine, {"plain": OFF, "policy": llm.controller}
+        for runner in (self.engine.target, self.engine.drafter.runner):  # every prompt is read anew
+            runner.pages.share_prefixes = False
+
+    def _surprise(self, prompt: Tokens) -> float:
+        self.engine.submit(Request(prompt, SamplingParams(1, logprobs=0, prompt_logprobs=True)))
+        outputs = []
+        while self.engine.num_requests:
+            outputs += self.engine.advance(OFF).outputs
+        return -sum(scored.logprob for output in outputs for scored in output.prompt_logprobs or ())
 
     def __call__(self, job: Job) -> Result:
+        if job.mode == SCORE:
+            return Result([], 0, [], sum(map(self._surprise, job.prompts)))
         params = SamplingParams(job.max_tokens, ignore_eos=True)
         outputs: dict[int, Tokens] = {self.engine.submit(Request(p, params)): [] for p in job.prompts}
         if job.max_tokens > 1:
