@@ -67,10 +67,10 @@ test-vllm-schedulers: .venv-vllm/.installed vllm-source
 		tests/engine/test_vllm_real.py -k '$(SCHEDULER_TESTS)' $(ARGS)
 
 # The clients' dependencies stay out of the server's environment. With torch named, pip takes the same build.
-.venv-clients/.installed:
+.venv-clients/.installed: Makefile
 	$(PYTHON) -m venv .venv-clients
-	.venv-clients/bin/python -m pip install --quiet torch==2.13.0 guidellm==0.8.1 'lm-eval[api]==0.4.13'
+	.venv-clients/bin/python -m pip install --quiet torch==2.13.0 guidellm==0.8.1 'lm-eval[api]==0.4.13' langchain-openai
 	touch $@
 
 test-clients: install .venv-clients/.installed
-	$(BIN)/pytest -m clients tests/specrl/test_clients.py $(ARGS)
+	$(BIN)/pytest tests/specrl/test_clients.py tests/specrl/test_server_tools.py -m 'clients or not clients' $(ARGS)

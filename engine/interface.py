@@ -3,7 +3,7 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from specrl.engine.core.observation import EngineTraits, MovingAverages, Observa
 from specrl.engine.core.plan import Controller, Plan, idle_plan
 from specrl.engine.core.record import StepRecord
 from specrl.engine.costs.model import Costs
+from specrl.engine.errors import InputError
 from specrl.engine.recording.recordings import Recording
 from specrl.engine.requests import Request
 
@@ -165,6 +166,14 @@ class LiveEngine(Engine):
     def self_test(self) -> None:
         """After `recover`: free what memory can be freed, and raise unless the engine can still generate."""
         raise RuntimeError("This engine has no way to show that it is sound after a failed step.")
+
+    def load_weights(self, named_tensors: Iterable[tuple[str, Any]]) -> None:
+        """While idle: replace these parameters of the target, and forget cached prefixes."""
+        raise InputError("load_weights needs the built-in engine. Leave out `engine`.")
+
+    def sleep(self) -> Callable[[], None]:
+        """While idle: free the device's memory. Nothing else may be called before the function returned."""
+        raise InputError("sleep needs the built-in engine. Leave out `engine`.")
 
     def prepare_to_serve(self) -> None:
         """Turn on savings that would distort a measurement."""

@@ -3,12 +3,13 @@
 import math
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Literal, NamedTuple
 
-from specrl.engine.errors import InputError
+from specrl.engine.errors import ContextLengthError, InputError
 from specrl.engine.recording.recordings import Recording
+from specrl.engine.structured import StructuredOutputsParams
 
 FinishReason = Literal["stop", "length"]
 
@@ -37,12 +38,20 @@ class SamplingParams:
     stop_token_ids: tuple[int, ...] = ()
     logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
     prompt_logprobs: bool = False  # report `logprobs` for the prompt's tokens too
+    n: int = 1  # samples of each prompt; `samples_of` makes a request of each
+    structured_outputs: StructuredOutputsParams | None = None
+    skip_special_tokens: bool = True  # in the text
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
         object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids))
         object.__setattr__(self, "logit_bias", dict(self.logit_bias))
         checks = {
+            "n": (isinstance(self.n, Integral) and self.n >= 1, "a whole number from 1"),
+            "structured_outputs": (
+                isinstance(self.structured_outputs, StructuredOutputsParams | None),
+                "a StructuredOutputsParams",
+            ),
             "max_tokens": (self.max_tokens >= 1, "at least 1"),
             "temperature": (0 <= self.temperature <= 100, "from 0 to 100"),
             "top_k": (self.top_k >= 0, "0 (off) or more"),
@@ -65,6 +74,12 @@ class SamplingParams:
             if not holds:
                 raise InputError(f"{name} must be {wanted}, not {reprlib.repr(getattr(self, name))}.")
 
+        for name in ("min_tokens", "ignore_eos") if self.structured_outputs else ():
+            if getattr(self, name):
+                raise InputError(
+                    f"{name} cannot go with a schema or grammar, which ends the text. Leave it out."
+                )
+
     @property
     def is_greedy(self) -> bool:
         return self.temperature < 1e-5  # dividing by less could overflow the logits
@@ -72,6 +87,13 @@ class SamplingParams:
     @property
     def has_penalties(self) -> bool:
         return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """The samples of one prompt. It is read once, and they draft from one another."""
+
+    size: int
 
 
 @dataclass(frozen=True)
@@ -86,6 +108,15 @@ class Request:
     ends_after: int | None = None  # tokens, in the simulator: an end of text that controllers cannot foresee
     original_prompt: tuple[int, ...] | None = None  # what a load cut or repeated to make this one
     cache_salt: str = ""  # nothing that a request leaves behind speeds up one with another salt
+    group: Group | None = None
+    in_job: bool = False  # its caller waits for the last answer of many, so the objective is makespan
+
+
+def samples_of(request: Request) -> list[Request]:
+    if (count := request.params.n) == 1:
+        return [request]
+    params, group = replace(request.params, n=1), Group(count)
+    return [replace(request, params=params, choice=choice, group=group) for choice in range(count)]
 
 
 def check_request(request: Request, max_model_len: int, vocab_size: int) -> None:
@@ -93,10 +124,12 @@ def check_request(request: Request, max_model_len: int, vocab_size: int) -> None
     if not len(prompt_ids):
         raise InputError("The prompt is empty. Give it some text.")
     if len(prompt_ids) >= max_model_len:
-        raise InputError(
+        raise ContextLengthError(
             f"The prompt is too long: {len(prompt_ids)} tokens, and the context holds {max_model_len} "
             "with the answer. Shorten it, or raise --max-model-len if the model allows."
         )
+    if params.n > 1:
+        raise InputError("n is only for LLM.generate and the server. Leave it out, and repeat the prompts.")
     if min(prompt_ids) < 0 or max(prompt_ids) >= vocab_size:
         raise InputError(
             "The prompt has a token id outside the model's vocabulary. Use the model's tokenizer."

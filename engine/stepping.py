@@ -51,8 +51,9 @@ class SteppingEngine(Engine):
     def _release(self, row: int, *, was_admitted: bool) -> None:
         """The request has left."""
 
-    def _token_ids(self, row: int) -> Sequence[int]:
-        return ()
+    def _text(self, row: int) -> tuple[Sequence[int], Sequence[bool]]:
+        """`Finished.token_ids` and `was_forced`."""
+        return (), ()
 
     def _enqueue(self, request: Request, max_tokens: int, temperature: float) -> tuple[int, int]:
         """Its id and its row."""
@@ -60,6 +61,7 @@ class SteppingEngine(Engine):
         arrival = self.now() if request.arrival is None else request.arrival
         lengths, targets = (len(request.prompt_ids), max_tokens), (request.slo_ttft, request.slo_tpot)
         row = self._table.add(request_id, *lengths, arrival, temperature, targets)
+        self._table["in_job"][row] = request.in_job
         self.scheduler.add(row)
         return request_id, row
 
@@ -126,7 +128,7 @@ class SteppingEngine(Engine):
             commit_chunks(self.scheduler.queues, self._table.states)
         self.scheduler.refresh()  # which also marks earlier observations as stale
         if ended:
-            record.finished = [self._monitor.finish(row, now, self._token_ids(row)) for row in ended]
+            record.finished = [self._monitor.finish(row, now, *self._text(row)) for row in ended]
             self._drop(ended)
         self._prepare()
         self._stamp(record, started)

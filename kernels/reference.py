@@ -107,6 +107,20 @@ class Backend:
         exact.is_exact = True
         return exact
 
+    def overwrite(self, old: Linear | GroupedLinear, new: Linear | GroupedLinear) -> None:
+        """`old` takes the weights of `new`, which was packed alike, at the addresses that graphs hold."""
+        for name, held in vars(old).items():
+            if isinstance(held, Tensor):
+                held.copy_(getattr(new, name))
+            elif isinstance(old, TiledLinear) and name == "linear":
+                self.overwrite(held, getattr(new, name))
+            elif isinstance(old, LinearList):
+                for pair in zip(held, getattr(new, name), strict=True):
+                    self.overwrite(*pair)
+
+    def overwrite_tensor(self, old: Tensor, new: Tensor) -> None:
+        old.copy_(new)
+
     def _by_token(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         return in_tiles(function, x) if self.is_exact else function(x)
 

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from specrl.engine.errors import InputError
     from specrl.engine.policy.file import Policy
     from specrl.engine.requests import SamplingParams
+    from specrl.engine.structured import StructuredOutputsParams
     from specrl.environments import baseline
     from specrl.evaluation.evaluate import evaluate
     from specrl.export.agent import save_policy
@@ -18,6 +19,7 @@ __all__ = [
     "InputError",
     "Policy",
     "SamplingParams",
+    "StructuredOutputsParams",
     "baseline",
     "evaluate",
     "save_policy",
@@ -30,6 +32,7 @@ _HOMES = {
     "InputError": "specrl.engine.errors",
     "Policy": "specrl.engine.policy.file",
     "SamplingParams": "specrl.engine.requests",
+    "StructuredOutputsParams": "specrl.engine.structured",
     "baseline": "specrl.environments",
     "evaluate": "specrl.evaluation.evaluate",
     "save_policy": "specrl.export.agent",

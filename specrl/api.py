@@ -2,10 +2,13 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any
+
+from tqdm.auto import tqdm
 
 from specrl.engine.config import MTP, NGRAM, SUFFIX, EngineConfig
 from specrl.engine.core.observation import Priors
@@ -19,13 +22,13 @@ from specrl.engine.policy.file import Policy
 from specrl.engine.policy.model import Model, actions_of, is_model
 from specrl.engine.policy.names import RULE_FORMS, RuleSpec, is_rule, parse_rule
 from specrl.engine.policy.prices import Prices
-from specrl.engine.requests import Request, SamplingParams
+from specrl.engine.requests import Request, SamplingParams, samples_of
 from specrl.engine.vllm.command import engine_arguments
 
 logger = logging.getLogger(__name__)
 
 QUICK_PROFILE_SECONDS = 2.0
-Chat = Sequence[Mapping[str, str]]
+Prompt = str | Sequence[Mapping[str, str]] | Mapping[str, Any]  # a message, a chat, or token ids
 
 
 @dataclass
@@ -36,6 +39,9 @@ class Completion:
     token_ids: list[int] = field(default_factory=list)
     finish_reason: str | None = None
     error: str | None = None
+    logprobs: list[float] = field(default_factory=list)  # before penalties, masks and temperature
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)  # if `SamplingParams.logprobs` asks
+    prompt_token_ids: list[int] = field(default_factory=list)
 
 
 def policy_file(path: Path) -> Path:
@@ -149,7 +155,10 @@ def check_fit(policy: Policy, engine: LiveEngine) -> None:
 
 
 def complete(
-    engine: LiveEngine, controller: Controller, requests: Sequence[Request | InputError]
+    engine: LiveEngine,
+    controller: Controller,
+    requests: Sequence[Request | InputError],
+    on_finish: Callable[[], object] = list,
 ) -> Iterator[Completion]:
     """Results in input order, each as soon as it and all before it are done."""
     results = [Completion() for _ in requests]
@@ -163,6 +172,10 @@ def complete(
             owner.text += output.text
             owner.token_ids += output.token_ids
             owner.finish_reason = output.finish_reason
+            owner.logprobs += [entry.logprob for entry in output.logprobs or ()]
+            owner.top_logprobs += [dict(entry.top) for entry in output.logprobs or () if entry.top]
+            if output.finish_reason:
+                on_finish()
 
     try:
         for result in results:
@@ -172,8 +185,10 @@ def complete(
                         if isinstance(pair[0], InputError):
                             raise pair[0]
                         running[engine.submit(pair[0])] = pair[1]
+                        pair[1].prompt_token_ids = list(pair[0].prompt_ids)
                     except InputError as error:
                         pair[1].error = str(error)
+                        on_finish()
                 if engine.num_requests:
                     uncollected.append(engine.advance(controller, meanwhile=collect))
                 else:
@@ -228,21 +243,65 @@ class LLM:
             self.controller = tune_on_the_spot(self.engine, chosen)
             self.is_profiled = True
         self.engine.prepare_to_serve()
+        self._wake_up: Callable[[], None] | None = None  # while it sleeps
+
+    def _encode(self, prompt: Prompt, raw: bool) -> list[int]:
+        tokenizer = self.engine.tokenizer
+        if isinstance(prompt, str):
+            return tokenizer.encode_prompt(prompt, raw=raw)
+        if isinstance(prompt, Mapping):
+            ids = prompt.get("prompt_token_ids")
+            ids = ids.tolist() if hasattr(ids, "tolist") else ids  # type: ignore[union-attr]
+            if len(prompt) == 1 and isinstance(ids, Sequence) and all(isinstance(x, Integral) for x in ids):
+                return list(map(int, ids))
+        elif isinstance(prompt, Sequence) and all(isinstance(message, Mapping) for message in prompt):
+            return tokenizer.encode_chat(prompt)  # type: ignore[arg-type]
+        raise InputError('A prompt is a string, a list of messages, or {"prompt_token_ids": [...]}.')
 
     def generate(
-        self, prompts: str | Sequence[str | Chat], params: SamplingParams | None = None, *, raw: bool = False
+        self,
+        prompts: str | Mapping[str, Any] | Sequence[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        raw: bool = False,
+        use_tqdm: bool = True,
     ) -> list[Completion]:
-        """A prompt is a user's message or a list of chat messages; `raw` skips the chat template."""
-        tokenizer = self.engine.tokenizer
+        """`params.n` completions for the first prompt, and so on. `raw` skips the chat template."""
+        self._require_awake()
+        prompts = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
+        if len(each) != len(prompts):
+            raise InputError(
+                f"There are {len(prompts)} prompts and {len(each)} params. Give one, or one for each."
+            )
         requests: list[Request | InputError] = []
-        for prompt in [prompts] if isinstance(prompts, str) else prompts:
+        for prompt, own in zip(prompts, each, strict=True):
             try:
-                ids = (
-                    tokenizer.encode_prompt(prompt, raw=raw)
-                    if isinstance(prompt, str)
-                    else tokenizer.encode_chat(prompt)
+                requests += samples_of(
+                    Request(self._encode(prompt, raw), replace(own, logprobs=own.logprobs or 0), in_job=True)
                 )
-                requests.append(Request(ids, params or SamplingParams()))
             except InputError as error:
-                requests.append(error)
-        return list(complete(self.engine, self.controller, requests))
+                requests += [error] * own.n
+        # None shows it only on a terminal.
+        with tqdm(total=len(requests), unit="answer", leave=False, disable=None if use_tqdm else True) as bar:
+            return list(complete(self.engine, self.controller, requests, bar.update))
+
+    def load_weights(self, named_tensors: Iterable[tuple[str, Any]] | Mapping[str, Any]) -> None:
+        """Replace some or all of the target's parameters. If any is refused, nothing changes."""
+        self._require_awake()
+        self.engine.load_weights(
+            named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
+        )
+
+    def sleep(self) -> None:
+        """Free the caches, and move a GPU's weights to the host."""
+        self._wake_up = self._wake_up or self.engine.sleep()
+
+    def wake_up(self) -> None:
+        if self._wake_up:
+            self._wake_up()
+            self._wake_up = None
+
+    def _require_awake(self) -> None:
+        if self._wake_up:
+            raise InputError("This LLM is asleep. Call wake_up() first.")

@@ -1,4 +1,4 @@
-"""Per-request logit processors: logit bias, minimum length, penalties and min-p."""
+"""Per-request logit processors: a grammar's mask, logit bias, minimum length, penalties and min-p."""
 
 import math
 from collections.abc import Collection
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from specrl.engine.builtin.grammars import Grammars
 from specrl.engine.core.arrays import Floats, Ints
 from specrl.engine.costs.curve import DEPTH_LIMIT
 from specrl.engine.models.device_state import Mirror
@@ -29,6 +30,7 @@ class Adjustments:
 
     def __init__(self, texts: Texts) -> None:
         self._texts, slots = texts, texts.num_slots + 1
+        self.grammars = Grammars(texts)
         self._prompt_lengths = Mirror(texts.device_state, (slots, 1), np.int64)
         # The three penalties, and how far below the best logit min-p reaches.
         self._reals = Mirror(texts.device_state, (slots, 4), np.float32)
@@ -53,14 +55,16 @@ class Adjustments:
             self._prompt_lengths.put(slot, prompt_length)
 
     def concern(self, slots: Ints) -> bool:
-        return bool(np.count_nonzero(self._is_adjusted[slots]))
+        return bool(np.count_nonzero(self._is_adjusted[slots]) or self.grammars.among(slots))
 
     def apply(self, rows: Rows, slots: Ints) -> Rows:
         """Return `rows` with processed copies of the logits. `slots` is `rows.slots` on the host."""
         which = self._is_adjusted[slots].nonzero()[0]
-        if not len(which):
+        if not self.concern(slots):
             return rows
         scores, upload = rows.logits.to(torch.float32, copy=True), self._texts.device_state.upload
+        if self.grammars.among(slots):
+            self.grammars.apply(scores, rows, slots)
         for slot in set(slots[which].tolist()):
             for tokens, values, until in self._biases[slot]:
                 index = upload((slots == slot).nonzero()[0])[:, None]

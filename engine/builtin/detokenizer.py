@@ -32,9 +32,15 @@ class TextStream:
     """Decodes token by token, whatever a step delivers, and never lets out a piece of a stop string."""
 
     def __init__(
-        self, tokenizer: Tokenizer, stop: Sequence[str], prompt_ids: Sequence[int] = (), min_tokens: int = 0
+        self,
+        tokenizer: Tokenizer,
+        stop: Sequence[str],
+        prompt_ids: Sequence[int] = (),
+        min_tokens: int = 0,
+        skips_special: bool = True,
     ) -> None:
         self._tokenizer, self._known_piece = tokenizer, tokenizer.known_pieces.__getitem__
+        self._spelled = {} if skips_special else tokenizer.special_tokens
         self._pending: list[int] = []  # whose text is not yet certain
         self._held = ""
         self._grace = min_tokens  # tokens that cannot yet complete a stop string
@@ -65,7 +71,7 @@ class TextStream:
 
     def text_of(self, tokens: Sequence[int], is_last: bool) -> str:
         """`push`, for a stream with no stop string."""
-        if not self._pending:
+        if not (self._pending or self._spelled):
             try:
                 return "".join(map(self._known_piece, tokens))
             except KeyError:
@@ -93,6 +99,8 @@ class TextStream:
         return text[:cut].translate(self._unmarking), len(tokens)
 
     def _decode(self, token: int) -> str:
+        if token in self._spelled:
+            return self._give_up() + self._spelled[token]
         try:
             piece = self._step(token)
         except Exception:  # the library's only class: a stray byte has changed text that is already out

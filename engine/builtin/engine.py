@@ -3,17 +3,20 @@
 import copy
 import gc
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from specrl.engine.builtin.device_trim import Proposals, gathered, trimmed
 from specrl.engine.builtin.running import RunningSequences
 from specrl.engine.builtin.sampling import Sampler
+from specrl.engine.builtin.sleep import Sleep
 from specrl.engine.builtin.verification import Verification
+from specrl.engine.core.acceptance import discount_trials
 from specrl.engine.core.arrays import Floats, Ints
 from specrl.engine.core.compiler import allocating
 from specrl.engine.core.observation import EngineTraits, Observation, ObservationArrays, Priors
@@ -26,9 +29,11 @@ from specrl.engine.core.trim import trim
 from specrl.engine.costs.model import Costs
 from specrl.engine.costs.profiling import PassTimer, guess_pass, take_turns
 from specrl.engine.drafters.base import Drafter, MainDrafter, Order
+from specrl.engine.drafters.cached import CachedDrafter
 from specrl.engine.drafters.lookup import LookupDrafter
-from specrl.engine.errors import InputError
+from specrl.engine.errors import ContextLengthError
 from specrl.engine.interface import Chore, LiveEngine
+from specrl.engine.models.base import Model
 from specrl.engine.models.clock import Stopwatch, TurnClock
 from specrl.engine.models.device_state import Download
 from specrl.engine.models.runner import Runner, only_rows
@@ -76,7 +81,7 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
         if target.device.type == "cuda":
             self.max_prefill_tokens = GPU_PREFILL_TOKENS
         self._texts, self._sampler = target.texts, Sampler(target.model.backend, target.texts)
-        self._drafters: dict[int, Drafter] = {LOOKUP: LookupDrafter(target.texts)}
+        self._drafters: dict[int, Drafter] = {LOOKUP: LookupDrafter(target.texts, self._sampler.grammars)}
         if drafter:
             drafter.attach(target, self._sampler)
             self._drafters[MAIN] = drafter
@@ -146,10 +151,12 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
     def check(self, request: Request) -> None:
         check_request(request, self.max_model_len, self.target.model.shape.vocab_size)
         if (needed := len(request.prompt_ids) + self._max_tokens(request)) > self._running.capacity:
-            raise InputError(
+            raise ContextLengthError(
                 f"The request needs {needed} tokens of cache, and there are {self._running.capacity}. "
                 "Shorten the prompt, lower max_tokens or raise --kv-cache-tokens."
             )
+        if grammar := request.params.structured_outputs:
+            self._running.compiler.check(grammar)
 
     def submit(self, request: Request) -> int:
         self.check(request)
@@ -173,6 +180,23 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
         self._monitor.forget()
         return list(self._table.row_of)
 
+    def load_weights(self, named_tensors: Iterable[tuple[str, Tensor]]) -> None:
+        assert isinstance(self.target.model, Model)
+        self.target.model.updater.load(named_tensors)
+        discount_trials(self._monitor.arrays.acceptance)
+        self._running.clear(())
+
+    def sleep(self) -> Callable[[], None]:
+        self._running.clear(())
+        drafting = [self.drafter.runner] if isinstance(self.drafter, CachedDrafter) else []
+        asleep = Sleep([self.target, *drafting])
+
+        def wake_up() -> None:
+            asleep.end()
+            self.warm_up()
+
+        return wake_up
+
     def self_test(self) -> None:
         gc.collect()  # a traceback's frames hold the failed pass's tensors
         torch.cuda.empty_cache()
@@ -191,9 +215,10 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
             self._running.release(row)
         self._running.forget(row)
 
-    def _token_ids(self, row: int) -> list[int]:
-        token_ids: list[int] = self._texts.of(self._running.slot_of[row]).tolist()
-        return token_ids
+    def _text(self, row: int) -> tuple[Sequence[int], Sequence[bool]]:
+        slot = int(self._running.slot_of[row])
+        parse = self._sampler.grammars.parses.get(slot)
+        return self._texts.of(slot).tolist(), parse.was_forced(self._table["generated"][row]) if parse else ()
 
     def _estimate(self, observation: Observation) -> None:
         slots, pool = self._running.slot_of[observation.rows], self.target.pages.pool
@@ -204,8 +229,11 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
     def _admit_prompts(self, record: StepRecord) -> None:
         queues, table, cache = self.scheduler.queues, self._table.states, self._running
         while (row := next_prompt(queues, table, cache.vacancy)) != NO_ROW:
+            waiting, is_admitted = self.scheduler.waiting, self._table["is_admitted"]
+            if not is_admitted[row] and cache.awaits_sibling(row, waiting[is_admitted[waiting]].tolist()):
+                continue
             self._in_step.append(row)  # first, so that a failure to admit it is put down to it
-            if (cached := 0 if self._table["is_admitted"][row] else cache.admit(row)) is None:
+            if (cached := 0 if is_admitted[row] else cache.admit(row)) is None:
                 self._in_step.pop()
                 pass_over(queues, table, row, cache.capacity, record.observation.arrays, record.plan.arrays)
             else:
@@ -252,7 +280,7 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
             if cut or not is_trimmed:  # on a GPU, reading the signals any earlier would make the host wait
                 self._add_signals(record, proposals)
 
-        ended = streams.deliver(record, slots, verified)
+        ended = streams.deliver(record, slots, verified, self._sampler.grammars)
         self._texts.extend(slots, verified.tokens, record.delivered)
         count_work(seen.arrays, record.arrays)
         self._last_record = record
@@ -274,6 +302,7 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
         room = self.target.pages.reserve(slots, seen.context + drafted)
         is_cut = plan.weights is not None or plan.min_confidence or plan.thresholds.any()
         stays_on_device = bool(self.target.model.backend.skips_padding and is_cut)
+        stays_on_device &= not self._sampler.grammars.among(slots)  # masks are made on the host
         for kind, drafter in self._drafters.items():
             own = _drafting_with(kind, seen.arrays, plan.arrays, record.arrays, slots, room)
             if len(index := own[0]):
@@ -364,5 +393,8 @@ class BuiltinEngine(SteppingEngine, LiveEngine):
         slot, text = self._running.spare_slot, np.array([*request.prompt_ids, *output], np.int32)
         self.drafter.remember(text, len(request.prompt_ids), None)
         if self.drafter.can_trace:
-            self._running.seat(slot, request, request.params.seed or 0, text)
-            self.drafter.trace(slot, recording)
+            self._running.seat(slot, request, request.params.seed or 0, text, self._running.parse_of(request))
+            try:
+                self.drafter.trace(slot, recording)
+            finally:
+                self._sampler.grammars.parses.pop(slot, None)

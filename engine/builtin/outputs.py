@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from specrl.engine.builtin.detokenizer import TextStream
+from specrl.engine.builtin.grammars import Grammars
 from specrl.engine.core.arrays import Float32s, Ints
 from specrl.engine.core.compiler import allocating
 from specrl.engine.core.monitor import NO_ROWS
@@ -134,7 +135,7 @@ class Streams:
     def add_prompt_scores(self, slot: int, read: LogprobsReader) -> None:
         self._prompt_scores[slot].append(read)
 
-    def deliver(self, record: StepRecord, slots: Ints, verified: Verified) -> list[int]:
+    def deliver(self, record: StepRecord, slots: Ints, verified: Verified, grammars: Grammars) -> list[int]:
         """Cut each sequence's tokens where plain decoding would have stopped, and put that in the record.
 
         Only a stop string needs the text for that, so the other sequences are detokenised later.
@@ -152,6 +153,9 @@ class Streams:
                     limits[index], reasons[index] = taken, _REASONS.index("stop")
             cut(limits)
             record.has_ended = reasons
+        for index, parse in grammars.among(slots):
+            if parse.has_failed(seen.generated[index] + record.delivered[index]):
+                reasons[index] = _REASONS.index("length")  # or an unfinished text would pass for a valid one
         prompt_scores = {}
         for index in _places(slots, self._prompt_scores):
             prompt_scores[index], self.scores_prompt[slots[index]] = (

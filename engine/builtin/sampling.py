@@ -27,6 +27,7 @@ class Sampler:
         self._backend, self._texts = backend, texts
         slots = texts.num_slots + 1
         self.adjustments = Adjustments(texts)
+        self.grammars = self.adjustments.grammars
         self._integers = Mirror(texts.device_state, (slots, 3), np.int64)  # noise stream, is noisy, top-k
         self._reals = Mirror(texts.device_state, (slots, 2), np.float32)  # temperature, top-p
         self._is_noisy = np.zeros(slots, bool)

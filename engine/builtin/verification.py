@@ -47,7 +47,10 @@ class Verification:
             segments = Segments(*map(np.concatenate, zip(segments, riders, strict=True)))
         if not len(segments.slots):
             return
+        if sampler.grammars.among(slots) and used.any():
+            target.texts.read_drafts(slots)
         rows = target.forward(segments)
+        sampler.grammars.prepare(slots, used)
         if riders and (num_scored := int(riders.num_logits.sum())):
             _score_prompts(target, streams, riders, Rows(*(part[-num_scored:] for part in rows)))
             rows = Rows(*(part[:-num_scored] for part in rows))

@@ -11,7 +11,7 @@ import numpy as np
 from specrl.engine.core.arrays import Array, Floats, Ints, zeros
 from specrl.engine.core.calibration import KNOTS, Calibration
 from specrl.engine.core.compiler import allocating, subroutine
-from specrl.engine.core.ngram import MAX_MATCH
+from specrl.engine.core.ngram import FORCED, MAX_MATCH
 from specrl.engine.core.sequences import LOOKUP, NUM_BANDS
 
 PRIOR_TRIALS = 50.0  # the recorded curve's weight at each knot, so that a run of luck barely moves it
@@ -53,6 +53,8 @@ def match_knot(match: float) -> int:
 
 @subroutine
 def probability(model: AcceptanceModel, drafter: int, signal: float) -> float:
+    if signal == FORCED:
+        return 1.0
     if drafter == LOOKUP:
         return float(model.fitted[match_knot(signal)])
     knot = 0
@@ -78,8 +80,8 @@ def survival(
 
 @subroutine
 def add_trial(model: AcceptanceModel, drafter: int, signal: float, is_hit: bool) -> None:
-    """It counts for the nearest knot. A signal that is not a number is left out."""
-    if signal >= 0:
+    """It counts for the nearest knot. A signal that is forced, or not a number, is left out."""
+    if 0 <= signal < FORCED:
         knot = 0
         for index in range(FIRST_MATCH - 1):
             knot += signal > _MIDPOINTS[index]
@@ -87,6 +89,12 @@ def add_trial(model: AcceptanceModel, drafter: int, signal: float, is_hit: bool)
         model.new_trials[knot] += 1
         model.new_hits[knot] += is_hit
         model.was_tried = True
+
+
+def discount_trials(models: Array[AcceptanceModel]) -> None:
+    """The target has new weights, so new trials should soon outweigh the old."""
+    for name in ("hits", "trials"):
+        models[name] *= 0.1
 
 
 @subroutine

@@ -12,9 +12,9 @@ import numpy as np
 from specrl.engine.core.acceptance import probability
 from specrl.engine.core.arrays import Array, Floats, dtype_of
 from specrl.engine.core.compiler import allocating, subroutine, vectorised
-from specrl.engine.core.ngram import match_signal
+from specrl.engine.core.ngram import lookup_signal
 from specrl.engine.core.observation import ObservationArrays
-from specrl.engine.core.plan import PlanArrays
+from specrl.engine.core.plan import PlanArrays, free_tokens
 from specrl.engine.core.sequences import LOOKUP, MAIN, SequenceState
 from specrl.engine.core.settings import Constants
 from specrl.engine.costs.curve import DEPTH_LIMIT, DRAFT, TARGET, Curve, catch_up_seconds, pass_seconds
@@ -129,16 +129,20 @@ def _expect_lookup(
     else:  # the main drafter will have to read each token that lookup gives
         skipping = batch.rate / weight * draft.per_prefill_token
 
-    limit = min(sequence.lookup_room, sequence.tokens_left - 1, batch.engine.max_depth)
+    free, forced, match = free_tokens(seen, index), sequence.forced, sequence.lookup_match
+    limit = min(sequence.lookup_room, sequence.tokens_left - 1, batch.engine.max_depth) - free
     if draft.exists and not sees_logits:  # such an engine has one drafter
         limit = 0
-    model, can_draft = seen.acceptance[sequence.band], min(sequence.main_room, sequence.tokens_left - 1) > 0
-    verified, accepted, survival = 0, 0.0, probability(model, LOOKUP, sequence.lookup_match)
+    model, can_draft = (
+        seen.acceptance[sequence.band],
+        min(sequence.main_room, sequence.tokens_left - 1, batch.engine.max_depth) > free,
+    )
+    verified, accepted, survival = 0, 0.0, probability(model, LOOKUP, lookup_signal(forced, match, free))
     for column in range(NUM_CUTOFFS - 1, -1, -1):  # each lower cutoff keeps more of the draft
         while verified < limit and survival >= CUTOFFS[column]:
             verified += 1
             accepted += survival
-            survival *= probability(model, LOOKUP, match_signal(sequence.lookup_match, verified))
+            survival *= probability(model, LOOKUP, lookup_signal(forced, match, free + verified))
         if column == 0:
             verified, accepted = 0, 0.0
         gain = accepted - skipping * (1 + accepted) + owed
@@ -240,6 +244,7 @@ def _choose(
         _expect_main(seen, constants, price, grid, column)
     for index in range(size):
         _expect_lookup(seen, constants, batch.mean_weight, index, alternatives)
+        prompt_tokens += free_tokens(seen, index)  # the pass has them whatever is chosen
     first, last = 0, _most_rounds(seen)
     if keeps_rounds:
         first = last = min(batch.max_rounds, last)
@@ -254,7 +259,9 @@ def _choose(
     batch.trims = engine.traits.sees_logits and column > 0
     for index, own in enumerate(plan.sequences):
         own.uses_main = _edge(grid, rounds, column) > alternatives[column, BAR, index]
-        own.main_depth, own.lookup_depth = rounds, int(alternatives[column, LOOKUP_TOKENS, index])
+        free = free_tokens(seen, index)
+        own.main_depth = min(rounds + free, engine.max_depth)
+        own.lookup_depth = int(alternatives[column, LOOKUP_TOKENS, index]) + free
         if batch.trims:  # the trim will cut it, with more to go on
             own.lookup_depth = engine.max_depth
         elif column:

@@ -13,6 +13,7 @@ import numpy as np
 from specrl.engine.core.acceptance import UPDATE_STEPS, AcceptanceModel, add_trial, update_acceptance
 from specrl.engine.core.arrays import Array, Ints, zeros
 from specrl.engine.core.compiler import compiled, subroutine
+from specrl.engine.core.ngram import FORCED
 from specrl.engine.core.observation import (
     Batch,
     EngineState,
@@ -69,7 +70,7 @@ def _follow_sequences(
         if traits.sees_logits:
             sequence.target_confidence = own.target_confidence
         if has_signals and own.drafter == MAIN and own.drafted:
-            sequence.draft_confidence = own.signals[min(own.delivered, own.drafted) - 1]
+            sequence.draft_confidence = min(own.signals[min(own.delivered, own.drafted) - 1], 1)
         drafter, used, accepted = own.drafter, own.used, own.accepted
         if traits.feedback_delay:
             drafter, sequence.late_drafter = sequence.late_drafter, drafter
@@ -125,8 +126,13 @@ def _follow_hit_rate(engine: EngineState, step: StepArrays) -> None:
     """From calibrated confidences where there are any, since the trim verifies only the likely tokens."""
     has_signals, rate, total, count = step.batch[0].has_signals, engine.averages.hit_rate, 0.0, 0
     for own in step.sequences:
-        if own.drafter == MAIN and (own.drafted if has_signals else own.used):
-            total += own.survival[0] if has_signals else 1.0 * (own.accepted > 0)
+        if own.drafter != MAIN:
+            continue
+        first = 0  # that the drafter had to guess
+        while has_signals and first < own.drafted and own.signals[first] == FORCED:
+            first += 1
+        if first < (own.drafted if has_signals else own.used):
+            total += own.survival[first] if has_signals else 1.0 * (own.accepted > 0)
             count += 1
     if count and math.isfinite(total):
         rate += (1 - (1 - HIT_WEIGHT) ** count) * (total / count - rate)
@@ -247,7 +253,9 @@ class Monitor:
         """The time of a step that was settled without one."""
         _fit_whole(self.arrays.fit, record.arrays, seconds)
 
-    def finish(self, row: int, now: float, token_ids: Sequence[int] = ()) -> Finished:
+    def finish(
+        self, row: int, now: float, token_ids: Sequence[int] = (), was_forced: Sequence[bool] = ()
+    ) -> Finished:
         """Call after `settle`."""
         note_end(self._engine, self.table.states, row)
         state = self.table.states[row]
@@ -261,4 +269,5 @@ class Monitor:
             float(state.slo_tpot),
             token_ids,
             int(state.generated + state.tokens_left),
+            was_forced,
         )

@@ -12,6 +12,7 @@ from specrl.engine.core.arrays import Int32s, Ints
 from specrl.engine.core.compiler import allocating, subroutine
 
 MAX_MATCH = 16
+FORCED = MAX_MATCH + 1.0  # the signal, from either drafter, of a token that a grammar forces
 SCAN_TOKENS = 32  # that are compared at once, with SIMD
 GOOD_MATCH = 6  # tokens; the latest match this long ends the search
 # By the length of the best match so far: how long an earlier one must be to take its place.
@@ -30,10 +31,10 @@ def _may_match(block: Int32s, last: int, before: int) -> bool:
 
 
 @subroutine
-def better_match(text: Int32s, source: int, length: int, best_match: int) -> int:
-    """How many of the text's last tokens also stand before `source`; 0 unless that beats a later match."""
+def better_match(text: Int32s, length: int, other: Int32s, source: int, best_match: int) -> int:
+    """How many of the text's last tokens stand before `other[source]`; 0 unless that beats a later match."""
     match = 0
-    while match < min(source, MAX_MATCH) and text[source - 1 - match] == text[length - 1 - match]:
+    while match < min(source, length, MAX_MATCH) and other[source - 1 - match] == text[length - 1 - match]:
         match += 1
     return match if match >= _TO_BEAT[best_match] else 0
 
@@ -41,15 +42,21 @@ def better_match(text: Int32s, source: int, length: int, best_match: int) -> int
 @subroutine
 def find_match(text: Int32s, length: int) -> tuple[int, int]:
     """Where the likeliest continuation of `text[:length]` starts, and the match's length; or two zeros."""
+    return find_match_in(text, length, text, length)
+
+
+@subroutine
+def find_match_in(text: Int32s, length: int, other: Int32s, other_length: int) -> tuple[int, int]:
+    """`find_match`, with the continuation in `other[:other_length]`."""
     best_source = best_match = 0
-    end, last = length - 1, text[length - 1]
+    end, last = other_length - 1, text[length - 1]
     while end > 0 and best_match < GOOD_MATCH:
         first = max(end - SCAN_TOKENS, 0)
-        if not (best_match and first) or _may_match(text[first - 1 :], last, text[length - 2]):
+        if not (best_match and first) or _may_match(other[first - 1 :], last, text[length - 2]):
             for source in range(end, first, -1):
                 # An unsigned index needs no check for wrapping.
-                if text[np.uint64(source - 1)] == last and best_match < GOOD_MATCH:
-                    match = better_match(text, source, length, best_match)
+                if other[np.uint64(source - 1)] == last and best_match < GOOD_MATCH:
+                    match = better_match(text, length, other, source, best_match)
                     best_source, best_match = (source, match) if match else (best_source, best_match)
         end = first
     return best_source, best_match
@@ -74,6 +81,17 @@ def continuations(texts: Ints, rows: Ints, lengths: Ints, sources: Ints, depth: 
 def match_signal(match: int, position: int) -> float:
     """Of a draft's token. Each accepted token makes the match one longer."""
     return float(min(match + position, MAX_MATCH))
+
+
+@subroutine
+def lookup_signal(forced: int, match: int, position: int) -> float:
+    """In a draft that begins with `forced` tokens, after which lookup has its match."""
+    return FORCED if position < forced else match_signal(match, position - forced)
+
+
+@subroutine
+def lookup_room(forced: int, match: int, guessed: int) -> int:
+    return forced + guessed * (match > 0)
 
 
 def trace_lookup(prompt: Sequence[int], output: Sequence[int]) -> tuple[Ints, Ints]:

@@ -174,6 +174,7 @@ class Observation:
     main_room = Column[Ints]("main_room")
     lookup_room = Column[Ints]("lookup_room")
     draft_lag = Column[Ints]("draft_lag")
+    forced = Column[Ints]("forced")
     lookup_match = Column[Ints]("lookup_match")
     now = Scalar[float]()
     kv_use = Scalar[float]()

@@ -174,6 +174,14 @@ def prefill_budget(seen: ObservationArrays, plan: PlanArrays) -> int:
 
 
 @subroutine
+def free_tokens(seen: ObservationArrays, index: int) -> int:
+    """The forced tokens that either drafter starts with. A head must run for them as for any other."""
+    return (
+        0 if seen.costs[DRAFT].rereads else min(seen.sequences[index].forced, seen.batch[0].engine.max_depth)
+    )
+
+
+@subroutine
 def feasible(seen: ObservationArrays, plan: PlanArrays, index: int, caps_rounds: bool) -> tuple[int, int]:
     """The drafter and the depth that one sequence can really have.
 
@@ -185,5 +193,5 @@ def feasible(seen: ObservationArrays, plan: PlanArrays, index: int, caps_rounds:
     if own.drafter != MAIN or not seen.costs[DRAFT].exists:
         return LOOKUP, max(min(depth, sequence.lookup_room), 0)
     if caps_rounds and batch.has_rounds:
-        depth = min(depth, batch.max_rounds)
+        depth = min(depth, batch.max_rounds + free_tokens(seen, index))
     return MAIN, max(min(depth, sequence.main_room), 0)

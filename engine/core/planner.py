@@ -18,12 +18,35 @@ from specrl.engine.core.settings import Constants, Setting
 from specrl.engine.costs.curve import DRAFT, TARGET
 
 LEAST_KNEE = 8  # tokens; budgets count in knees, and a CPU's is too small a unit
+LONGEST_POWER = 8  # on an answer's tokens left over the longest's: its chance of ending last
+MOVED_WEIGHT = 0.3  # at most; more starves the short answers, which then keep the batch large
 BEST_SPEEDUP = 4.0  # a request that needs more than this over plain decoding is lost
 
 
 @subroutine
 def knee_of(seen: ObservationArrays) -> int:
     return max(seen.costs[TARGET].knee_tokens, LEAST_KNEE)
+
+
+@subroutine
+def _favour_longest(seen: ObservationArrays, plan: PlanArrays) -> float:
+    """A job pays a step's fixed cost until it ends, so weight moves to its longest answers by that share.
+
+    Returns a factor on the weight for which rounds are chosen, since those answers want more of them.
+    """
+    longest, total, squares, size = 1, 0.0, 0.0, len(seen.sequences)
+    for sequence in seen.sequences:
+        if len(seen.waiting) or not sequence.in_job:
+            return 1.0
+        longest = max(longest, sequence.tokens_left)
+    for sequence in seen.sequences:
+        total += (sequence.tokens_left / longest) ** LONGEST_POWER
+    moved = MOVED_WEIGHT * min(seen.costs[TARGET].seconds[1] / seen.batch[0].plain_seconds, 1)
+    for index, sequence in enumerate(seen.sequences):
+        factor = 1 - moved + moved * size * (sequence.tokens_left / longest) ** LONGEST_POWER / total
+        plan.sequences[index].weight_factor *= factor
+        squares += factor**2
+    return float((squares / size) ** (1 / 3))
 
 
 @subroutine
@@ -116,9 +139,11 @@ def plan_by_cost(
     batch, queued = plan.batch[0], 0
     for prompt in seen.waiting:
         queued += prompt.unread * seen.batch[0].has_room
+    favour = _favour_longest(seen, plan)
     _weigh_sequences(
         seen, plan, constants, constants.queued_weight if queued and seen.batch[0].has_targets else 1
     )
+    batch.mean_weight *= favour
     if not keeps_budget:
         batch.prefill_budget = _budget(seen, plan, constants)
     batch.has_budget, batch.min_confidence = True, 0

@@ -10,6 +10,7 @@ import numpy as np
 from specrl.engine.core.acceptance import probability
 from specrl.engine.core.arrays import Array, Bools, Column, Floats, Ints, Scalar, zeros
 from specrl.engine.core.compiler import compiled, subroutine
+from specrl.engine.core.ngram import FORCED
 from specrl.engine.core.observation import Observation, ObservationArrays
 from specrl.engine.core.plan import Plan, PlanArrays, feasible
 from specrl.engine.core.sequences import MAIN
@@ -106,7 +107,12 @@ def count_work(seen: ObservationArrays, step: StepArrays) -> None:
         tokens += own.delivered
         add_verification(verifying, sequence.context, own.used)
         if own.drafter == MAIN and own.drafted:
-            add_draft(drafting, draft, sequence.context, own.drafted, sequence.draft_lag)
+            rounds = read = 0  # a forced token takes no round, and rides in the next
+            for position in range(own.drafted):
+                if own.signals[position] != FORCED:
+                    rounds, read = rounds + 1, position + 1
+            if rounds:
+                add_draft(drafting, draft, sequence.context, rounds, sequence.draft_lag + read - rounds)
     batch.tokens, batch.verify_share = tokens, 1
     batch.flops = target.flops_per_token * verifying.passes[0]
     batch.flops += draft.flops_per_token * (drafting.sequences + drafting.prefill_tokens)
@@ -143,6 +149,7 @@ class Finished:
     slo_tpot: float
     token_ids: Sequence[int] = ()  # prompt and output; none in the simulator
     max_tokens: int = 0  # its cap
+    was_forced: Sequence[bool] = ()  # for each token of an answer that has a grammar
 
 
 class StepRecord:

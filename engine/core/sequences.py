@@ -40,6 +40,7 @@ class SequenceState:
     band: int  # of the temperature, in the acceptance model
     slo_ttft: float
     slo_tpot: float
+    in_job: bool
     first_token_at: float
     deadline: float  # for the last token; -inf once a target is missed for good
     target_confidence: float
@@ -60,7 +61,8 @@ class SequenceState:
     main_room: int  # how deep each drafter can go
     lookup_room: int
     draft_lag: int  # tokens, other than the last, that the main drafter must read first
-    lookup_match: int  # the length of the text that lookup has found again
+    forced: int  # next tokens that its grammar leaves no choice in
+    lookup_match: int  # the length of the text that lookup has found again, those included
     foreseen: Annotated[Ints, NUM_DRAFTERS]  # tokens that would be accepted; only the simulator knows
 
 

@@ -16,6 +16,7 @@ from specrl.engine.costs.profiling import PassTimer
 from specrl.engine.models.checkpoints import Checkpoint
 from specrl.engine.models.runner import Runner
 from specrl.engine.recording.recordings import Recording
+from specrl.engine.requests import Request
 from specrl.kernels.reference import Backend
 
 
@@ -54,7 +55,7 @@ class Proposal(NamedTuple):
 class Drafter(ABC):
     """It writes its guesses into `Texts`, after each text's end. State is indexed by slot."""
 
-    def admit(self, slot: int, salt: str) -> None:  # noqa: B027 (optional)
+    def admit(self, slot: int, request: Request) -> None:  # noqa: B027 (optional)
         """The slot has a new text, which may gain only from texts with the same salt."""
 
     def clear(self) -> None:  # noqa: B027 (optional)

@@ -13,6 +13,7 @@ from specrl.engine.errors import InputError
 from specrl.engine.models.base import PagedModel, Rows
 from specrl.engine.models.graphs import runner_for
 from specrl.engine.models.runner import Runner, Segments
+from specrl.engine.requests import Request
 from specrl.kernels.reference import Backend
 
 QUANTIZE_FROM = 20_000_000  # parameters; a smaller drafter is read from the CPU's cache anyway
@@ -47,7 +48,8 @@ class CachedDrafter(MainDrafter):
     def guess_cost(self) -> PassCost:
         return self.describe(guess_pass(self._model))
 
-    def admit(self, slot: int, salt: str) -> None:
+    def admit(self, slot: int, request: Request) -> None:
+        salt = request.cache_salt
         self._pages.start(slot, self._pages.find_prefix(self._texts.of(slot), salt), salt)
 
     def clear(self) -> None:

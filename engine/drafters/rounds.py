@@ -10,6 +10,7 @@ from specrl.engine.builtin.sampling import Sampler
 from specrl.engine.core.acceptance import AcceptanceModel, probability
 from specrl.engine.core.arrays import Array, Float32s, Floats, Ints
 from specrl.engine.core.compiler import compiled
+from specrl.engine.core.ngram import FORCED
 from specrl.engine.core.sequences import MAIN
 from specrl.engine.costs.profiling import PassTimer
 from specrl.engine.drafters.base import Order, Proposal
@@ -62,6 +63,8 @@ class RoundDrafter(CachedDrafter):
         lengths = self._texts.lengths[order.slots]
         read = lengths - 1
         depths = np.clip(self._pages.reserve(order.slots, read + order.depths) - read, 0, order.depths)
+        if not self._unread_tokens and self._sampler.grammars.among(order.slots):
+            return self._propose_around_forced(order, depths)
         active, last_rounds, survival = depths.nonzero()[0], set(depths.tolist()), np.ones(len(depths))
         slots, ones = order.slots[active], np.ones(len(active), np.int64)
         counts = self._catch_up(slots, lengths[active] - self._unread_tokens)
@@ -95,6 +98,33 @@ class RoundDrafter(CachedDrafter):
             return table
 
         return Proposal(depths, signals, floors.drafts() if floors else None)
+
+    def _propose_around_forced(self, order: Order, depths: Ints) -> Proposal:
+        """A forced token takes no round: the next one reads it. So each draft goes at its own pace."""
+        texts, slots = self._texts, order.slots
+        lengths, constrained = texts.lengths[slots], self._sampler.grammars.among(slots)
+        drafted, signals = 0 * depths, np.zeros((len(slots), depths.max()))
+        while True:
+            for index, parse in constrained:
+                first = drafted[index]
+                drafted[index] += parse.extend(
+                    texts.tokens.host[slots[index]], lengths[index] + first, depths[index] - first
+                )
+                signals[index, first : drafted[index]] = FORCED
+            texts.send_drafts(slots, signals.shape[1])
+            is_likely = (order.survival(MAIN, signals) >= order.thresholds[:, None]) & (
+                signals >= order.min_confidence
+            )
+            if not len(
+                active := ((drafted < depths) & (is_likely.cumprod(1).sum(1) >= drafted)).nonzero()[0]
+            ):
+                return Proposal(drafted, lambda: signals)
+            counts = self._catch_up(slots[active], (lengths + drafted)[active])
+            segments = Segments(slots[active], counts, np.ones_like(counts))
+            download = Download(self._device_state, self._round_of(slots[active])(segments)[0])
+            texts.read_drafts(slots)
+            signals[active, drafted[active]] = download.wait()
+            drafted[active] += 1
 
     def _round_of(self, slots: Ints) -> Callable[[Segments], tuple[Tensor, ...]]:
         """One graph replay. Adjustments have no fixed shape, so they come after one."""

@@ -8,7 +8,7 @@ import numpy as np
 from specrl.engine.builtin.sampling import Sampler
 from specrl.engine.config import SUFFIX, EngineConfig
 from specrl.engine.core.arrays import Floats, Ints
-from specrl.engine.core.ngram import find_matches
+from specrl.engine.core.ngram import FORCED, find_matches
 from specrl.engine.core.observation import Observation
 from specrl.engine.core.sequences import LOOKUP, MAIN
 from specrl.engine.costs.curve import DEPTH_LIMIT
@@ -17,6 +17,7 @@ from specrl.engine.drafters.base import MainDrafter, Order, Proposal
 from specrl.engine.drafters.suffix_store import SuffixStore, contexts_of, owner_of
 from specrl.engine.models.checkpoints import Checkpoint
 from specrl.engine.models.runner import Runner
+from specrl.engine.requests import Request
 from specrl.kernels.reference import Backend
 
 RECORDED_ANSWERS = 1024  # that are kept whole, so that the store can be built again without some
@@ -39,11 +40,11 @@ class SuffixDrafter(MainDrafter):
         self._differs = False  # whether the store holds other answers than those recorded
 
     def attach(self, target: Runner, sampler: Sampler) -> None:
-        self._texts = target.texts
+        self._texts, self._grammars = target.texts, sampler.grammars
         self._owners = np.zeros(target.texts.num_slots, np.int64)
 
-    def admit(self, slot: int, salt: str) -> None:
-        self._owners[slot] = owner_of(salt) if self._learns_live else 0
+    def admit(self, slot: int, request: Request) -> None:
+        self._owners[slot] = owner_of(request.cache_salt) if self._learns_live else 0
 
     def guess_cost(self) -> PassCost:
         return PassCost((1, 256), (2e-4, 1e-3))
@@ -102,6 +103,10 @@ class SuffixDrafter(MainDrafter):
         for step in range(signals.shape[1]):
             ends, own = texts.lengths[slots[active]] + step, order._replace(bands=order.bands[active])
             texts.tokens.host[slots[active], ends], prob = self._guess(slots[active], ends, own)
+            for index, parse in self._grammars.among(slots[active]):
+                row, end = texts.tokens.host[slots[active[index]]], ends[index]
+                is_forced = parse.extend(row, end, 1)
+                prob[index] = FORCED if is_forced else prob[index] * parse.allows(row[:end], row[end])
             signals[active, step] = prob
             drafted[active] += prob > NO_GUESS
             survival[active] *= own.survival(MAIN, prob[:, None])[:, 0]
@@ -110,6 +115,5 @@ class SuffixDrafter(MainDrafter):
             )
             if not len(active := active[goes_on & (order.depths[active] > step + 1)]):
                 break
-        drafts = texts.after_ends(slots, signals.shape[1])
-        texts.tokens.put(drafts, texts.tokens.host[drafts])
+        texts.send_drafts(slots, signals.shape[1])
         return Proposal(drafted, lambda: signals)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from specrl.engine.core.arrays import Int32s, Ints
+from specrl.engine.models.updates import Updater
 from specrl.kernels.layout import DeltaShape, KVCache, RaggedBatch
 from specrl.kernels.paging import PAGE_SIZE
 from specrl.kernels.reference import Backend
@@ -121,6 +122,8 @@ class PagedModel(ABC):
 
 class Model(PagedModel):
     """A causal language model."""
+
+    updater: Updater
 
     @abstractmethod
     def forward(self, tokens: Tensor, batch: RaggedBatch, cache: KVCache, rows: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Any other attention-only model, run by transformers with our paged attention plugged in."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from specrl.engine.errors import InputError
 from specrl.engine.models.base import Model, ModelShape
 from specrl.engine.models.residency import release
+from specrl.engine.models.updates import Updater
 from specrl.kernels.layout import KVCache, Linear, RaggedBatch
 from specrl.kernels.paging import PAGE_SIZE
 from specrl.kernels.reference import Backend
@@ -50,7 +52,7 @@ class GenericModel(Model):
 
     def __init__(self, source: Any, backend: Backend, max_length: int, *, quantize: bool = False) -> None:
         self.backend = backend
-        self._source = source.eval()
+        self._source, self.updater = source.eval(), Updater(source, backend)
         self._pass: tuple[RaggedBatch, KVCache] | None = None
         self._head_shapes: list[tuple[int, ...]] = []  # one for each attention call of a pass
         vocab_size, size = source.get_input_embeddings().weight.shape[0], min(_PROBE_TOKENS, max_length)
@@ -62,6 +64,7 @@ class GenericModel(Model):
             packed = self._pack_linears(quantize)  # first, so that no matrix is ever widened to float32
             for parameter in source.parameters():  # not the buffers: 16 bits are too few for frequencies
                 parameter.data = backend.place(parameter)
+                self.updater.hold(parameter, parameter.copy_)
             source.to(backend.device)
             expected = self._ordinary_logits(probe) if expected is None else expected
             source.set_attn_implementation(_ATTENTION_NAME)
@@ -124,7 +127,9 @@ class GenericModel(Model):
                 if type(child) in (nn.Linear, Conv1D):
                     weight = child.weight.detach().T if isinstance(child, Conv1D) else child.weight.detach()
                     bias = None if child.bias is None else child.bias.detach()
-                    linear = self.backend.pack(weight, bias, quantize=quantize)
+                    pack = partial(self.backend.pack, quantize=quantize)
+                    linear = pack(weight, bias)
+                    self.updater.hold_matrix(linear, [child], pack, is_transposed=isinstance(child, Conv1D))
                     setattr(parent, name, _PackedModule(linear, self.backend))
                     release([weight])
                     parameters, nbytes = parameters + weight.numel(), nbytes + linear.nbytes

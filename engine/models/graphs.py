@@ -65,6 +65,9 @@ class GraphRunner(Runner):
         self._most_tokens = max(BUCKETS + self._wide)
         largest = GraphShape(*[self._most_tokens] * 3)
         self._inputs = torch.zeros(sum(self._sizes(largest)), dtype=torch.int32, device=self.device)
+        self.forget_graphs()
+
+    def forget_graphs(self) -> None:
         # With inputs and results outside the graphs, none keeps memory between replays; all share a pool.
         self._results: dict[Tail, list[Tensor]] = {}
         self._replays: dict[tuple[GraphShape, Tail], Callable[[], None]] = {}

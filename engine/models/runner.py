@@ -74,6 +74,9 @@ class Runner:
     def warm_up(self, *tails: Tail) -> None:
         """Prepare for passes with these tails, so that no timed step pays for it."""
 
+    def forget_graphs(self) -> None:
+        """Before its tensors move. `warm_up` captures them again."""
+
     def forward(self, segments: Segments) -> Rows:
         return Rows(*self.run(segments, only_rows))
 

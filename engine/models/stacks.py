@@ -1,5 +1,7 @@
 """Takes a transformers model's layers apart, into the packed matrices that a back end runs."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor
 from specrl.engine.models.base import ModelShape
 from specrl.engine.models.families import HYBRIDS
 from specrl.engine.models.residency import release
+from specrl.engine.models.updates import Updater
 from specrl.kernels.layout import (
     Attention,
     DeltaNet,
@@ -42,7 +45,10 @@ def rotary_tables(rotary: Any, max_length: int, device: torch.device) -> list[Te
 class StackBuilder:
     """Each module is left empty once it is taken, so that only one matrix is ever held twice."""
 
-    def __init__(self, config: Any, backend: Backend, *, quantize: bool = False) -> None:
+    def __init__(
+        self, config: Any, backend: Backend, *, quantize: bool = False, updater: Updater | None = None
+    ) -> None:
+        self._updater = updater
         self._config, self._backend, self._quantize = config, backend, quantize
         self._is_hybrid = config.model_type in HYBRIDS
         self._num_parameters = self._weight_bytes = self._expert_bytes = 0
@@ -71,13 +77,21 @@ class StackBuilder:
             delta=deltas[0] if deltas else None,
         )
 
+    def _held(self, parameter: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
+        held = convert(parameter.detach())
+        if self._updater:
+            self._updater.hold(parameter, lambda new: held.copy_(convert(new)))
+        return held
+
     def _floats(self, values: Tensor) -> Tensor:
         """A copy, so that nothing keeps the checkpoint's file mapped."""
-        return values.detach().to(self._backend.device, torch.float32, copy=True).contiguous()
+        return values.to(self._backend.device, torch.float32, copy=True).contiguous()
 
     def norm(self, weight: Tensor) -> Tensor:
         """Qwen3.5 stores a norm's weight less 1, and 16 bits would round the sum."""
-        return 1 + self._floats(weight) if self._is_hybrid else self._backend.place(weight).clone()
+        return self._held(
+            weight, lambda x: 1 + self._floats(x) if self._is_hybrid else self._backend.place(x).clone()
+        )
 
     def pack(
         self, *modules: Any, is_head: bool = False, is_router: bool = False, order: Tensor | None = None
@@ -88,12 +102,15 @@ class StackBuilder:
         release(parts)
         has_bias = getattr(modules[0], "bias", None) is not None
         bias = torch.cat([module.bias.detach() for module in modules]) if has_bias else None
-        for module in modules:
-            module.weight = None
         if order is not None:
             weight, bias = weight[order], None if bias is None else bias[order]
         quantize = self._quantize and not is_router  # which is small, and whose near-ties matter
-        linear = self._backend.pack(weight, bias, quantize=quantize, is_head=is_head or is_router)
+        pack = partial(self._backend.pack, quantize=quantize, is_head=is_head or is_router)
+        linear = pack(weight, bias)
+        if self._updater:
+            self._updater.hold_matrix(linear, modules, pack, order)
+        for module in modules:
+            module.weight = None
         self._num_parameters += weight.numel()
         self._weight_bytes += linear.nbytes
         return linear
@@ -123,10 +140,10 @@ class StackBuilder:
                 net.num_k_heads, net.num_v_heads, net.head_k_dim, net.head_v_dim, net.conv_kernel_size
             ),
             projections=self.pack(net.in_proj_qkv, net.in_proj_b, net.in_proj_a, net.in_proj_z),
-            convolution=self._floats(net.conv1d.weight[:, 0].flip(1).T),
-            decay_rate=self._floats(net.A_log).exp(),
-            decay_bias=self._floats(net.dt_bias),
-            norm=self._floats(net.norm.weight),
+            convolution=self._held(net.conv1d.weight, lambda x: self._floats(x[:, 0].flip(1).T)),
+            decay_rate=self._held(net.A_log, lambda x: self._floats(x).exp()),
+            decay_bias=self._held(net.dt_bias, self._floats),
+            norm=self._held(net.norm.weight, self._floats),
             out=self.pack(net.out_proj),
         )
 
@@ -149,7 +166,12 @@ class StackBuilder:
     def _grouped(self, experts: Any, name: str, share: float) -> GroupedLinear:
         """A token is multiplied by `share` of them."""
         weights = getattr(experts, name).detach()
-        grouped = self._backend.pack_experts(weights, quantize=self._quantize)
+        pack = partial(self._backend.pack_experts, quantize=self._quantize)
+        grouped = pack(weights)
+        if self._updater:
+            self._updater.hold(
+                getattr(experts, name), lambda new: self._backend.overwrite(grouped, pack(new))
+            )
         setattr(experts, name, None)
         release([weights])
         self._num_parameters += round(share * weights.numel())

@@ -8,7 +8,7 @@ from torch import Tensor
 from specrl.engine.core.arrays import Int32s, Ints
 from specrl.engine.core.compiler import compiled
 from specrl.engine.costs.curve import DEPTH_LIMIT
-from specrl.engine.models.device_state import DeviceState, Mirror
+from specrl.engine.models.device_state import DeviceState, Download, Mirror
 
 
 @compiled
@@ -40,6 +40,18 @@ class Texts:
     def after_ends(self, slots: Ints, width: int) -> tuple[Ints, Ints]:
         """The index of the next `width` tokens of each."""
         return slots[:, None], self.lengths[slots, None] + np.arange(width)
+
+    def send_drafts(self, slots: Ints, width: int) -> None:
+        """After the host has written them."""
+        if not self.device_state.is_shared:
+            self.tokens.send(self.after_ends(slots, width))
+
+    def read_drafts(self, slots: Ints) -> None:
+        """Wait for what the device has drafted."""
+        if not self.device_state.is_shared:
+            places = self.after_ends(np.unique(slots), DEPTH_LIMIT)
+            drafts = self.tokens.device[tuple(map(self.device_state.upload, places))]
+            self.tokens.host[places] = Download(self.device_state, drafts).wait()
 
     def write_after(self, slots: Tensor, positions: Tensor, tokens: Tensor) -> None:
         """On the device: the token sampled at each position."""

@@ -39,12 +39,18 @@ class Tokenizer:
     def some_word(self) -> list[int]:
         return self._encode("a", add_special_tokens=False)
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """A raw prompt, with whatever special tokens the model starts with."""
-        return self._encode(text, add_special_tokens=True)
+        return self._encode(text, add_special_tokens)
 
     def encode_chat(
-        self, messages: Sequence[Mapping[str, str]], variables: Mapping[str, Any] | None = None
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any] | None = None,
+        *,
+        tools: Sequence[Any] = (),
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
     ) -> list[int]:
         """Ready for the assistant's answer. Without a chat template, the messages joined by blank lines.
 
@@ -60,7 +66,14 @@ class Tokenizer:
         if not self.source.chat_template:
             return self.encode("\n\n".join(message["content"] for message in messages))
         try:
-            text = render(list(messages), add_generation_prompt=True, tokenize=False, **variables)
+            text = render(
+                list(messages),
+                tools=list(tools) or None,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                tokenize=False,
+                **variables,
+            )
         except Exception as error:  # a template is the model's own program, and can raise anything
             raise InputError(f"The model's chat template refuses these messages: {error}") from error
         return self._encode(text, add_special_tokens=False)

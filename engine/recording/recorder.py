@@ -97,7 +97,7 @@ class Recorder:
                 trace.target_confidence[lasts[index]] = confidences[index]
             if not count:
                 continue
-            confidence = signals[index].tolist()  # zeros where the engine has none
+            confidence = signals[index].clip(max=1).tolist()  # zeros where the engine has none
             trace.hits |= {first + i: (int(i < accepted), confidence[i]) for i in range(count)}
             if accepted < count:
                 trace.after_miss[first + accepted] = confidence[count : count + AFTER_MISS]
@@ -118,6 +118,7 @@ class Recorder:
             recording.after_miss[position, : len(confidences)] = confidences
         for position, confidence in trace.target_confidence.items():
             recording.target_confidence[position] = confidence
+        recording.mark_forced(done.was_forced)
         recording.max_tokens = done.max_tokens
         recording.arrival = time.time() - (now - done.arrival)  # wall time, so that restarts line up
         recording.slo_ttft, recording.slo_tpot = (

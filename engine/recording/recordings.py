@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from specrl.engine.core.arrays import Floats, Ints
+from specrl.engine.core.arrays import Bools, Floats, Ints
 from specrl.engine.core.ngram import MAX_MATCH, trace_lookup
 from specrl.engine.costs.model import Costs
 from specrl.engine.errors import InputError
 from specrl.engine.storage import checked_about, open_arrays, save_arrays
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 UNKNOWN = -1  # the main drafter was never asked at this position
 AFTER_MISS = 4  # confidences kept of a draft after its first miss
 WHOLE_DRAFT = 16  # signals kept of a whole draft: the largest --max-depth
@@ -69,9 +69,16 @@ class Recording:
     # For a drafter whose guess at a position depends on where its draft began: the draft from each position.
     draft_run: Ints | None = None  # how many of its tokens are right
     draft_signals: Floats | None = None  # [tokens, WHOLE_DRAFT]; 0 past its end
+    forced: Bools | None = None  # whether a grammar allowed no other token; None without one
 
     def __len__(self) -> int:
         return len(self.hits)
+
+    def mark_forced(self, forced: Sequence[bool]) -> None:
+        """Last, since those positions say nothing of the drafter."""
+        if any(forced):
+            self.forced = np.array(forced)
+            self.hits[self.forced], self.confidence[self.forced] = UNKNOWN, 0
 
     @classmethod
     def of_text(cls, prompt: Sequence[int], output: Sequence[int], temperature: float) -> "Recording":
@@ -98,12 +105,19 @@ class RecordingSet:
 
     def save(self, path: Path) -> None:
         facts = [
-            {name: value for name, value in vars(recording).items() if name not in _ARRAYS + _DRAFT_ARRAYS}
+            {
+                name: value
+                for name, value in vars(recording).items()
+                if name not in (*_ARRAYS, *_DRAFT_ARRAYS, "forced")
+            }
             | {"length": len(recording)}
             for recording in self.recordings
         ]
         names = _ARRAYS + _DRAFT_ARRAYS * all(r.draft_run is not None for r in self.recordings)
         arrays = {name: np.concatenate([getattr(r, name) for r in self.recordings]) for name in names}
+        if any(r.forced is not None for r in self.recordings):
+            each = (np.zeros(len(r), bool) if r.forced is None else r.forced for r in self.recordings)
+            arrays["forced"] = np.concatenate(list(each))
         header = {"requests": facts, "costs": self.costs.to_json(), "about": self.about}
         save_arrays(path, "recordings", FORMAT_VERSION, header, arrays)
 
@@ -125,7 +139,7 @@ class RecordingSet:
             return cls([r for part in parts for r in part.recordings], parts[-1].costs, parts[-1].about)
         with open_arrays(path, "recordings", FORMAT_VERSION) as (header, arrays):
             lengths = [facts.pop("length") for facts in header["requests"]]
-            names = _ARRAYS + _DRAFT_ARRAYS * ("draft_run" in arrays)
+            names = _ARRAYS + _DRAFT_ARRAYS * ("draft_run" in arrays) + ("forced",) * ("forced" in arrays)
             if min(lengths) < 1 or any(len(arrays[name]) != sum(lengths) for name in names):
                 raise ValueError("its lengths do not add up")
             if not (0 <= arrays["lookup_match"].min() <= arrays["lookup_match"].max() <= MAX_MATCH):

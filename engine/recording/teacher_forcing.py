@@ -29,6 +29,7 @@ class _Answer:
     request: Request
     tokens: list[int] = field(default_factory=list)
     confidences: list[float] = field(default_factory=list)
+    forced: list[bool] = field(default_factory=list)
     drafts: dict[int, Draft] = field(default_factory=dict)  # by the position at which each starts
 
 
@@ -37,7 +38,7 @@ def _add_drafts(recording: Recording, answer: _Answer) -> None:
     for position, draft in answer.drafts.items():
         if truth := answer.tokens[position : position + len(draft.tokens)]:
             runs[position] = (draft.tokens[: len(truth)] == truth).cumprod().sum()
-            signals[position, : len(draft.signals)] = draft.signals
+            signals[position, : len(draft.signals)] = draft.signals.clip(max=1)
     recording.draft_run, recording.draft_signals = runs, signals
     recording.hits[:], recording.confidence[:] = runs > 0, signals[:, 0]
 
@@ -69,6 +70,7 @@ def record_requests(
             if answer.drafts:
                 _add_drafts(recording, answer)
             trace(request, answer.tokens, recording)
+            recording.mark_forced(answer.forced)
             recordings[answer.index] = recording
         on_progress(recordings)
 
@@ -87,7 +89,9 @@ def record_requests(
             for request_id, draft in peek().items():
                 running[request_id].drafts[len(running[request_id].tokens)] = draft
             record = engine.advance(OFF)
-            for output, confidence in zip(record.outputs, record.target_confidence.tolist(), strict=True):
+            columns = record.target_confidence.tolist(), record.observation.forced.tolist()
+            for output, confidence, forced in zip(record.outputs, *columns, strict=True):
+                running[output.id].forced.append(forced > 0)
                 running[output.id].tokens += output.token_ids
                 running[output.id].confidences.append(confidence)
             if record.finished:

@@ -111,12 +111,12 @@ class VllmEngine(LiveEngine):
 
     def _sampling_params(self, request: Request) -> Any:
         vllm, params = _vllm_module(), request.params
-        for name in ("min_p", "logit_bias", "prompt_logprobs"):
+        for name in ("min_p", "logit_bias", "prompt_logprobs", "structured_outputs"):
             if getattr(params, name):
                 raise InputError(f"{name} needs --engine builtin. Leave it out, or use that.")
         # vLLM looks for stop strings in text that has no special tokens.
         spelled = [token for token, text in self.tokenizer.special_tokens.items() if text in params.stop]
-        same = ("top_k", "top_p", "ignore_eos", "logprobs", "min_tokens")
+        same = ("top_k", "top_p", "ignore_eos", "logprobs", "min_tokens", "skip_special_tokens")
         penalties = ("frequency_penalty", "presence_penalty", "repetition_penalty")
         try:
             return vllm.SamplingParams(

@@ -40,7 +40,9 @@ def _search(
             earlier[row, place], latest[row, bucket] = latest[row, bucket], place
         place = earlier[row, end - 1]
         while place and matches[index] < GOOD_MATCH:
-            matches[index] = better_match(text, place + 1, end, max(matches[index], 1)) or matches[index]
+            matches[index] = (
+                better_match(text, end, text, place + 1, max(matches[index], 1)) or matches[index]
+            )
             place = earlier[row, place]
         if scans and not matches[index]:
             matches[index] = find_match(text, end)[1]

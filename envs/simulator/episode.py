@@ -164,6 +164,7 @@ def _submit_arrivals(run: Run) -> None:
         lengths, targets = (request.prompt_tokens, request.max_tokens), (request.slo_ttft, request.slo_tpot)
         sent = request.arrival - state.front_end_seconds
         start_sequence(run.table, row, row, *lengths, sent, request.temperature, *targets)
+        run.table[row].in_job = request.in_job
         enqueue(run.queues, run.table, row)
         progress.submitted += 1
 

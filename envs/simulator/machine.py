@@ -94,7 +94,8 @@ class Machine:
             )
         start = self.replay_start(recording)
         given = prompt, request.params.max_tokens, request.arrival or 0.0, recording.temperature
-        return *given, request.slo_ttft, request.slo_tpot, start, len(recording), length, 0, 0.0, 0, 0
+        targets = request.slo_ttft, request.slo_tpot, request.in_job
+        return *given, *targets, start, len(recording), length, 0, 0.0, 0, 0
 
     def request_rows(self, requests: Sequence[Request]) -> Array[SimulatedRequest]:
         """The array is shared, so change a copy."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from specrl.engine.core.arrays import Array, Bools, Float32s, Floats, Int32s, Single, with_row, zeros
 from specrl.engine.core.calibration import Curves
+from specrl.engine.core.ngram import FORCED
 from specrl.engine.core.sequences import LOOKUP, MAIN, NUM_DRAFTERS
 from specrl.engine.costs.curve import DEPTH_LIMIT
 from specrl.engine.recording.recordings import AFTER_MISS, UNKNOWN, Recording
@@ -16,6 +17,7 @@ class Position:
     """Positions wrap around, so a recording can stand for a longer text."""
 
     runs: Annotated[Int32s, NUM_DRAFTERS]  # how many of each drafter's tokens would be accepted
+    forced: int
     lookup_match: int
     target_confidence: Single
     confidences: Annotated[Float32s, DEPTH_LIMIT]  # the main drafter's
@@ -67,6 +69,8 @@ def _unroll(recording: Recording, curves: Curves) -> Array[Position]:
     length, steps = len(recording), np.arange(DEPTH_LIMIT)
     starts = np.arange(length)[:, None]
     ahead = (starts + steps) % length
+    is_forced = np.zeros(length, bool) if recording.forced is None else recording.forced
+    hits, confidence = hits | is_forced, np.where(is_forced, FORCED, confidence)
     runs = hits[ahead].cumprod(1).sum(1, keepdims=True)
     astray = after_miss[(starts + runs) % length, (steps - runs - 1) % AFTER_MISS]
     positions = zeros(Position, length)
@@ -76,7 +80,10 @@ def _unroll(recording: Recording, curves: Curves) -> Array[Position]:
     )
     if recording.draft_run is not None and recording.draft_signals is not None:
         positions["confidences"], positions["runs"][:, MAIN] = recording.draft_signals, recording.draft_run
-    positions["runs"][:, LOOKUP], positions["lookup_match"] = recording.lookup_run, recording.lookup_match
+    positions["forced"] = forced = is_forced[ahead].cumprod(1).sum(1)
+    after = (starts[:, 0] + forced) % length
+    positions["runs"][:, LOOKUP] = forced + recording.lookup_run[after]
+    positions["lookup_match"] = recording.lookup_match[after]
     positions["target_confidence"] = target_confidence
     # Compiled code would go backwards on a negative run, from recordings that were made in Python.
     positions["runs"] = positions["runs"].clip(0)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from specrl.engine.core.acceptance import probability
 from specrl.engine.core.arrays import Array, Floats
 from specrl.engine.core.compiler import compiled, subroutine
-from specrl.engine.core.ngram import match_signal
+from specrl.engine.core.ngram import lookup_room, lookup_signal
 from specrl.engine.core.observation import ObservationArrays
 from specrl.engine.core.plan import PlanArrays, feasible
 from specrl.engine.core.record import StepArrays, count_work, is_ragged
@@ -51,6 +51,7 @@ class SimulatedRequest:
     temperature: float
     slo_ttft: float
     slo_tpot: float
+    in_job: bool
     # Controllers see none of the rest.
     start: int  # of its recording, in the replay table
     period: int  # that recording's length
@@ -83,10 +84,8 @@ def estimate_drafts(machine: MachineArrays, seen: ObservationArrays) -> None:
         position = machine.positions[_position(request, sequence.generated)]
         sequence.main_room = (draft.block or DEPTH_LIMIT) * draft.exists
         sequence.draft_lag = (sequence.context - 1 - request.drafter_read) * draft.exists
-        sequence.lookup_match, sequence.lookup_room = (
-            position.lookup_match,
-            DEPTH_LIMIT * (position.lookup_match > 0),
-        )
+        sequence.forced, sequence.lookup_match = position.forced, position.lookup_match
+        sequence.lookup_room = lookup_room(position.forced, position.lookup_match, DEPTH_LIMIT)
         sequence.foreseen[MAIN], sequence.foreseen[LOOKUP] = position.runs[MAIN], position.runs[LOOKUP]
 
 
@@ -136,7 +135,9 @@ def _draft(
     model, survival, drafted = seen.acceptance[sequence.band], 1.0, 0
     while drafted < depth:
         signal = (
-            position.confidences[drafted] if drafter == MAIN else match_signal(sequence.lookup_match, drafted)
+            position.confidences[drafted]
+            if drafter == MAIN
+            else lookup_signal(sequence.forced, sequence.lookup_match, drafted)
         )
         survival *= probability(model, drafter, signal)
         own.signals[drafted], own.survival[drafted] = signal, survival

@@ -204,7 +204,11 @@ class Scenario:
             for request, n in zip(cycled(chosen, len(lengths)), lengths, strict=True)
         )
         return Load(
-            [replace(r, arrival=index // (2 * size) * JOB_GAP) for index, r in enumerate(shaped)], size
+            [
+                replace(r, arrival=index // (2 * size) * JOB_GAP, in_job=True)
+                for index, r in enumerate(shaped)
+            ],
+            size,
         )
 
     def open_load(

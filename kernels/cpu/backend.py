@@ -12,7 +12,7 @@ from specrl.kernels.cpu.forms import NATIVE_FORMS, exact_form, fastest_form, wor
 from specrl.kernels.cpu.packing import Packer
 from specrl.kernels.cpu.stack import NativeStack, is_native
 from specrl.kernels.invariance import TiledLinear
-from specrl.kernels.layout import KVCache, Linear, RaggedBatch, Stack, Taps
+from specrl.kernels.layout import GroupedLinear, KVCache, Linear, RaggedBatch, Stack, Taps
 from specrl.kernels.paging import PAGE_SIZE
 from specrl.kernels.reference import Backend
 
@@ -53,6 +53,14 @@ class CpuBackend(Backend):
         if self.is_exact and self.form not in NATIVE_FORMS:
             return TiledLinear.of(linear, weight.shape[1], self.dtype)
         return linear
+
+    def overwrite(self, old: Linear | GroupedLinear, new: Linear | GroupedLinear) -> None:
+        """In new memory, since weights that were held in 16 bits with no loss may now need 32."""
+        vars(old).update(vars(new))
+        self._stacks.clear()
+
+    def overwrite_tensor(self, old: Tensor, new: Tensor) -> None:
+        old.data = new.to(self.device, self._weight_dtype, copy=True)
 
     def _attention_library(self, head_dim: int) -> ctypes.CDLL | None:
         return self._library if head_dim % 16 == 0 else None

@@ -56,7 +56,7 @@ def _onednn(weight: Tensor, bias: Tensor | None, dtype: torch.dtype = torch.floa
 def _fbgemm(weight: Tensor, bias: Tensor | None) -> Linear:
     # bfloat16 fits float16 but for values under 2^-17, which move by less than 2^-25.
     if narrowest(weight).dtype == torch.float32 or weight.abs().max() > torch.finfo(torch.float16).max:
-        return _plain(weight, bias)
+        return _PackedLinear(plain := _plain(weight, bias), plain.nbytes)
     with warnings.catch_warnings(action="ignore"):  # deprecated API; a form that is gone is skipped
         packed = torch.ops.quantized.linear_prepack_fp16(
             weight.float(), None if bias is None else bias.float()

@@ -5,6 +5,8 @@ import functools
 import logging
 import time
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -15,16 +17,29 @@ from specrl.server.body import read_json
 from specrl.server.clients import require_key, salt_of
 from specrl.server.config import ServerConfig
 from specrl.server.delivery import Delivery
-from specrl.server.encoding import to_requests
+from specrl.server.encoding import prompts_of, to_requests
 from specrl.server.errors import ApiError, json_response
 from specrl.server.jobs import Job
 from specrl.server.metrics import Metrics
 from specrl.server.parameters import ChatCall, CompletionCall
-from specrl.server.replies import ChatReply, CompletionReply
+from specrl.server.replies import ChatReply, CompletionReply, Reply
 from specrl.server.spelling import spell
+from specrl.server.tool_formats import ToolFormat
 from specrl.server.worker import Worker
 
 logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except ApiError:
+        raise
+    except Exception as error:  # its message could quote the prompt, so only its place is logged
+        place = "".join(traceback.format_tb(error.__traceback__))
+        logger.error("Reading a request raised %s:\n%s", type(error).__name__, place)
+        raise ApiError(500, "The server could not read this request. Its log says where.") from None
 
 
 def build_app(worker: Worker, metrics: Metrics, config: ServerConfig) -> FastAPI:
@@ -32,6 +47,7 @@ def build_app(worker: Worker, metrics: Metrics, config: ServerConfig) -> FastAPI
     engine, api_keys = worker.engine, config.api_keys
     model = str(engine.describe()["target"])
     spelling = functools.cache(functools.partial(spell, engine.tokenizer))
+    form = ToolFormat(engine.tokenizer)
     card: dict[str, Any] = {
         "id": model,
         "object": "model",
@@ -55,23 +71,34 @@ def build_app(worker: Worker, metrics: Metrics, config: ServerConfig) -> FastAPI
         response.headers.update(error.headers or {})
         return response
 
+    def prepare(call: ChatCall | CompletionCall, arrival: float, salt: str) -> Reply:
+        requests = to_requests(call, engine, form, config, arrival, salt)
+        if isinstance(call, CompletionCall):
+            return CompletionReply(call, requests, model, spelling)
+        return ChatReply(call, requests, model, spelling, [form.parser(call, r.prompt_ids) for r in requests])
+
     async def answer(request: Request, kind: type[ChatCall | CompletionCall]) -> Response:
         api_key = require_key(request, api_keys)
-        try:
+        with _reading():
             call = kind.read(await read_json(request))
-            requests = await asyncio.to_thread(
-                to_requests, call, engine, config, engine.now(), salt_of(api_key, call)
-            )
-        except ApiError:
-            raise
-        except Exception as error:  # its message could quote the prompt, so only its place is logged
-            place = "".join(traceback.format_tb(error.__traceback__))
-            logger.error("Reading a request raised %s:\n%s", type(error).__name__, place)
-            raise ApiError(500, "The server could not read this request. Its log says where.") from None
-        reply = (ChatReply if kind is ChatCall else CompletionReply)(call, requests, model, spelling)
-        job = Job(requests, stream=call.stream)
+            reply = await asyncio.to_thread(prepare, call, engine.now(), salt_of(api_key, call))
+        job = Job(reply.requests, stream=call.stream)
         worker.submit(job)
         return Delivery(job, reply, worker)
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        """It takes the body of either API, and gives the prompt that the model would read."""
+        require_key(request, api_keys)
+        with _reading():
+            body = await read_json(request)
+            call = (ChatCall if isinstance(body, dict) and "messages" in body else CompletionCall).read(body)
+            prompts = await asyncio.to_thread(prompts_of, call, engine, form)
+        if len(prompts) != 1:
+            raise ApiError(400, "/tokenize takes one prompt. Send each by itself.", "prompt")
+        return json_response(
+            {"count": len(prompts[0]), "max_model_len": engine.max_model_len, "tokens": prompts[0]}
+        )
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:

@@ -3,6 +3,7 @@
 MAX_BODY_BYTES = 4 * 2**20
 MAX_CHARS_PER_TOKEN = 32  # of the context; a longer prompt is refused without being tokenized
 MAX_MESSAGES = 4096
+MAX_TOOLS = 128
 MAX_N = 16
 MAX_SEQUENCES = 128  # prompts times n
 MAX_STOPS = 16

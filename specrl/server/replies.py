@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from specrl.engine.requests import Output, Request
-from specrl.server.parameters import Call, CompletionCall
+from specrl.server.message_parser import MessageParser
+from specrl.server.parameters import Call, ChatCall, CompletionCall
 from specrl.server.spelling import Spelling
 
 Json = dict[str, Any]
@@ -26,7 +27,7 @@ class Reply(ABC):
     def __init__(
         self, call: Call, requests: list[Request], model: str, spell: Callable[[int], Spelling]
     ) -> None:
-        self._call, self._requests, self._spell = call, requests, spell
+        self._call, self.requests, self._spell = call, requests, spell
         self._head = {"id": self.id_prefix + uuid.uuid4().hex, "created": int(time.time()), "model": model}
         self._prompt_tokens = sum(len(request.prompt_ids) for request in requests[:: call.n])
         self._delivered: Counter[int] = Counter()  # tokens, by choice
@@ -71,9 +72,10 @@ class Reply(ABC):
             )
             if self._call.max_tokens == 0:  # only the prompt is wanted
                 news = news._replace(token_ids=[], text="", logprobs=[], finish_reason="length")
-            content = self._content(news, self._requests[index], is_first=index not in self._delivered)
+            content = self._content(news, self.requests[index], is_first=index not in self._delivered)
             self._delivered[index] += len(news.token_ids)
-            yield {"index": index, "logprobs": None, **content, "finish_reason": news.finish_reason}
+            ids = {"token_ids": news.token_ids} if self._call.return_token_ids else {}
+            yield {"index": index, "logprobs": None, "finish_reason": news.finish_reason, **content, **ids}
 
     @abstractmethod
     def _content(self, news: Output, request: Request, is_first: bool) -> Json: ...
@@ -89,8 +91,11 @@ class CompletionReply(Reply):
         prompt = self._call.prompt[news.id // self._call.n] if echoed else ""
         if not isinstance(prompt, str):
             prompt = b"".join(self._spell(token).utf8 for token in prompt).decode(errors="replace")
+        content: Json = {"text": prompt + news.text}
+        if is_first and self._call.return_token_ids:
+            content["prompt_token_ids"] = request.prompt_ids
         if request.params.logprobs is None:
-            return {"text": prompt + news.text}
+            return content
         # The tokenizer may have put a special token or a space before the prompt's text.
         self._offsets[news.id] += len(prompt) - sum(map(self._characters, echoed))
         tokens, offsets = echoed + news.token_ids, []
@@ -109,7 +114,7 @@ class CompletionReply(Reply):
             "top_logprobs": [*unscored, *tops],
             "text_offset": offsets,
         }
-        return {"text": prompt + news.text, "logprobs": logprobs}
+        return content | {"logprobs": logprobs}
 
     def _by_spelling(self, logprobs: list[tuple[int, float]]) -> dict[str, float]:
         """Log-probabilities by token text. Of tokens with the same text, the likeliest is kept."""
@@ -129,9 +134,38 @@ class ChatReply(Reply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
+    def __init__(
+        self,
+        call: ChatCall,
+        requests: list[Request],
+        model: str,
+        spell: Callable[[int], Spelling],
+        parsers: list[MessageParser | None],
+    ) -> None:
+        super().__init__(call, requests, model, spell)
+        self._parsers = parsers
+        self._once = {"prompt_token_ids": requests[0].prompt_ids} if call.return_token_ids else {}
+
+    def whole(self, pieces: Pieces) -> Json:
+        return super().whole(pieces) | self._once
+
+    def _chunk(self, choices: list[Json], usage: Json | None) -> Json:
+        once, self._once = self._once, {}
+        return super()._chunk(choices, usage) | once
+
     def _content(self, news: Output, request: Request, is_first: bool) -> Json:
-        message = ({"role": "assistant"} if is_first else {}) | {"content": news.text}
-        content: Json = {"delta" if self._call.stream else "message": message}
+        parser, content = self._parsers[news.id], Json()
+        message: Json = (
+            parser.delta(news.text, bool(news.finish_reason)) if parser else {"content": news.text}
+        )
+        if parser and parser.num_calls and news.finish_reason == "stop":
+            content["finish_reason"] = "tool_calls"
+        if "tool_calls" in message:
+            message["content"] = message["content"] or None
+            for call in () if self._call.stream else message["tool_calls"]:
+                del call["index"]
+        role = {"role": "assistant"} if is_first else {}
+        content = content | {"delta" if self._call.stream else "message": role | message}
         if request.params.logprobs is None:
             return content
         entries = [

@@ -8,6 +8,7 @@ import pytest
 from specrl.engine.core.observation import EngineTraits, Priors
 from specrl.engine.core.sequences import LOOKUP, MAIN
 from specrl.engine.core.settings import Setting
+from specrl.engine.costs.hardware import on_hardware
 from specrl.engine.costs.model import Costs, roofline
 from specrl.engine.policy.actions import BATCH_PARTS, Actions
 from specrl.engine.policy.agent import Agent
@@ -16,6 +17,7 @@ from specrl.engine.policy.rules import OFF, PLANNER, Rule
 from specrl.envs.simulator.drift import Drift
 from specrl.envs.simulator.engine import Simulator
 from specrl.envs.simulator.machine import Machine, replay_request
+from specrl.envs.simulator.recordings import bundled_recordings
 from specrl.envs.workload.requests import resized
 from tests.synthetic import KNEE, lifelike, recording
 
@@ -87,3 +89,18 @@ def test_an_agent_may_ask_for_more_rounds_than_the_engine_has():
     action[BATCH_PARTS.index("rounds")] = 7
     simulator = running([request()], max_depth=2)
     assert simulator.advance(Agent(lambda _: action, Actions(8), 1)).drafted.tolist() == [2]
+
+
+def test_a_jobs_longest_answer_gets_the_deepest_drafts():
+    recorded = on_hardware(bundled_recordings(), "h100:8b:eagle3")
+    text, depths = replay_request(recorded.recordings[0]), {}
+    for in_job in (False, True):
+        simulator = Simulator(Machine.of(recorded, 200, 8))
+        for length in [4000] + [200] * 199:
+            simulator.submit(replace(resized(text, None, length), in_job=in_job))
+        simulator.fill()
+        records = [simulator.advance(PLANNER) for _ in range(20)]
+        depths[in_job] = np.mean(
+            [r.used[r.observation.tokens_left.argmax()] / (r.used.mean() + 0.1) for r in records]
+        )
+    assert depths[True] > 2 * depths[False]

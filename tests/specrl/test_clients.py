@@ -1,4 +1,4 @@
-"""guidellm and lm-eval, unchanged, against a server. `make test-clients` installs them."""
+"""guidellm, lm-eval and LangChain, unchanged, against a server. `make test-clients` installs them."""
 
 import json
 import os
@@ -12,6 +12,7 @@ import transformers
 from specrl.engine.policy.rules import PLANNER
 from tests.serving import ALLOW_COMPLETIONS, serving
 from tests.tiny import open_tiny
+from tests.tiny_chat import chat_pair
 
 pytestmark = [pytest.mark.clients, ALLOW_COMPLETIONS]
 
@@ -105,3 +106,8 @@ def test_lm_eval_generates_the_servers_text(server, tiny_target, tmp_path, is_ch
             assert sample["resps"] == [[server.chat(question, **settings).choices[0].message.content]]
         else:
             assert sample["resps"] == [[server.complete(question, **settings).choices[0].text]]
+
+
+def test_langchain_binds_tools_and_parses_structured_output(tmp_path):
+    with serving(open_tiny(*chat_pair(tmp_path, "no tools")), PLANNER) as server:
+        client(tmp_path, "python", Path(__file__).parents[1] / "langchain_client.py", f"{server.url}/v1")
