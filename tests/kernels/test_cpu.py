@@ -60,8 +60,9 @@ def test_matmul_matches_the_reference(backend, dtype):
 
 
 def test_one_huge_input_costs_the_drafter_no_precision_in_other_blocks(backend):
-    weight, x = torch.randn(40, 256), torch.randn(3, 256)
-    weight[:, :64], x[:, 5] = 0, 1e4
+    block = 64 if backend._library.has_integer_dots() else 256  # the inputs that share a scale
+    weight, x = torch.randn(40, 512), torch.randn(3, 512)
+    weight[:, :block], x[:, 5] = 0, 1e4
     error = backend.pack(weight, quantize=True)(x) - F.linear(x, weight)
     assert error.norm() < 0.02 * F.linear(x, weight).norm()
 

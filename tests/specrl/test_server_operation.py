@@ -97,7 +97,7 @@ def test_an_unread_answer_that_is_complete_is_dropped_too(engine, monkeypatch):
 
 
 def test_an_error_while_reading_a_prompt_does_not_log_it(engine, log):
-    engine.tokenizer.encode = int  # raises, quoting its argument
+    engine.tokenizer.encode = lambda text, **_: int(text)  # raises, quoting its argument
     with serving(engine, OFF) as server, pytest.raises(openai.InternalServerError):
         server.complete(SECRET)
     assert "ValueError" in log.text
