@@ -92,13 +92,27 @@ class Parse:
         prompt_length: int,
         ending_ids: frozenset[int],
     ) -> None:
-        self._matcher, self._rebuild = matcher, rebuild
-        self._prompt_length, self._ending_ids = prompt_length, ending_ids
-        self._read: list[int] = []  # by the matcher
+        self._rebuild, self._prompt_length, self._ending_ids = rebuild, prompt_length, ending_ids
+        self._start(matcher)
         self._path: list[int] = []  # the tokens that the next two go by; it may be ahead of `_read`
         self._masks: dict[int, Mask] = {}  # by position in the answer, for the latest few
         self._only: dict[int, int] = {}  # the one token allowed there, or FREE
         self._failed_at = math.inf
+
+    def _start(self, matcher: LLMatcher) -> None:
+        self._matcher, self._spare, self._spare_length = matcher.deep_copy(), matcher, 0
+        self._read: list[int] = []  # by the matcher; the spare has read the first of them
+
+    def _go_back(self, length: int) -> None:
+        """By a copy of the spare, which makes no masks.
+
+        llguidance caches its last mask through a rollback, and can give it again where it is wrong.
+        """
+        if length < self._spare_length:
+            self._spare.rollback(self._spare_length - length)
+        self._spare.consume_tokens(self._read[self._spare_length : length])
+        self._matcher, self._spare_length = self._spare.deep_copy(), length
+        del self._read[length:]
 
     def _follow(self, tokens: list[int]) -> None:
         if (kept := _shared(self._path, tokens)) < len(tokens):
@@ -115,7 +129,7 @@ class Parse:
             return None
         if (mask := self._compute(tokens)) is None and self._matcher.is_error():
             # An error is for good, and may be a draft's, or that of a copy with which it shares its lexer.
-            self._matcher, self._read = self._rebuild(), []
+            self._start(self._rebuild())
             mask = self._compute(tokens)
         if mask is None:
             self._failed_at = min(self._failed_at, position)
@@ -128,8 +142,7 @@ class Parse:
 
     def _compute(self, tokens: list[int]) -> Mask | None:
         if (kept := _shared(self._read, tokens)) < len(self._read):
-            self._matcher.rollback(len(self._read) - kept)
-            del self._read[kept:]
+            self._go_back(kept)
         self._read += tokens[kept : kept + self._matcher.try_consume_tokens(tokens[kept:])]
         if len(self._read) < len(tokens):
             return None

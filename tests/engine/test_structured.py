@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import jsonschema
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 import transformers
 
+from specrl.engine.builtin.grammars import Compiler
 from specrl.engine.core.ngram import FORCED
 from specrl.engine.core.plan import Plan
 from specrl.engine.core.sequences import LOOKUP, MAIN
@@ -208,3 +210,13 @@ def test_a_grammar_needs_an_end(tiny_target):
         open_tiny(tiny_target, "ngram").check(
             Request([5], SamplingParams(structured_outputs=Structure(regex="a")))
         )
+
+
+def test_a_rejected_drafts_mask_is_not_used_for_the_text_that_replaces_it(engine):
+    """Both texts are in the same terminal at the same depth, which is all that llguidance's cache compares."""
+    grammar = Structure(grammar='start: ("a" N "x" | "b" N "y")+\nN: /[0-9]+/')
+    encode = partial(engine.tokenizer.encode, add_special_tokens=False)
+    parse = Compiler(engine.tokenizer, 0).parse(grammar, 0)
+    for text in ("a1", "b1", "b1ya1", "b1yb1", "a1xb1", "a1xa1"):
+        allowed = [end for end in "xy" if parse.allows(np.array(encode(text)), *encode(end))]
+        assert allowed == ["x" if text.endswith("a1") else "y"], text
