@@ -213,7 +213,7 @@ def test_a_grammar_needs_an_end(tiny_target):
 
 
 def test_a_rejected_drafts_mask_is_not_used_for_the_text_that_replaces_it(engine):
-    """Both texts are in the same terminal at the same depth, which is all that llguidance's cache compares."""
+    """Both texts are in the same terminal at the same depth, and llguidance's cache compares no more."""
     grammar = Structure(grammar='start: ("a" N "x" | "b" N "y")+\nN: /[0-9]+/')
     encode = partial(engine.tokenizer.encode, add_special_tokens=False)
     parse = Compiler(engine.tokenizer, 0).parse(grammar, 0)
