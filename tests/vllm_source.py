@@ -5,6 +5,7 @@ import functools
 import sys
 import zipfile
 from dataclasses import dataclass
+from importlib.metadata import PathDistribution
 from pathlib import Path
 
 FOLDER = Path(__file__).parent.parent / ".vllm-source"
@@ -22,6 +23,9 @@ class Source:
     @property
     def is_new(self):
         return self.version != "0.32.0"
+
+    def requirements(self):
+        return PathDistribution(next((FOLDER / self.version).glob("*.dist-info"))).requires
 
     def find(self, path, name=""):
         """A module, or the definition in it that has this dotted name."""
@@ -75,5 +79,6 @@ def cut_out(*functions):
 if __name__ == "__main__":
     (wheel,) = (folder := Path(sys.argv[1])).glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
-        archive.extractall(folder, [name for name in archive.namelist() if name.endswith(".py")])
+        wanted = [name for name in archive.namelist() if name.endswith((".py", "/METADATA"))]
+        archive.extractall(folder, wanted)
     wheel.unlink()

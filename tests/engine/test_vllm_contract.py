@@ -2,9 +2,12 @@
 
 import ast
 import inspect
+import tomllib
 from types import SimpleNamespace
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from specrl.engine.vllm import setup
 from specrl.engine.vllm.command import TABLE_KEY, graph_table, table_rows
@@ -241,3 +244,14 @@ def test_true_times_count_the_scheduled_tokens_and_need_statistics():
     assert any(calls(branch, "IterationDetails") for branch in branches(schedule, "collect_stats"))
     fields = {"num_ctx_tokens", "num_generation_tokens", "elapsed_ms", "is_dummy"}
     assert fields <= members(NEW.find("v1/metrics/stats", "SchedulerIterationDetails"))
+
+
+def test_specrl_can_be_installed_beside_it(source):
+    """Two ranges that overlap both hold one of their bounds."""
+    project = tomllib.loads((FOLDER.parent / "pyproject.toml").read_text())["project"]
+    ours = {canonicalize_name(one.name): one.specifier for one in map(Requirement, project["dependencies"])}
+    shared = [one for one in map(Requirement, source.requirements()) if canonicalize_name(one.name) in ours]
+    assert shared
+    for theirs in shared:
+        both = theirs.specifier & ours[canonicalize_name(theirs.name)]
+        assert any(bound.version in both for bound in both if "*" not in bound.version), theirs
