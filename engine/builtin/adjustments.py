@@ -59,11 +59,11 @@ class Adjustments:
 
     def apply(self, rows: Rows, slots: Ints) -> Rows:
         """Return `rows` with processed copies of the logits. `slots` is `rows.slots` on the host."""
-        which = self._is_adjusted[slots].nonzero()[0]
-        if not self.concern(slots):
+        which, constrained = self._is_adjusted[slots].nonzero()[0], self.grammars.among(slots)
+        if not (len(which) or constrained):
             return rows
         scores, upload = rows.logits.to(torch.float32, copy=True), self._texts.device_state.upload
-        if self.grammars.among(slots):
+        if constrained:
             self.grammars.apply(scores, rows, slots)
         for slot in set(slots[which].tolist()):
             for tokens, values, until in self._biases[slot]:

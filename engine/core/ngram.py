@@ -71,9 +71,19 @@ def find_matches(texts: Texts, rows: Ints, lengths: Ints) -> tuple[Ints, Ints]:
     return sources, matches
 
 
-def continuations(texts: Ints, rows: Ints, lengths: Ints, sources: Ints, depth: int) -> Ints:
-    """[N, depth]. One that reaches the end of its text repeats."""
-    guesses: Ints = texts[rows[:, None], sources[:, None] + np.arange(depth) % (lengths - sources)[:, None]]
+@subroutine
+def write_continuation(text: Int32s, length: int, source: int, guess: Int32s) -> None:
+    """Fill `guess` from `text[source:length]`, which repeats if it is too short."""
+    for place in range(len(guess)):
+        guess[place] = text[source + place % (length - source)]
+
+
+@allocating
+def continuations(texts: Texts, rows: Ints, lengths: Ints, sources: Ints, depth: int) -> Texts:
+    """[N, depth]: `write_continuation` for each."""
+    guesses = np.empty((len(rows), depth), np.int32)
+    for index in range(len(rows)):
+        write_continuation(texts[rows[index]], lengths[index], sources[index], guesses[index])
     return guesses
 
 

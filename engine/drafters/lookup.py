@@ -9,7 +9,7 @@ from specrl.engine.builtin.grammars import Grammars
 from specrl.engine.core.arrays import Array, Floats, Ints
 from specrl.engine.core.compiler import allocating, compiled
 from specrl.engine.core.ngram import Texts as TokenRows
-from specrl.engine.core.ngram import find_match, lookup_room, lookup_signal
+from specrl.engine.core.ngram import find_match, lookup_room, lookup_signal, write_continuation
 from specrl.engine.core.observation import Observation
 from specrl.engine.core.sequences import LOOKUP, SequenceState
 from specrl.engine.costs.curve import DEPTH_LIMIT
@@ -29,13 +29,12 @@ def _search(
     rooms: Ints,
     guesses: TokenRows,
 ) -> None:
-    """For what follows the forced tokens. A guess that reaches the end of its text repeats."""
+    """For what follows the forced tokens."""
     for slot in slots:
         length = lengths[slot] + forced[slot]
         source, matches[slot] = find_match(tokens[slot], length)
         rooms[slot] = DEPTH_LIMIT
-        for place in range(DEPTH_LIMIT):
-            guesses[slot, place] = tokens[slot, source + place % (length - source)]
+        write_continuation(tokens[slot], length, source, guesses[slot])
 
 
 @compiled
